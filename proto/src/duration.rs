@@ -1,0 +1,51 @@
+//! Durations as flags and resources spell them: `500ms`, `30s`, `1h30m`.
+
+use std::time::Duration;
+
+use jiff::{SignedDuration, fmt::friendly::SpanParser};
+
+/// Anything longer is a typing mistake, and the bound keeps deadline arithmetic from overflowing.
+const LONGEST: Duration = Duration::from_secs(366 * 24 * 3600);
+
+/// Text that is not a duration.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{0:?} is not a duration of at most a year; write a number and a unit, as in 500ms, 30s, 5m or 1h30m"
+)]
+pub struct InvalidDuration(String);
+
+/// Reads a duration. A unit is required, and hours are the largest.
+pub fn parse(text: &str) -> Result<Duration, InvalidDuration> {
+    SpanParser::new()
+        .parse_duration(text.trim())
+        .ok()
+        .and_then(|signed: SignedDuration| Duration::try_from(signed).ok())
+        .filter(|span| *span <= LONGEST)
+        .ok_or_else(|| InvalidDuration(crate::text::one_line(text, 64)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_documented_forms() {
+        for (text, millis) in [
+            ("500ms", 500),
+            ("30s", 30_000),
+            ("1.5s", 1_500),
+            ("2h", 7_200_000),
+            ("1h30m", 5_400_000),
+            ("0s", 0),
+        ] {
+            assert_eq!(parse(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+    }
+
+    #[test]
+    fn refuses_what_is_ambiguous_or_out_of_range() {
+        for text in ["", "30", "-5s", "5s ago", "soon", "1d", "9000h"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

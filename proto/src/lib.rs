@@ -1,0 +1,6 @@
+//! nodebaton's contracts and decisions. Nothing here does I/O or reads a clock.
+
+pub mod duration;
+pub mod names;
+pub mod text;
+pub mod time;

@@ -1,0 +1,12 @@
+//! The names that nodebaton puts on Kubernetes objects.
+
+/// Node annotation that describes the node's agent.
+pub const AGENT_ANNOTATION: &str = "nodebaton.io/agent";
+/// Node annotation that lists the node's units and their holders.
+pub const HANDOFF_ANNOTATION: &str = "nodebaton.io/handoff";
+/// Node annotation that describes the current or last fence job against the node.
+pub const FENCE_ANNOTATION: &str = "nodebaton.io/fence";
+/// Node annotation or label that an administrator sets to hold hand-offs back.
+pub const PAUSE_HANDOFFS: &str = "nodebaton.io/pause-handoffs";
+/// The `NoSchedule` taint of a node that is being fenced.
+pub const FENCING_TAINT: &str = "nodebaton.io/fencing";

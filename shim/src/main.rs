@@ -1,0 +1,3 @@
+//! The supervisor that runs inside a workload's containers.
+
+fn main() {}
