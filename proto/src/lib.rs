@@ -2,5 +2,6 @@
 
 pub mod duration;
 pub mod names;
+pub mod report;
 pub mod text;
 pub mod time;

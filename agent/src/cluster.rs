@@ -1,0 +1,84 @@
+//! The way to the API server. Every call has a deadline, and retrying is the caller's decision.
+
+pub(crate) mod own_node;
+pub(crate) mod watch;
+
+use std::time::Duration;
+
+use anyhow::Context;
+use kube::{Client, Config};
+
+const CALL_LIMIT: Duration = Duration::from_secs(5);
+
+/// Two clients, because a watch is silent for far longer than a call may be.
+#[derive(Clone)]
+pub(crate) struct Clients {
+    /// For single requests, each wrapped in [`call`].
+    pub(crate) calls: Client,
+    /// For [`watch::follow`].
+    pub(crate) watches: Client,
+}
+
+impl Clients {
+    /// Reads KUBECONFIG or the pod's service account. It does not contact the server.
+    pub(crate) async fn from_environment() -> anyhow::Result<Self> {
+        let mut calls = Config::infer().await.context(
+            "no cluster is configured; set KUBECONFIG, or pass --standalone to run without one",
+        )?;
+        // kube's own retries take minutes and can apply a write twice.
+        calls.default_retry = false;
+        calls.connect_timeout = Some(CALL_LIMIT);
+        let mut watches = calls.clone();
+        // Nothing else bounds the list that precedes a watch.
+        watches.read_timeout = Some(Duration::from_secs(u64::from(watch::SECONDS) + 10));
+        watches.reset_reader_on_write = true;
+        Ok(Self {
+            calls: calls.try_into()?,
+            watches: watches.try_into()?,
+        })
+    }
+}
+
+/// Why a request gave no result. After `NoAnswer` or `Transport` a write may still have been applied.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CallError {
+    #[error("the API server did not answer within {CALL_LIMIT:?}")]
+    NoAnswer,
+    #[error("the API server answered {}: {}", .0.code, .0.message)]
+    Refused(Box<kube::core::Status>),
+    #[error("cannot reach the API server: {0}")]
+    Transport(kube::Error),
+}
+
+/// Awaits one request under the deadline.
+pub(crate) async fn call<T>(
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, CallError> {
+    match tokio::time::timeout(CALL_LIMIT, request).await {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(kube::Error::Api(status))) => Err(CallError::Refused(status)),
+        Ok(Err(error)) => Err(CallError::Transport(error)),
+        Err(_) => Err(CallError::NoAnswer),
+    }
+}
+
+/// Delays that double up to a limit, with jitter so that a cluster's agents do not retry in step.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    const FIRST: Duration = Duration::from_millis(250);
+    const LONGEST: Duration = Duration::from_secs(10);
+
+    pub(crate) async fn wait(&mut self) {
+        let delay = (Self::FIRST * 2u32.pow(self.failures.min(8))).min(Self::LONGEST);
+        self.failures += 1;
+        tokio::time::sleep(delay.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+
+    pub(crate) fn reset(&mut self) {
+        self.failures = 0;
+    }
+}

@@ -1,0 +1,88 @@
+//! Watches that never end.
+
+use std::{collections::BTreeMap, fmt::Debug, pin::pin};
+
+use futures_util::StreamExt;
+use kube::{
+    Api, Resource, ResourceExt,
+    runtime::watcher::{self, Event},
+};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+
+use super::Backoff;
+
+/// How long one watch request lasts. A dead connection is noticed five seconds after that.
+pub(super) const SECONDS: u32 = 30;
+
+/// Objects by `name`, or by `namespace/name`. `None` until the first list is complete.
+pub(crate) type Mirror<T> = Option<BTreeMap<String, T>>;
+
+/// Keeps `mirror` equal to what `summarise` makes of the selected objects, and wakes its readers
+/// only when that changes. While the API server is away, the mirror keeps its last contents.
+pub(crate) async fn mirror<K, T: PartialEq>(
+    api: Api<K>,
+    selection: watcher::Config,
+    summarise: impl Fn(K) -> Option<T>,
+    mirror: watch::Sender<Mirror<T>>,
+) where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let mut listing = BTreeMap::new();
+    let set = |key: String, summary: Option<T>| {
+        mirror.send_if_modified(|objects| match (objects, summary) {
+            (Some(objects), Some(summary)) if objects.get(&key) != Some(&summary) => {
+                objects.insert(key, summary);
+                true
+            }
+            (Some(objects), None) => objects.remove(&key).is_some(),
+            _ => false,
+        });
+    };
+    follow(api, selection, |event| match event {
+        Event::Init => listing.clear(),
+        Event::InitApply(object) => {
+            let key = key(&object);
+            listing.extend(summarise(object).map(|summary| (key, summary)));
+        }
+        // Replacing the whole set is what drops objects that were deleted during a gap.
+        Event::InitDone => drop(mirror.send_replace(Some(std::mem::take(&mut listing)))),
+        Event::Apply(object) => set(key(&object), summarise(object)),
+        Event::Delete(object) => set(key(&object), None),
+    })
+    .await;
+}
+
+/// Feeds every event to `handle`, for ever.
+pub(crate) async fn follow<K>(
+    api: Api<K>,
+    selection: watcher::Config,
+    mut handle: impl FnMut(Event<K>),
+) where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let mut events = pin!(watcher::watcher(api, selection.timeout(SECONDS)));
+    let mut backoff = Backoff::default();
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(event) => {
+                // `Init` comes before every attempt to list, so it is no sign of success.
+                if !matches!(event, Event::Init) {
+                    backoff.reset();
+                }
+                handle(event);
+            }
+            Err(error) => {
+                tracing::warn!(kind = %K::kind(&()), %error, "watch failed; retrying");
+                backoff.wait().await;
+            }
+        }
+    }
+}
+
+fn key(object: &impl ResourceExt) -> String {
+    match object.namespace() {
+        Some(namespace) => format!("{namespace}/{}", object.name_any()),
+        None => object.name_any(),
+    }
+}

@@ -1,0 +1,3 @@
+pub(crate) fn yaml() -> anyhow::Result<String> {
+    Ok(String::new())
+}
