@@ -1,0 +1,24 @@
+# shellcheck shell=bash
+# Loads the lab's parts. NODEBATON_LAB names the lab that they act on.
+
+# shellcheck source=scripts/lib/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
+
+export NODEBATON_LAB=${NODEBATON_LAB:-default}
+# The name is part of socket paths, which the kernel limits to 108 bytes.
+[[ $NODEBATON_LAB =~ ^[a-z0-9][a-z0-9-]{0,31}$ ]] ||
+  die "NODEBATON_LAB must be 1 to 32 lower-case letters, digits or hyphens"
+LABS=/var/tmp/nodebaton-labs
+LAB=$LABS/$NODEBATON_LAB
+
+source "$LIB/packages.sh"
+source "$LIB/tools.sh"
+source "$LIB/lab/bmc.sh"
+source "$LIB/lab/cgroups.sh"
+source "$LIB/lab/control-plane.sh"
+source "$LIB/lab/deploy.sh"
+source "$LIB/lab/hub.sh"
+source "$LIB/lab/images.sh"
+source "$LIB/lab/lifecycle.sh"
+source "$LIB/lab/node.sh"
+source "$LIB/lab/power.sh"

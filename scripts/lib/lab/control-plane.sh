@@ -1,0 +1,58 @@
+# shellcheck shell=bash
+# Certificates, etcd and Kubernetes' three servers. They run in the hub, on no node, so no fence stops them.
+
+NEW_KEY=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 365)
+
+control_plane_start() {
+  local pki=$LAB/pki timings=()
+  quietly "${NEW_KEY[@]}" -subj /CN=nodebaton-lab -keyout "$pki/ca.key" -out "$pki/ca.crt"
+  quietly openssl ecparam -name prime256v1 -genkey -noout -out "$pki/tokens.key"
+  issue_certificate apiserver /CN=kube-apiserver -addext "subjectAltName=IP:$HUB_ADDRESS,IP:10.96.0.1"
+  write_kubeconfig admin /O=system:masters/CN=admin
+
+  # A lone member has nobody to send heartbeats to, and they would keep it awake.
+  ETCD_UNSUPPORTED_ARCH=$(go_architecture) detach etcd etcd --data-dir "$LAB/etcd" \
+    --heartbeat-interval 500 --election-timeout 2500
+  detach kube-apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 \
+    --bind-address "$HUB_ADDRESS" --advertise-address "$HUB_ADDRESS" --service-cluster-ip-range 10.96.0.0/24 \
+    --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" --client-ca-file "$pki/ca.crt" \
+    --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
+    --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \
+    --kubelet-preferred-address-types InternalIP --service-account-issuer https://kubernetes.default.svc \
+    --service-account-key-file "$pki/tokens.key" --service-account-signing-key-file "$pki/tokens.key"
+  await 180 "the API server" curl --fail --silent --show-error --max-time 10 --cacert "$pki/ca.crt" \
+    --cert "$pki/admin.crt" --key "$pki/admin.key" "https://$HUB_ADDRESS:6443/readyz"
+
+  local client=(--kubeconfig "$pki/admin.conf" --leader-elect=false --secure-port 0)
+  [[ $(<"$LAB/timings") == stock ]] || timings=(--node-monitor-period 1s --node-monitor-grace-period 15s)
+  detach kube-controller-manager kube-controller-manager "${client[@]}" "${timings[@]}" \
+    --service-account-private-key-file "$pki/tokens.key" --root-ca-file "$pki/ca.crt" \
+    --flex-volume-plugin-dir "$LAB/flex-volumes"
+  detach kube-scheduler kube-scheduler "${client[@]}"
+}
+
+# issue_certificate NAME SUBJECT [OPENSSL ARGUMENTS...]
+issue_certificate() {
+  quietly "${NEW_KEY[@]}" -CA "$LAB/pki/ca.crt" -CAkey "$LAB/pki/ca.key" -subj "$2" \
+    -keyout "$LAB/pki/$1.key" -out "$LAB/pki/$1.crt" -addext basicConstraints=critical,CA:FALSE \
+    -addext extendedKeyUsage=clientAuth,serverAuth "${@:3}"
+}
+
+# write_kubeconfig NAME SUBJECT
+write_kubeconfig() {
+  issue_certificate "$1" "$2"
+  install --mode 600 /dev/stdin "$LAB/pki/$1.conf" <<EOF
+apiVersion: v1
+kind: Config
+current-context: lab
+contexts:
+  - name: lab
+    context: {cluster: lab, user: $1}
+clusters:
+  - name: lab
+    cluster: {server: "https://$HUB_ADDRESS:6443", certificate-authority: $LAB/pki/ca.crt}
+users:
+  - name: $1
+    user: {client-certificate: $LAB/pki/$1.crt, client-key: $LAB/pki/$1.key}
+EOF
+}

@@ -1,0 +1,116 @@
+# shellcheck shell=bash
+# A node: namespaces of every kind but user, with their own containerd and kubelet.
+# Its /var/lib and /var/log last across boots. Its /run, network and boot id are new each time.
+
+node_numbers() { seq "$(<"$LAB/nodes")"; }
+node_address() { echo "10.77.0.1$1"; }
+
+node_create() {
+  local dir=$LAB/node-$1
+  mkdir -p "$dir"/{cni,var-lib,var-log,pending-images}
+  touch "$dir/power.lock"
+  write_kubeconfig "node-$1" "/O=system:nodes/CN=system:node:node-$1"
+  ip route add "10.78.$1.0/24" via "$(node_address "$1")"
+  cat >"$dir/cni/lab.conflist" <<EOF
+{
+  "cniVersion": "0.4.0",
+  "name": "lab",
+  "plugins": [{
+    "type": "bridge", "bridge": "pods", "isDefaultGateway": true,
+    "ipam": {"type": "host-local", "subnet": "10.78.$1.0/24", "dataDir": "/run/cni-addresses"}
+  }]
+}
+EOF
+  # restrict_oom_score_adj here, and KubeletInUserNamespace below, are for hosts that withhold CAP_SYS_RESOURCE.
+  cat >"$dir/containerd.toml" <<EOF
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[grpc]
+address = "$dir/containerd.sock"
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "$BUSYBOX_IMAGE"
+disable_apparmor = true
+restrict_oom_score_adj = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "/usr/lib/cni"
+conf_dir = "$dir/cni"
+EOF
+  cat >"$dir/kubelet.yaml" <<EOF
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+authentication: {x509: {clientCAFile: $LAB/pki/ca.crt}}
+containerRuntimeEndpoint: unix://$dir/containerd.sock
+featureGates: {KubeletInUserNamespace: true}
+resolvConf: ""
+volumePluginDir: $dir/flex-volumes
+makeIPTablesUtilChains: false
+# The nodes share one host, so none of them may judge its memory, swap or disk.
+cgroupDriver: cgroupfs
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+failCgroupV1: false
+failSwapOn: false
+evictionHard: {memory.available: 1Mi}
+imageGCHighThresholdPercent: 100
+localStorageCapacityIsolation: false
+EOF
+  # A kubelet renews its Lease four times in this span.
+  [[ $(<"$LAB/timings") == stock ]] || echo "nodeLeaseDurationSeconds: 8" >>"$dir/kubelet.yaml"
+}
+
+# The node's first process. It joins its cgroups only now, so that its parent, which outlives it, is not in them.
+node_init() {
+  become_init "$LAB/node-$1/init.pid"
+  cgroups_enter "$1"
+  exec unshare --cgroup "$CALL" node_boot "$1"
+}
+
+node_boot() {
+  local dir=$LAB/node-$1
+  echo "node-$1" >/proc/sys/kernel/hostname
+  mount -t sysfs sysfs /sys
+  cgroups_mount
+  mount -t tmpfs -o mode=755 tmpfs /run
+  mount --bind "$dir/var-lib" /var/lib
+  mount --bind "$dir/var-log" /var/log
+  mount --bind "$LAB/shared" /srv
+  shadow_kernel_settings
+  mount --make-rshared /
+
+  await 60 "the network card" ip link show eth0
+  ip link set lo up
+  ip address add "$(node_address "$1")/24" dev eth0
+  ip link set eth0 up
+  ip route add default via "$HUB_ADDRESS"
+
+  setsid --fork containerd --config "$dir/containerd.toml"
+  await 120 containerd node_ctr "$1" version
+  import_pending_images "$1"
+  # As systemd would: a kubelet exits on some passing errors, and a test may kill it.
+  while true; do
+    kubelet --config "$dir/kubelet.yaml" --kubeconfig "$LAB/pki/node-$1.conf" --node-ip "$(node_address "$1")" \
+      --housekeeping-interval 1m || sleep 1
+  done
+}
+
+# These belong to the whole kernel. The kubelet writes all but the last, and reads its boot id from that.
+shadow_kernel_settings() {
+  local setting copy
+  mkdir /run/kernel
+  for setting in vm/{overcommit_memory,panic_on_oom} kernel/{panic,panic_on_oops} \
+    kernel/keys/{root_maxkeys,root_maxbytes} kernel/random/boot_id; do
+    [[ -e /proc/sys/$setting ]] || continue
+    copy=/run/kernel/${setting##*/}
+    cat "/proc/sys/${setting/%boot_id/uuid}" >"$copy"
+    mount --bind "$copy" "/proc/sys/$setting"
+  done
+}
+
+node_ctr() { ctr --address "$LAB/node-$1/containerd.sock" --namespace k8s.io "${@:2}"; }
+
+# node_exec NUMBER COMMAND...: runs in the hub.
+node_exec() {
+  node_is_on "$1" || die "node-$1 is off"
+  CONTAINERD_ADDRESS=$LAB/node-$1/containerd.sock CONTAINERD_NAMESPACE=k8s.io \
+    exec nsenter --target "$(<"$LAB/node-$1/init.pid")" --net --mount --pid --uts --ipc "${@:2}"
+}

@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# Debian packages: only what is missing is installed, and none of their services is started or enabled.
+
+# Each entry is PACKAGE:PROOF, where the proof is a command or a file that the package brings.
+BUILD_PACKAGES=(gcc:cc libc6-dev:/usr/include/stdio.h ca-certificates:/etc/ssl/certs/ca-certificates.crt curl:curl jq:jq)
+FENCE_PACKAGES=(fence-agents:fence_ipmilan ipmitool:ipmitool openipmi:ipmi_sim)
+LAB_PACKAGES=(
+  buildah:buildah ca-certificates:/etc/ssl/certs/ca-certificates.crt containerd:containerd
+  containernetworking-plugins:/usr/lib/cni/bridge curl:curl
+  debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg etcd-server:etcd iproute2:ip jq:jq
+  mmdebstrap:mmdebstrap nftables:nft openipmi:ipmi_sim openssl:openssl runc:runc
+)
+
+# Prints the packages of the given entries that are not there.
+missing_packages() {
+  local entry
+  for entry; do
+    [[ ${entry#*:} == /* && -e ${entry#*:} ]] || have "${entry#*:}" || echo "${entry%%:*}"
+  done | sort -u
+}
+
+need_packages() {
+  local missing
+  mapfile -t missing < <(missing_packages "$@")
+  ((${#missing[@]})) || return 0
+  have apt-get || die "this host has no apt-get; install what Debian calls: ${missing[*]}"
+  ((EUID == 0)) || die "packages are missing; as root, run: apt-get install ${missing[*]}"
+  say "Installing ${missing[*]}"
+  install_without_services "${missing[@]}"
+}
+
+install_without_services() (
+  local policy=/usr/sbin/policy-rc.d own_policy='' enabled_before
+  enabled_before=$(enabled_services)
+  # An administrator's own policy stays in force.
+  [[ -e $policy ]] || own_policy=$policy
+  on_exit restore_services
+  if [[ $own_policy ]]; then
+    printf '#!/bin/sh\nexit 101\n' >"$policy"
+    chmod 755 "$policy"
+  fi
+  update_package_lists
+  # needrestart would restart the host's other services.
+  DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 quietly apt-get install --yes --no-install-recommends \
+    --no-remove -o DPkg::Lock::Timeout=300 "$@"
+)
+
+restore_services() {
+  local link
+  [[ -z $own_policy ]] || rm -f "$own_policy"
+  while read -r link; do
+    case $link in
+      /etc/rc*) update-rc.d "${link##*/S??}" disable ;;
+      *) rm -f "$link" ;;
+    esac
+  done < <(comm -13 <(echo "$enabled_before") <(enabled_services))
+}
+
+enabled_services() {
+  { compgen -G '/etc/systemd/system/*.wants/*' || true; compgen -G '/etc/rc[2-5S].d/S*' || true; } | sort
+}
+
+# One unreachable source among the host's must not stop us; a package that is then missing will.
+update_package_lists() { apt-get update "$@" >/dev/null 2>&1 || say "warning: apt-get update failed"; }
+
+# unpack_packages DIR PACKAGE...: their files under DIR, with nothing installed. Needs no root.
+unpack_packages() (
+  local dir=$1 file
+  shift
+  have apt-get || die "this host has no apt-get to fetch $* with"
+  cd "$dir" || return
+  if ! apt-get download "$@" >/dev/null 2>&1; then
+    local private=(-o "Dir::State::Lists=$dir/apt" -o "Dir::Cache=$dir/apt")
+    mkdir -p apt/partial
+    update_package_lists "${private[@]}"
+    quietly apt-get download "${private[@]}" "$@"
+  fi
+  for file in *.deb; do dpkg-deb --extract "$file" .; done
+  rm -rf apt ./*.deb
+)

@@ -1,0 +1,132 @@
+# shellcheck shell=bash
+# Kubernetes, Helm and Rust: from PATH, else from conda-forge, else from their makers.
+# Each need_* function leaves a working set first on PATH.
+
+KUBERNETES_VERSION=1.34.3
+OLDEST_KUBERNETES_MINOR=32
+HELM_VERSION=3.19.0
+KUBERNETES_SERVERS=(kube-apiserver kube-controller-manager kube-scheduler kubelet)
+
+need_kubernetes() {
+  kubernetes_on_path && return
+  cached "kubernetes-$KUBERNETES_VERSION" get_kubernetes
+  PATH=$CACHE/kubernetes-$KUBERNETES_VERSION/bin:$PATH
+}
+
+# All five programs or none: a stray kubectl or kubelet of another release must not join ours.
+kubernetes_on_path() {
+  local program minor client
+  for program in "${KUBERNETES_SERVERS[@]}" kubectl; do have "$program" || return; done
+  minor=$(minor_version kube-apiserver --version)
+  ((minor >= OLDEST_KUBERNETES_MINOR)) || return
+  for program in "${KUBERNETES_SERVERS[@]:1}"; do
+    [[ $(minor_version "$program" --version) == "$minor" ]] || return
+  done
+  client=$(minor_version kubectl version --client)
+  ((client >= minor - 1 && client <= minor + 1))
+}
+
+minor_version() { "$@" 2>/dev/null | sed -n '1s/.* v1\.\([0-9]*\)\..*/\1/p'; }
+
+get_kubernetes() {
+  local program url
+  say "Fetching Kubernetes $KUBERNETES_VERSION"
+  from_conda "$1" kubernetes-{server,node,client}="$KUBERNETES_VERSION" && return
+  mkdir -p "$1/bin"
+  for program in "${KUBERNETES_SERVERS[@]}" kubectl; do
+    url=${NODEBATON_KUBERNETES_URL:-https://dl.k8s.io/release}/v$KUBERNETES_VERSION/bin/linux/$(go_architecture)/$program
+    download "$url" "$url.sha256" "$1/bin/$program"
+    chmod 755 "$1/bin/$program"
+  done
+}
+
+need_helm() {
+  [[ $(helm version --short 2>/dev/null) =~ ^v[34]\. ]] && return
+  cached "helm-$HELM_VERSION" get_helm
+  PATH=$CACHE/helm-$HELM_VERSION/bin:$PATH
+}
+
+get_helm() {
+  local platform url
+  say "Fetching Helm $HELM_VERSION"
+  from_conda "$1" "kubernetes-helm=$HELM_VERSION" && return
+  platform=linux-$(go_architecture)
+  url=${NODEBATON_HELM_URL:-https://get.helm.sh}/helm-v$HELM_VERSION-$platform.tar.gz
+  download "$url" "$url.sha256sum" "$1/helm.tar.gz"
+  mkdir -p "$1/bin"
+  tar -xzf "$1/helm.tar.gz" -C "$1/bin" --no-same-owner --strip-components 1 "$platform/helm"
+  rm "$1/helm.tar.gz"
+}
+
+need_rust() {
+  local wanted
+  wanted=$(manifest_value rust-version)
+  # sudo and cron drop rustup's directory from PATH.
+  have cargo || PATH=$PATH:${CARGO_HOME:-${HOME:-/root}/.cargo}/bin
+  at_least "$(cargo --version 2>/dev/null | cut -d' ' -f2)" "$wanted" && return
+  cached "rust-$wanted" get_rust
+  PATH=$CACHE/rust-$wanted/bin:$PATH
+}
+
+# A toolchain of our own in the cache, so that the user's stays as it is.
+get_rust() {
+  local url
+  say "Fetching Rust $wanted, since PATH has no cargo that new"
+  from_conda "$1" "rust=$wanted" && return
+  url=${RUSTUP_UPDATE_ROOT:-https://static.rust-lang.org/rustup}/dist/$(uname -m)-unknown-linux-gnu/rustup-init
+  download "$url" "$url.sha256" "$1/rustup-init"
+  chmod 755 "$1/rustup-init"
+  RUSTUP_HOME=$1/rustup CARGO_HOME=$1/cargo quietly "$1/rustup-init" -y --no-modify-path --profile minimal \
+    --default-toolchain "$wanted" --component clippy,rustfmt
+  ln -s "$1"/rustup/toolchains/*/bin "$1/bin"
+}
+
+manifest_value() { sed -n "s/^$1 = \"\(.*\)\"/\1/p" "$REPOSITORY/Cargo.toml"; }
+
+# Builds the workspace's programs, and sets NODEBATON_BIN_DIR to where they are.
+# With the same arguments as `cargo test --workspace` resolves, so that nothing is compiled twice.
+build_programs() {
+  need_packages "${BUILD_PACKAGES[@]}"
+  need_rust
+  local agent
+  agent=$(cd "$REPOSITORY" && cargo build --locked --workspace "${1:---bins}" --message-format json-render-diagnostics |
+    jq -r 'select(.target.name == "nodebaton" and .profile.test == false) | .executable // empty')
+  export NODEBATON_BIN_DIR=${agent%/*}
+}
+
+# from_conda DIR PACKAGE...: fails if there is no conda client, or conda-forge lacks the packages.
+from_conda() {
+  local dir=$1 client output
+  shift
+  for client in micromamba mamba conda; do
+    have "$client" || continue
+    if output=$(CONDA_PKGS_DIRS=$dir/packages \
+      "$client" create --yes --quiet --prefix "$dir/conda" --override-channels --channel conda-forge "$@" 2>&1); then
+      rm -rf "$dir/packages"
+      ln -s conda/bin "$dir/bin"
+      return
+    fi
+    say "warning: $client could not install $*:"$'\n'"$output"
+    rm -rf "$dir/packages" "$dir/conda"
+  done
+  return 1
+}
+
+# download URL CHECKSUM_URL FILE
+download() {
+  local fetch=(curl --fail --silent --show-error --location --retry 3 --connect-timeout 20) published actual
+  published=$("${fetch[@]}" "$2") || die "cannot download $2"
+  "${fetch[@]}" --output "$3" "$1" || die "cannot download $1"
+  actual=$(sha256 "$3")
+  [[ $actual == "${published:0:64}" ]] || die "$1 has the SHA-256 $actual, but its makers publish ${published:0:64}"
+}
+
+sha256() { sha256sum <"$1" | cut -c1-64; }
+
+go_architecture() {
+  case $(uname -m) in
+    x86_64) echo amd64 ;;
+    aarch64) echo arm64 ;;
+    *) uname -m ;;
+  esac
+}
