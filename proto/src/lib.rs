@@ -1,6 +1,7 @@
 //! nodebaton's contracts and decisions. Nothing here does I/O or reads a clock.
 
 pub mod duration;
+pub mod fence;
 pub mod names;
 pub mod report;
 pub mod text;

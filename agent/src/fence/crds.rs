@@ -1,3 +1,12 @@
+//! `nodebaton crds`.
+
+use nodebaton_proto::fence::resources;
+
 pub(crate) fn yaml() -> anyhow::Result<String> {
-    Ok(String::new())
+    let mut documents = String::new();
+    for definition in resources::definitions() {
+        documents.push_str("---\n");
+        documents.push_str(&serde_saphyr::to_string(&definition)?);
+    }
+    Ok(documents)
 }

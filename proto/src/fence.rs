@@ -1,0 +1,5 @@
+//! Fencing.
+
+pub mod record;
+#[cfg(feature = "crd")]
+pub mod resources;
