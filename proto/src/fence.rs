@@ -1,5 +1,6 @@
 //! Fencing.
 
+pub mod protocol;
 pub mod record;
 #[cfg(feature = "crd")]
 pub mod resources;

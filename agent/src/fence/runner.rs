@@ -1,8 +1,185 @@
+//! Runs fence agents as local processes.
+//!
+//! - When a run ends, for whatever reason, the agent and all its descendants are dead and reaped.
+//! - No agent runs past its deadline or its claim, even if this process is frozen or killed.
+//! - Parameters reach an agent on standard input only, and its output leaves here redacted.
+//!
+//! Each run has a [`guard`] process that keeps the first two, and [`supervisor`] stands in for a
+//! guard that dies.
+
+mod catalog;
+mod children;
+pub(super) mod guard;
+mod metadata;
+mod outcome;
+mod supervisor;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use nodebaton_proto::{
+    fence::protocol::{Action, Checked, Metadata, Parameters, Redactor, Refusal},
+    time::Moment,
+};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::outcome::{Ending, Outcome};
+
+pub(super) const DEFAULT_AGENT_DIR: &str = "/usr/sbin";
+/// For the calls that do not use the device. They take a tenth of a second on an idle machine.
+pub(super) const LOAD_TIMEOUT: Duration = Duration::from_secs(20);
+const OUTPUT_LIMIT: usize = 16 * 1024;
+/// The largest metadata among Debian's agents has 11 KiB.
+const METADATA_LIMIT: usize = 256 * 1024;
+
+/// Where fence agents are, and what they may be told.
 #[derive(clap::Args, Clone, Debug)]
-pub(crate) struct Config {}
+#[group(id = "fence-runner")]
+pub(crate) struct Config {
+    /// The directory that holds the fence agents
+    #[arg(long = "fence-agent-dir", value_name = "DIR", default_value = DEFAULT_AGENT_DIR)]
+    pub(super) agent_dir: PathBuf,
+
+    /// Allow a fence parameter that can run a command or write a file (repeatable)
+    #[arg(long = "fence-allow-parameter", value_name = "NAME")]
+    pub(super) allowed_parameters: Vec<String>,
+}
+
+/// What ends a run early.
+#[derive(Clone, Debug)]
+pub(crate) struct Limits {
+    /// For one process.
+    pub(crate) timeout: Duration,
+    pub(crate) cancel: CancellationToken,
+    /// When the right to act expires, on [`crate::clock::now`]. Each new value replaces the last,
+    /// but none revives a run that has expired.
+    pub(crate) claim: Option<watch::Receiver<Moment>>,
+}
+
+/// Why a device cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LoadError {
+    /// The configuration is wrong, so another try is useless.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The agent did not answer properly, and might next time.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// A [`LoadError`], with the ending of the process that caused it if that did not end well.
+pub(super) struct LoadFailure {
+    pub(super) error: LoadError,
+    pub(super) ending: Option<Ending>,
+}
+
+impl From<Refusal> for LoadFailure {
+    fn from(refusal: Refusal) -> Self {
+        Self {
+            error: refusal.into(),
+            ending: None,
+        }
+    }
+}
+
+impl From<Outcome> for LoadFailure {
+    fn from(outcome: Outcome) -> Self {
+        Self {
+            error: LoadError::Failed(outcome.summary()),
+            ending: Some(outcome.ending),
+        }
+    }
+}
 
 impl Config {
     pub(crate) fn has_agents(&self) -> bool {
-        false
+        catalog::list(&self.agent_dir).is_ok_and(|names| !names.is_empty())
+    }
+
+    pub(super) fn agents(&self) -> std::io::Result<Vec<String>> {
+        catalog::list(&self.agent_dir)
+    }
+
+    /// Checks that `agent` takes these parameters and offers the actions in `needs`, without
+    /// using the device. Dropping the future cancels it.
+    pub(crate) async fn device(
+        &self,
+        agent: &str,
+        parameters: &Parameters,
+        needs: &[Action],
+    ) -> Result<Device, LoadError> {
+        let limits = Limits {
+            timeout: LOAD_TIMEOUT,
+            cancel: CancellationToken::new(),
+            claim: None,
+        };
+        let device = self.load(agent, parameters, needs, &limits).await;
+        device.map_err(|failure| failure.error)
+    }
+
+    pub(super) async fn load(
+        &self,
+        agent: &str,
+        parameters: &Parameters,
+        needs: &[Action],
+        limits: &Limits,
+    ) -> Result<Device, LoadFailure> {
+        let metadata = self.metadata(agent, limits).await?;
+        if let Some(missing) = needs.iter().find(|need| !metadata.offers(need.as_str())) {
+            return Err(Refusal::NoSuchAction(*missing).into());
+        }
+        let device = Device {
+            program: self.agent_dir.join(agent),
+            parameters: Arc::new(parameters.check(&metadata, &self.allowed_parameters)?),
+        };
+        // Only the agent knows what it requires: the marks in its metadata are often wrong.
+        if metadata.offers("validate-all") {
+            device.validate(limits).await?;
+        }
+        Ok(device)
+    }
+
+    pub(super) async fn metadata(
+        &self,
+        agent: &str,
+        limits: &Limits,
+    ) -> Result<Metadata, LoadFailure> {
+        let program = catalog::find(&self.agent_dir, agent)?;
+        let input = "action=metadata\n".to_owned();
+        let run = supervisor::run(&program, input, limits, METADATA_LIMIT).await;
+        if run.ending != Ending::Done {
+            return Err(Outcome::new("metadata", run, &Redactor::default()).into());
+        }
+        metadata::parse(&run.stdout).map_err(|error| LoadFailure {
+            error: LoadError::Failed(format!("the metadata of {agent} {error}")),
+            ending: None,
+        })
+    }
+}
+
+/// An agent together with parameters that it accepts.
+#[derive(Clone, Debug)]
+pub(crate) struct Device {
+    program: PathBuf,
+    parameters: Arc<Checked>,
+}
+
+impl Device {
+    /// Runs the agent once. Dropping the future kills it too, and it is reaped in the background.
+    pub(crate) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
+        let input = self.parameters.input(action);
+        let run = supervisor::run(&self.program, input, limits, OUTPUT_LIMIT).await;
+        Outcome::of_action(action, run, self.parameters.redactor())
+    }
+
+    async fn validate(&self, limits: &Limits) -> Result<(), LoadFailure> {
+        let input = self.parameters.validation_input();
+        let run = supervisor::run(&self.program, input, limits, OUTPUT_LIMIT).await;
+        let outcome = Outcome::new("validate-all", run, self.parameters.redactor());
+        match outcome.ending {
+            Ending::Done => Ok(()),
+            Ending::Failed { .. } => Err(Refusal::Rejected(outcome.summary()).into()),
+            _ => Err(outcome.into()),
+        }
     }
 }

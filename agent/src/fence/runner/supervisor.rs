@@ -1,0 +1,291 @@
+//! The caller's side of a [`guard`]: starts it, passes renewals on, reads the agent's output, and
+//! does the guard's work if it dies or hangs.
+
+use std::{
+    collections::BTreeSet,
+    env, future, io,
+    os::fd::OwnedFd,
+    path::Path,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use nix::unistd::Pid;
+use nodebaton_proto::{fence::protocol::Capture, time::Moment};
+use serde::Serialize;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
+    process::{Child, Command},
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{
+    Ending, Limits, OUTPUT_LIMIT, children,
+    guard::{self, Deadline, End, Order, Report},
+};
+use crate::clock;
+
+/// How long a guard may take over its work before we take it for frozen and do that work ourselves.
+const GUARD_GRACE: Duration = Duration::from_millis(500);
+/// Only a process that is stuck in the kernel, or has become another user, outlasts this.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
+
+const ENVIRONMENT: [(&str, &str); 5] = [
+    (
+        "PATH",
+        "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    ),
+    ("LC_ALL", "C.UTF-8"),
+    ("PYTHONDONTWRITEBYTECODE", "1"),
+    // Otherwise an agent that is killed takes its last words with it.
+    ("PYTHONUNBUFFERED", "1"),
+    ("PYTHONWARNINGS", "ignore::DeprecationWarning"),
+];
+const INHERITED: [&str; 5] = [
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "TMPDIR",
+];
+
+/// The living guards, which the cleaning after a dead one has to spare.
+static GUARDS: Mutex<BTreeSet<Pid>> = Mutex::new(BTreeSet::new());
+
+/// A finished run. Any exit code but 0 counts as a failure here, and nothing is redacted yet.
+pub(super) struct Run {
+    pub(super) ending: Ending,
+    pub(super) started: bool,
+    pub(super) elapsed: Duration,
+    pub(super) stdout: Capture,
+    pub(super) stderr: Capture,
+}
+
+pub(super) async fn run(
+    program: &Path,
+    input: String,
+    limits: &Limits,
+    stdout_limit: usize,
+) -> Run {
+    let start = clock::now();
+    let mut limits = limits.clone();
+    limits.cancel = limits.cancel.child_token();
+    let _stop_if_dropped = limits.cancel.clone().drop_guard();
+    let without_output = |ending, started| Run {
+        ending,
+        started,
+        elapsed: clock::now().since(start),
+        stdout: Capture::new(0),
+        stderr: Capture::new(0),
+    };
+    if limits.cancel.is_cancelled() {
+        return without_output(Ending::Cancelled, false);
+    }
+    let guard = match Guard::start(program) {
+        Ok(guard) => guard,
+        Err(error) => {
+            let why = format!("its guard process did not start: {error}");
+            return without_output(Ending::Broken(why), false);
+        }
+    };
+    // A task of its own, so that the cleaning is finished even if this future is dropped.
+    let task = tokio::spawn(guard.supervise(start, input, limits, stdout_limit));
+    let run = task.await;
+    run.unwrap_or_else(|error| without_output(Ending::Broken(error.to_string()), true))
+}
+
+struct Guard {
+    process: Child,
+    pid: Pid,
+    socket: UnixStream,
+    /// Children that we had before it, such as those a shell left us. They are not the agent's.
+    bystanders: Vec<Pid>,
+}
+
+impl Guard {
+    fn start(program: &Path) -> io::Result<Self> {
+        children::adopt_orphans()?;
+        // If we were started with SIGCHLD ignored, a handler keeps the guard from inheriting that
+        // and losing the agent's exit code.
+        drop(signal(SignalKind::child())?);
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let socket = UnixStream::from_std(ours)?;
+        let inherited = INHERITED.map(|name| Some((name, env::var_os(name)?)));
+
+        let mut guards = guards();
+        let bystanders = children::list()?;
+        let process = Command::from(guard::own_program())
+            .args(["fence", "guard", "--"])
+            .arg(program)
+            .env_clear()
+            .envs(ENVIRONMENT)
+            .envs(inherited.into_iter().flatten())
+            .stdin(OwnedFd::from(theirs))
+            .stdout(std::process::Stdio::piped())
+            .stderr(std::process::Stdio::piped())
+            .spawn()?;
+        let id = process.id().ok_or(io::ErrorKind::NotFound)?;
+        let pid = Pid::from_raw(id.cast_signed());
+        guards.insert(pid);
+        Ok(Self {
+            process,
+            pid,
+            socket,
+            bystanders,
+        })
+    }
+
+    async fn supervise(
+        mut self,
+        start: Moment,
+        input: String,
+        limits: Limits,
+        stdout_limit: usize,
+    ) -> Run {
+        let (mut stdout, mut stderr) = (Capture::new(stdout_limit), Capture::new(OUTPUT_LIMIT));
+        let pipes = (self.process.stdout.take(), self.process.stderr.take());
+        let (ending, started) = {
+            let reading = async {
+                tokio::join!(drain(pipes.0, &mut stdout), drain(pipes.1, &mut stderr));
+            };
+            let ending = self.see_to_the_end(start, input, limits);
+            tokio::pin!(reading, ending);
+            tokio::select! {
+                () = &mut reading => ending.await,
+                ending = &mut ending => {
+                    // The writers are dead, unless the agent passed its pipes to a stranger.
+                    let _ = timeout(GUARD_GRACE, reading).await;
+                    ending
+                }
+            }
+        };
+        Run {
+            ending,
+            started,
+            elapsed: clock::now().since(start),
+            stdout,
+            stderr,
+        }
+    }
+
+    /// Returns the ending, and whether the agent may have started.
+    async fn see_to_the_end(
+        &mut self,
+        start: Moment,
+        input: String,
+        mut limits: Limits,
+    ) -> (Ending, bool) {
+        let own_end = self.instruct(start, input, &mut limits).await;
+        let _ = self.socket.shutdown().await;
+        if timeout(GUARD_GRACE, self.process.wait()).await.is_err() {
+            let _ = self.process.start_kill();
+            let _ = timeout(KILL_PATIENCE, self.process.wait()).await;
+        }
+        guards().remove(&self.pid);
+
+        // A guard that left renewals unread resets the connection, after its report.
+        let mut report = Vec::new();
+        let _ = timeout(GUARD_GRACE, self.socket.read_to_end(&mut report)).await;
+        let (end, started) = match serde_json::from_slice::<Report>(&report) {
+            Ok(report) => (Some(report.end), report.started),
+            Err(_) if self.kill_orphans().await => (None, true),
+            Err(_) => {
+                let why = "some of its processes cannot be killed";
+                return (Ending::Broken(why.to_owned()), true);
+            }
+        };
+        let ending = match end.filter(|end| !matches!(end, End::Stopped)).or(own_end) {
+            Some(End::Exited(0)) => Ending::Done,
+            Some(End::Exited(code)) => Ending::Failed { code },
+            Some(End::Signalled(signal)) => Ending::Signalled { signal },
+            Some(End::TimedOut) => Ending::TimedOut,
+            Some(End::ClaimExpired) => Ending::ClaimExpired,
+            Some(End::Stopped) => Ending::Cancelled,
+            Some(End::Error(why)) => Ending::Broken(format!("its guard process failed: {why}")),
+            None => Ending::Broken("its guard process was killed".to_owned()),
+        };
+        (ending, started)
+    }
+
+    /// Keeps the guard informed until it exits, or until we see a reason to stop, which is returned.
+    async fn instruct(&mut self, start: Moment, input: String, limits: &mut Limits) -> Option<End> {
+        let mut deadline = Deadline {
+            timeout: start + limits.timeout,
+            claim: limits
+                .claim
+                .as_mut()
+                .map(|claim| *claim.borrow_and_update()),
+        };
+        let mut unsent = line(&Order { input, deadline });
+        loop {
+            tokio::select! {
+                biased;
+                () = limits.cancel.cancelled() => return Some(End::Stopped),
+                _ = self.process.wait() => return None,
+                written = self.socket.write(&unsent), if !unsent.is_empty() => {
+                    unsent.drain(..written.ok()?);
+                }
+                () = sleep(deadline.at().since(clock::now())) => {
+                    if let Some(end) = deadline.passed() {
+                        return Some(end);
+                    }
+                }
+                expiry = renewal(&mut limits.claim) => {
+                    if let Some(end) = deadline.passed() {
+                        return Some(end);
+                    }
+                    deadline.claim = Some(expiry);
+                    unsent.extend(line(&expiry));
+                }
+            }
+        }
+    }
+
+    /// The children of a dead guard are ours now. Returns whether they are all gone.
+    async fn kill_orphans(&self) -> bool {
+        let give_up = Instant::now() + KILL_PATIENCE;
+        let round = || {
+            let guards = guards();
+            children::kill_round(|pid| guards.contains(&pid) || self.bystanders.contains(&pid))
+        };
+        while !round() {
+            if Instant::now() > give_up {
+                return false;
+            }
+            sleep(children::ROUND).await;
+        }
+        true
+    }
+}
+
+fn guards() -> MutexGuard<'static, BTreeSet<Pid>> {
+    GUARDS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("text and numbers always serialise");
+    line.push(b'\n');
+    line
+}
+
+async fn renewal(claim: &mut Option<watch::Receiver<Moment>>) -> Moment {
+    if let Some(claim) = claim
+        && claim.changed().await.is_ok()
+    {
+        return *claim.borrow_and_update();
+    }
+    future::pending().await
+}
+
+/// Reads to the end however much comes, since an agent stalls on a full pipe.
+async fn drain(pipe: Option<impl AsyncRead + Unpin>, capture: &mut Capture) {
+    let Some(mut pipe) = pipe else { return };
+    let mut buffer = vec![0; 64 * 1024];
+    while let Ok(count @ 1..) = pipe.read(&mut buffer).await {
+        capture.push(&buffer[..count]);
+    }
+}

@@ -1,0 +1,200 @@
+//! From the parameters that a user wrote to an agent's standard input.
+
+use std::{collections::BTreeMap, fmt};
+
+use super::{Action, Kind, Metadata, Parameter, Redactor, Refusal, Restriction, rules};
+
+const MAX_COUNT: usize = 256;
+const MAX_NAME: usize = 64;
+const MAX_VALUE: usize = 4096;
+/// The whole input is put into a pipe before the agent starts, so it has to fit one.
+const MAX_INPUT: usize = 32 * 1024;
+
+/// A device's parameters as given. A later one overrides an earlier one, also under an old name.
+#[derive(Clone, Default)]
+pub struct Parameters(Vec<Given>);
+
+#[derive(Clone)]
+struct Given {
+    name: String,
+    value: Vec<u8>,
+    secret: bool,
+}
+
+impl Parameters {
+    /// Adds a value that is redacted only if its name suggests a credential.
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.push(name, value.as_bytes(), false);
+    }
+
+    /// Adds a value that is always redacted. One line ending is dropped from its end, because
+    /// Secrets that are made from files usually have one.
+    pub fn set_secret(&mut self, name: &str, value: &[u8]) {
+        let line = value.strip_suffix(b"\r\n").or(value.strip_suffix(b"\n"));
+        self.push(name, line.unwrap_or(value), true);
+    }
+
+    fn push(&mut self, name: &str, value: &[u8], secret: bool) {
+        self.0.push(Given {
+            name: name.to_owned(),
+            value: value.to_owned(),
+            secret,
+        });
+    }
+
+    /// Compares the parameters with an agent's metadata. `allowed` names those of
+    /// [`Restriction::Denied`] that may be passed nevertheless.
+    pub fn check(&self, metadata: &Metadata, allowed: &[String]) -> Result<Checked, Refusal> {
+        if self.0.len() > MAX_COUNT {
+            return Err(Refusal::TooMuch("256 parameters"));
+        }
+        let mut last = BTreeMap::new();
+        for given in &self.0 {
+            let known = look_up(metadata, &given.name)?;
+            last.insert(known.name.as_str(), (known, given));
+        }
+        if self.0.iter().map(|given| given.value.len()).sum::<usize>() > MAX_INPUT {
+            return Err(Refusal::TooMuch("32 KiB"));
+        }
+
+        let mut values = BTreeMap::new();
+        let mut redactor = Redactor::default();
+        for (name, (known, given)) in last {
+            let value = spell(known, &given.value)?;
+            // Many agents only look whether a flag is present: `ssl_insecure=0` turns checks off.
+            let on_by_default = known.default.as_deref().and_then(boolean) == Some(true);
+            if known.kind == Kind::Boolean && value == "0" && !on_by_default {
+                continue;
+            }
+            permit(known, allowed)?;
+            if known.kind != Kind::Boolean && known.is_credential() {
+                redactor.hide(&value);
+            } else if known.kind != Kind::Boolean && given.secret {
+                redactor.hide_setting(&value);
+            }
+            values.insert(name, value);
+        }
+        rules::check(metadata, &values)?;
+        let lines = values.iter().map(|(name, value)| line(name, value));
+        Ok(Checked {
+            lines: lines.collect(),
+            redactor,
+        })
+    }
+}
+
+impl fmt::Debug for Parameters {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = self.0.iter().map(|given| &given.name);
+        formatter.debug_list().entries(names).finish()
+    }
+}
+
+/// Parameters that an agent will read exactly as they were meant.
+#[derive(Clone)]
+pub struct Checked {
+    lines: String,
+    redactor: Redactor,
+}
+
+impl Checked {
+    /// The agent's whole standard input. It must get all of it or not start: the action comes
+    /// last, so that nothing overrides it, and an agent that reads no action reboots.
+    pub fn input(&self, action: Action) -> String {
+        format!("{}action={action}\n", self.lines)
+    }
+
+    /// The input that has the agent check the parameters without using its device.
+    pub fn validation_input(&self) -> String {
+        format!("{}action=validate-all\n", self.lines)
+    }
+
+    /// Hides the secret ones among these parameters.
+    pub fn redactor(&self) -> &Redactor {
+        &self.redactor
+    }
+}
+
+impl fmt::Debug for Checked {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Checked").finish_non_exhaustive()
+    }
+}
+
+fn look_up<'a>(metadata: &'a Metadata, name: &str) -> Result<&'a Parameter, Refusal> {
+    let fits = |c: char| c.is_ascii_alphanumeric() || matches!(c, '_' | '-' | '.');
+    if name.is_empty() || name.len() > MAX_NAME || !name.chars().all(fits) {
+        return Err(Refusal::MalformedName);
+    }
+    metadata.parameter(name).ok_or_else(|| Refusal::Unknown {
+        name: name.to_owned(),
+        closest: metadata.closest(name).map(|known| known.name.clone()),
+    })
+}
+
+fn permit(known: &Parameter, allowed: &[String]) -> Result<(), Refusal> {
+    match known.restriction() {
+        Some(Restriction::Reserved(why)) => {
+            Err(Refusal::invalid(&known.name, format!("{why}; remove it")))
+        }
+        Some(Restriction::Denied(danger)) if !allowed.iter().any(|name| known.is_called(name)) => {
+            Err(Refusal::Denied {
+                name: known.name.clone(),
+                danger,
+            })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The value in the one spelling that every agent reads.
+fn spell(known: &Parameter, value: &[u8]) -> Result<String, Refusal> {
+    let refuse = |problem: &str| Refusal::invalid(&known.name, problem);
+    if value.len() > MAX_VALUE {
+        return Err(refuse("is longer than the limit of 4096 bytes"));
+    }
+    let value = str::from_utf8(value).map_err(|_| refuse("is not text; encode it as UTF-8"))?;
+    if value.contains(|c: char| c.is_control() && c != '\t') {
+        return Err(refuse(
+            "holds a line break or another control character; write it on one line",
+        ));
+    }
+    let is_number = !value.is_empty() && value.bytes().all(|byte| byte.is_ascii_digit());
+    match known.kind {
+        Kind::Boolean => match boolean(value) {
+            Some(flag) => Ok(u8::from(flag).to_string()),
+            None => Err(refuse(
+                "is a flag; write 1 or 0 (or true, yes, on, false, no, off)",
+            )),
+        },
+        Kind::Integer if !is_number => Err(refuse("must be a whole number")),
+        Kind::Seconds if !is_number => {
+            Err(refuse("must be a whole number of seconds, with no unit"))
+        }
+        Kind::Select if !known.choices.is_empty() => {
+            let mut choices = known.choices.iter();
+            let choice = choices.find(|choice| choice.eq_ignore_ascii_case(value));
+            let wrong = || refuse(&format!("must be one of {}", known.choices.join(", ")));
+            choice.cloned().ok_or_else(wrong)
+        }
+        _ => Ok(value.to_owned()),
+    }
+}
+
+fn boolean(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "yes" | "on" | "true" => Some(true),
+        "0" | "no" | "off" | "false" => Some(false),
+        _ => None,
+    }
+}
+
+/// Agents strip each line and then one pair of double quotes. Those written in C may not know
+/// about quotes, so only a value that would otherwise change gets them.
+fn line(name: &str, value: &str) -> String {
+    let looks_quoted = value.len() >= 2 && value.starts_with('"') && value.ends_with('"');
+    match looks_quoted || value.ends_with(char::is_whitespace) {
+        true => format!("{name}=\"{value}\"\n"),
+        false => format!("{name}={value}\n"),
+    }
+}
