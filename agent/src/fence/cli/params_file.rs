@@ -16,6 +16,8 @@ pub(super) enum Error {
     Read(#[from] io::Error),
     #[error("is larger than the limit of 64 KiB")]
     TooLarge,
+    #[error("has no parameters; check what wrote it, or leave the flag out")]
+    Empty,
     #[error("is not text in UTF-8 or UTF-16; save it as UTF-8")]
     Encoding,
     #[error("line {0}: write NAME=VALUE, or start a comment with #")]
@@ -90,7 +92,10 @@ fn parse(text: &str) -> Result<Vec<Entry>, Error> {
             value: unquote(value, line)?.to_owned(),
         });
     }
-    Ok(entries)
+    match entries.is_empty() {
+        true => Err(Error::Empty),
+        false => Ok(entries),
+    }
 }
 
 /// A shell and a fence agent disagree about other quotes and about `#`. A wrong guess would show
