@@ -32,7 +32,7 @@ await() {
 # quietly COMMAND...: shows the command's output only if it fails.
 quietly() {
   local output
-  output=$("$@" 2>&1) || die "$1 failed:"$'\n'"$output"
+  output=$("$@" 2>&1) || die "this failed: $*"$'\n'"$output"
 }
 
 # on_exit COMMAND: runs it however this shell ends. A second interrupt does not cut it short.

@@ -3,12 +3,12 @@
 
 # Each entry is PACKAGE:PROOF, where the proof is a command or a file that the package brings.
 BUILD_PACKAGES=(gcc:cc libc6-dev:/usr/include/stdio.h ca-certificates:/etc/ssl/certs/ca-certificates.crt curl:curl jq:jq)
-FENCE_PACKAGES=(fence-agents:fence_ipmilan ipmitool:ipmitool openipmi:ipmi_sim)
+FENCE_PACKAGES=(fence-agents:fence_ipmilan ipmitool:ipmitool openipmi:ipmi_sim openssl:openssl)
 LAB_PACKAGES=(
   buildah:buildah ca-certificates:/etc/ssl/certs/ca-certificates.crt containerd:containerd
   containernetworking-plugins:/usr/lib/cni/bridge curl:curl
   debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg etcd-server:etcd iproute2:ip jq:jq
-  mmdebstrap:mmdebstrap nftables:nft openipmi:ipmi_sim openssl:openssl runc:runc
+  mmdebstrap:mmdebstrap nftables:nft openipmi:ipmi_sim openssl:openssl procps:ps runc:runc
 )
 
 # Prints the packages of the given entries that are not there.

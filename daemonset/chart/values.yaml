@@ -1,0 +1,36 @@
+# The nodes whose agents fence, and so can read BMC passwords and delete pods: LABEL, LABEL=VALUE, or "all".
+# The label must be one that a kubelet cannot give itself, so it must begin with node-role.kubernetes.io/
+# or node-restriction.kubernetes.io/.
+trustedNodes: node-role.kubernetes.io/control-plane
+
+image:
+  # Where you pushed the images: REGISTRY/nodebaton and REGISTRY/nodebaton-fence.
+  registry: localhost
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# Where the agents reach the API server, as HOST or HOST:PORT (port 6443 by default). By default they use the
+# `kubernetes` Service, which can be down while the CNI is replaced. The server's certificate must name the host.
+apiServer: ""
+
+# The port of /metrics, /healthz, /readyz and /status on each node.
+port: 9847
+
+log:
+  # text or json
+  format: text
+  # error, warn, info, debug or trace
+  level: info
+
+fence:
+  # Fence agent parameters that are refused by default because they run commands or write files.
+  # Whoever can edit a FencePolicy can use those that you list.
+  allowedParameters: []
+
+priorityClassName: system-node-critical
+
+# On nodes that enforce SELinux, a type that may write to /run/nodebaton, such as spc_t.
+seLinuxType: ""
