@@ -1,4 +1,5 @@
-//! What the tests share: the built programs, and waiting on conditions.
+//! What the tests share: the built programs, the lab, and waiting on conditions.
 
+pub mod lab;
 pub mod programs;
 pub mod wait;

@@ -1,0 +1,107 @@
+//! The chart's agents.
+
+use std::sync::atomic::Ordering;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use super::{Lab, has_condition, output, script, try_output};
+use crate::{programs, wait};
+
+pub const AGENT_NAMESPACE: &str = "nodebaton";
+pub const AGENT_PORT: u16 = 9847;
+
+impl Lab {
+    /// The agents' pods on a node. There is one, except while it is being replaced.
+    pub fn agent_pods(&self, node: &str) -> Vec<Value> {
+        self.list(&[
+            "pods",
+            "--namespace",
+            AGENT_NAMESPACE,
+            "--selector=app.kubernetes.io/name=nodebaton",
+            &format!("--field-selector=spec.nodeName={node}"),
+        ])
+    }
+
+    /// What the node's agents have logged, oldest first, read from its disk so that it may be off.
+    /// The kubelet removes the logs of a pod some time after the pod.
+    pub fn agent_logs(&self, node: &str) -> String {
+        super::diagnostics::container_logs(node, AGENT_NAMESPACE).join("\n")
+    }
+
+    /// Deletes the agent's pod, and waits for the next to be ready.
+    pub fn restart_agent(&self, node: &str) {
+        self.assert_exclusive();
+        for pod in self.agent_pods(node) {
+            let name = pod["metadata"]["name"].as_str().unwrap();
+            self.kubectl(&["delete", "pod", name, "-n", AGENT_NAMESPACE]);
+        }
+        self.wait_for_agent(node);
+    }
+
+    /// Signals the agent's process alone. After `SIGKILL` the kubelet starts another, with back-off.
+    #[track_caller]
+    pub fn signal_agent(&self, node: &str, signal: Signal) {
+        self.assert_exclusive();
+        let pid = self.agent_pid(node).expect("the node runs no agent");
+        let kill = format!("kill -{} {pid}", signal as i32);
+        self.on_node(node, &["sh", "-c", &kill]);
+        (self.assert_exclusive().signalled.lock().unwrap()).insert(node.into());
+    }
+
+    fn agent_pid(&self, node: &str) -> Option<u32> {
+        let is_agent = |command: &str| command.starts_with("/usr/local/bin/nodebaton agent ");
+        let mut processes = self.processes(node).into_iter();
+        processes.find_map(|(pid, command)| is_agent(&command).then_some(pid))
+    }
+
+    /// Waits until the node has one agent, and that one is ready.
+    pub fn wait_for_agent(&self, node: &str) {
+        wait::for_value_within(
+            super::restore::BOOT_LIMIT,
+            &format!("the agent of {node}"),
+            || {
+                // A pod's status outlasts its node, so the agent itself is asked too.
+                let ready = matches!(&self.agent_pods(node)[..],
+                [pod] if has_condition(pod, "Ready") && pod["metadata"]["deletionTimestamp"].is_null());
+                (ready && self.http_get(node, AGENT_PORT, "/readyz").is_ok()).then_some(())
+            },
+        );
+    }
+
+    /// Changes the chart's values, as in `upgrade_chart(&["--set=log.format=json"])`, waits for
+    /// the agents, and returns what Helm printed. They are changed back after the test.
+    pub fn upgrade_chart(&self, options: &[&str]) -> String {
+        (self.assert_exclusive().chart_changed).store(true, Ordering::Relaxed);
+        let printed = self.helm_chart(&["upgrade"], &[&["--reuse-values"], options].concat());
+        let printed = printed.unwrap();
+        self.wait_for_agents();
+        printed
+    }
+
+    /// `helm COMMAND nodebaton CHART OPTIONS`, for commands that change nothing.
+    pub fn helm_chart(&self, command: &[&str], options: &[&str]) -> Result<String, String> {
+        let mut helm = script();
+        helm.args(["run", "helm", "--namespace", AGENT_NAMESPACE])
+            .args(command)
+            .arg("nodebaton")
+            .arg(programs::repository().join("daemonset/chart"))
+            .args(options);
+        try_output(&mut helm, "")
+    }
+
+    pub(super) fn wait_for_agents(&self) {
+        self.wait_for_rollout(&["daemonsets", "--namespace", AGENT_NAMESPACE]);
+        for node in super::NODES {
+            self.wait_for_agent(node);
+        }
+    }
+}
+
+pub(super) fn helm(arguments: &[&str]) -> String {
+    output(
+        script()
+            .args(["run", "helm", "--namespace", AGENT_NAMESPACE])
+            .args(arguments),
+    )
+}

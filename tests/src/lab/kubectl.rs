@@ -1,0 +1,104 @@
+//! The cluster's API, as its administrator.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use super::{Lab, output, script, try_output};
+
+impl Lab {
+    /// Runs in the test's namespace unless the arguments name another, and panics on failure.
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &[&str]) -> String {
+        output(&mut self.kubectl_command(arguments))
+    }
+
+    /// The error is what kubectl said.
+    pub fn try_kubectl(&self, arguments: &[&str]) -> Result<String, String> {
+        try_output(&mut self.kubectl_command(arguments), "")
+    }
+
+    /// Objects that name no namespace go into the test's.
+    #[track_caller]
+    pub fn apply(&self, manifest: &str) {
+        if let Err(error) = self.try_apply(manifest) {
+            panic!("cannot apply the manifest: {error}\n{manifest}");
+        }
+    }
+
+    pub fn try_apply(&self, manifest: &str) -> Result<String, String> {
+        try_output(&mut self.kubectl_command(&["apply", "-f", "-"]), manifest)
+    }
+
+    /// One object, as in `get(&["node/node-1"])`, or null if there is none.
+    #[track_caller]
+    pub fn get(&self, arguments: &[&str]) -> Value {
+        let get = [&["get", "--output=json", "--ignore-not-found"], arguments].concat();
+        match self.kubectl(&get).as_str() {
+            "" => Value::Null,
+            json => serde_json::from_str(json).unwrap(),
+        }
+    }
+
+    /// The objects of a kind, as in `list(&["pods", "--selector=app=web"])`.
+    #[track_caller]
+    pub fn list(&self, arguments: &[&str]) -> Vec<Value> {
+        (self.get(arguments)["items"].as_array().cloned()).unwrap_or_default()
+    }
+
+    /// A Node annotation that holds JSON, or null if it is not set.
+    #[track_caller]
+    pub fn annotation(&self, node: &str, key: &str) -> Value {
+        self.get(&["node", node])["metadata"]["annotations"][key]
+            .as_str()
+            .map_or(Value::Null, |json| serde_json::from_str(json).unwrap())
+    }
+
+    /// Waits until a rollout is complete, as in `wait_for_rollout(&["daemonset/web"])`.
+    #[track_caller]
+    pub fn wait_for_rollout(&self, arguments: &[&str]) {
+        self.kubectl(&[&["rollout", "status", "--timeout=240s"], arguments].concat());
+    }
+
+    /// The namespace comes from a kubeconfig, since `--namespace` would refuse manifests that name another.
+    fn kubectl_command(&self, arguments: &[&str]) -> Command {
+        let directory = &*super::DIRECTORY;
+        let namespace = self.namespace();
+        let context = directory.join(format!("{namespace}.conf"));
+        let mut command = script();
+        command
+            .args(["run", "env"])
+            .arg(format!(
+                "KUBECONFIG={}:{}/pki/admin.conf",
+                context.display(),
+                directory.display()
+            ))
+            .arg("kubectl")
+            .args(arguments);
+        command
+    }
+}
+
+/// Writes the kubeconfig that makes `namespace` the default.
+pub(super) fn write_context(namespace: &str) {
+    let context = serde_json::json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "test",
+        "contexts": [{
+            "name": "test",
+            "context": {"cluster": "lab", "user": "admin", "namespace": namespace},
+        }],
+    });
+    let path = super::DIRECTORY.join(format!("{namespace}.conf"));
+    std::fs::write(path, context.to_string()).unwrap();
+}
+
+/// Whether the object's condition of this type, such as `Ready`, is true.
+pub fn has_condition(object: &Value, kind: &str) -> bool {
+    let mut conditions = object["status"]["conditions"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    conditions.any(|condition| condition["type"] == kind && condition["status"] == "True")
+}

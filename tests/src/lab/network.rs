@@ -1,0 +1,61 @@
+//! Reaching into the lab's network, which the host has no route to.
+
+use std::{
+    fs::{self, File},
+    io::{self, Read as _, Write as _},
+    net::{Ipv4Addr, SocketAddr, TcpStream},
+    panic, process,
+    sync::atomic::{AtomicU16, Ordering},
+    thread,
+    time::Duration,
+};
+
+use nix::sched::{CloneFlags, setns};
+
+use super::{DIRECTORY, Lab, NODES};
+
+const HTTP_LIMIT: Duration = Duration::from_secs(5);
+
+impl Lab {
+    /// Runs `work` on a thread whose sockets, and child processes, are in the lab's network.
+    pub fn in_network<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let hub = fs::read_to_string(DIRECTORY.join("hub.pid")).unwrap();
+        let network = File::open(format!("/proc/{}/ns/net", hub.trim())).unwrap();
+        thread::scope(|scope| {
+            let worker = scope.spawn(|| {
+                setns(network, CloneFlags::CLONE_NEWNET).unwrap();
+                work()
+            });
+            worker.join().unwrap_or_else(|e| panic::resume_unwind(e))
+        })
+    }
+
+    /// The body of a 200 answer from a port of a node. Any other answer is an error.
+    pub fn http_get(&self, node: &str, port: u16, path: &str) -> io::Result<String> {
+        let address = SocketAddr::from((node_address(node), port));
+        let mut stream = self.in_network(|| TcpStream::connect_timeout(&address, HTTP_LIMIT))?;
+        stream.set_read_timeout(Some(HTTP_LIMIT))?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer)?;
+        match answer.split_once("\r\n\r\n") {
+            Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
+            _ => Err(io::Error::other(format!("{address}{path}: {answer:?}"))),
+        }
+    }
+
+    /// A port for a host-network pod, which no test beside this one uses.
+    pub fn unused_port(&self) -> u16 {
+        static COUNT: AtomicU16 = AtomicU16::new(0);
+        // Above the kubelet's ports and below the ephemeral ones, with a block for each test process.
+        let block = u16::try_from(process::id() % 200).unwrap();
+        11_000 + block * 100 + COUNT.fetch_add(1, Ordering::Relaxed) % 100
+    }
+}
+
+#[track_caller]
+pub fn node_address(node: &str) -> Ipv4Addr {
+    let index = NODES.iter().position(|name| *name == node);
+    let index = index.expect("the lab has no such node");
+    Ipv4Addr::new(10, 77, 0, 11 + u8::try_from(index).unwrap())
+}

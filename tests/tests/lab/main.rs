@@ -1,0 +1,3 @@
+//! Tests on the lab, with the chart's own images and RBAC. `scripts/test` runs them; see docs/lab.md.
+
+mod install;
