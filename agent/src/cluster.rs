@@ -3,10 +3,11 @@
 pub(crate) mod own_node;
 pub(crate) mod watch;
 
-use std::time::Duration;
+use std::{fmt::Debug, time::Duration};
 
 use anyhow::Context;
-use kube::{Client, Config};
+use kube::{Api, Client, Config, Resource, ResourceExt, api::PostParams};
+use serde::{Serialize, de::DeserializeOwned};
 
 const CALL_LIMIT: Duration = Duration::from_secs(5);
 
@@ -48,6 +49,26 @@ pub(crate) enum CallError {
     Refused(Box<kube::core::Status>),
     #[error("cannot reach the API server: {0}")]
     Transport(kube::Error),
+}
+
+impl CallError {
+    /// Whether a conditional write failed because the object has changed or gone since it was read.
+    pub(crate) fn is_outdated(&self) -> bool {
+        matches!(self, Self::Refused(status) if status.code == 409 || status.code == 404)
+    }
+}
+
+/// Writes a whole object if it still has the version that it carries, or, if it carries none, if it
+/// does not exist.
+pub(crate) async fn create_or_replace<K>(api: &Api<K>, object: &K) -> Result<K, CallError>
+where
+    K: Resource + Clone + Serialize + DeserializeOwned + Debug,
+{
+    let options = PostParams::default();
+    match object.resource_version() {
+        Some(_) => call(api.replace(&object.name_any(), &options, object)).await,
+        None => call(api.create(&options, object)).await,
+    }
 }
 
 /// Awaits one request under the deadline.

@@ -5,6 +5,7 @@ mod cluster;
 mod daemon;
 mod fence;
 mod handoff;
+mod leader;
 mod report;
 
 use std::{

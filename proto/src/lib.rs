@@ -1,8 +1,10 @@
 //! nodebaton's contracts and decisions. Nothing here does I/O or reads a clock.
 
 pub mod duration;
+pub mod election;
 pub mod fence;
 pub mod names;
 pub mod report;
 pub mod text;
 pub mod time;
+mod unchanged;

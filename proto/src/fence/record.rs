@@ -98,8 +98,8 @@ impl Record {
         }
     }
 
-    /// Whether the job may have switched power, or has proof. Only an executor can end such a job.
-    pub fn has_gone_far(&self) -> bool {
+    /// Whether the job may have switched the power, or has proof.
+    pub(super) fn has_gone_far(&self) -> bool {
         self.proof.is_some() || self.may_have_switched_off()
     }
 
@@ -107,6 +107,17 @@ impl Record {
         (self.attempts.iter()).any(|attempt| {
             attempt.action == Operation::Off && attempt.result != Some(RunResult::NotStarted)
         })
+    }
+
+    /// Only an executor can end such a job.
+    pub(super) fn owes_power_on(&self) -> bool {
+        self.action == Some(FenceAction::Reboot) && self.may_have_switched_off()
+    }
+
+    pub(super) fn close_open_attempts(&mut self) {
+        for attempt in self.attempts.iter_mut().filter(|run| run.result.is_none()) {
+            attempt.conclude(RunResult::Interrupted, "its executor was lost");
+        }
     }
 
     pub(super) fn say(&mut self, reason: Reason, message: &str) {
@@ -119,6 +130,7 @@ impl Record {
         self.say(ending.reason, &ending.message);
         self.finished_at = Some(wall);
         self.ending = None;
+        self.close_open_attempts();
     }
 
     /// Power actions are bounded by the life cycle and never forgotten; old readings make room.
@@ -256,7 +268,7 @@ reasons! {
 pub struct DeviceRecord {
     /// The device's name in the policy.
     pub name: String,
-    /// Whether it was on before the job. One that was off is not switched on.
+    /// Whether it was on before the job. One that was off is neither switched off nor on.
     pub was_on: bool,
     /// Whether it has said "off". From then on it is never switched off again.
     pub seen_off: bool,
@@ -388,9 +400,13 @@ impl Ending {
     }
 
     pub(super) fn overdue(record: &Record) -> Self {
+        let last = match record.message.as_str() {
+            "" => "no leader had seen the job",
+            message => message,
+        };
         let message = format!(
-            "no proof that {} is off by the job's deadline; last: {}",
-            record.node_name, record.message
+            "no proof that {} is off by the job's deadline; last: {last}",
+            record.node_name
         );
         Self::new(Phase::TimedOut, Reason::DeadlineExceeded, &message)
     }

@@ -1,5 +1,8 @@
 //! The custom resources of fencing.
 
+// Clippy takes two printer columns of one type for a repeated attribute.
+#![allow(clippy::duplicated_attributes)]
+
 mod job;
 mod policy;
 mod schema;

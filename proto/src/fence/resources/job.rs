@@ -9,7 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::schema;
-use crate::fence::record::{FenceAction, Phase, Record};
+use crate::fence::{
+    facts::Job,
+    record::{FenceAction, Phase, Record},
+};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(300);
 
@@ -77,31 +80,35 @@ pub struct FenceJobStatus {
 }
 
 impl FenceJob {
+    /// Keeps a deleted job until its power and taints are put right.
+    pub const FINALIZER: &str = "nodebaton.io/fence";
+
     /// The name of the Node to fence.
     pub fn node_name(&self) -> String {
         (self.spec.node_name.clone()).unwrap_or_else(|| self.name_any())
     }
 
-    /// When the API server created the job.
-    pub fn created_at(&self) -> Timestamp {
-        self.creation_timestamp()
-            .map_or(Timestamp::MIN, |time| time.0)
-    }
-
-    /// When the node must be proved off.
-    pub fn deadline(&self) -> Timestamp {
-        let given = self.spec.deadline.as_deref();
-        let span = given.and_then(|text| crate::duration::parse(text).ok());
-        (self.created_at())
-            .saturating_add(span.unwrap_or(DEFAULT_DEADLINE))
-            .unwrap_or(Timestamp::MAX)
-    }
-
-    /// What is stored, or a first record if nothing is.
-    pub fn record(&self) -> Record {
-        match &self.status {
-            Some(status) if !status.record.id.is_empty() => status.record.clone(),
-            _ => Record::new(&self.uid().unwrap_or_default(), &self.node_name()),
+    /// What the machines need to know of the job.
+    pub fn facts(&self) -> Job {
+        let uid = self.uid().unwrap_or_default();
+        let created_at = self
+            .creation_timestamp()
+            .map_or(Timestamp::MIN, |time| time.0);
+        let span = self.spec.deadline.as_deref();
+        let span = span.and_then(|text| crate::duration::parse(text).ok());
+        Job {
+            name: self.name_any(),
+            created_at,
+            deadline: (created_at.saturating_add(span.unwrap_or(DEFAULT_DEADLINE)))
+                .unwrap_or(Timestamp::MAX),
+            action: self.spec.action,
+            cancelled: self.metadata.deletion_timestamp.is_some(),
+            has_finalizer: self.finalizers().iter().any(|name| name == Self::FINALIZER),
+            record: match &self.status {
+                Some(status) if !status.record.id.is_empty() => status.record.clone(),
+                _ => Record::new(&uid, &self.node_name()),
+            },
+            uid,
         }
     }
 

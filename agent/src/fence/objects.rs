@@ -1,0 +1,201 @@
+//! Direct reads of jobs, Nodes and their Leases, and writes that hold only if those are unchanged.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Node, Taint},
+};
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams, PostParams},
+};
+use nodebaton_proto::{
+    fence::{
+        facts::{self, Heartbeat, Now},
+        record::Record,
+        resources::{FenceJob, FencePolicy},
+        taints::{Mark, OUT_OF_SERVICE, OUT_OF_SERVICE_VALUE, Taints},
+    },
+    names::FENCING_TAINT,
+};
+use serde_json::json;
+
+use super::trouble::Trouble;
+use crate::{
+    clock,
+    cluster::{CallError, call},
+    daemon::Context,
+};
+
+pub(super) struct Objects {
+    pub(super) policies: Api<FencePolicy>,
+    jobs: Api<FenceJob>,
+    nodes: Api<Node>,
+    heartbeats: Api<Lease>,
+}
+
+impl Objects {
+    pub(super) fn new(context: &Context) -> Self {
+        let client = || context.clients.calls.clone();
+        Self {
+            policies: Api::namespaced(client(), &context.namespace),
+            jobs: Api::namespaced(client(), &context.namespace),
+            nodes: Api::all(client()),
+            heartbeats: Api::namespaced(client(), "kube-node-lease"),
+        }
+    }
+
+    /// `None` also if another job has taken the name.
+    pub(super) async fn job(&self, name: &str, uid: &str) -> Result<Option<FenceJob>, CallError> {
+        let job = call(self.jobs.get_opt(name)).await?;
+        Ok(job.filter(|job| job.metadata.uid.as_deref() == Some(uid)))
+    }
+
+    pub(super) async fn node(&self, name: &str) -> Result<Option<Node>, CallError> {
+        call(self.nodes.get_opt(name)).await
+    }
+
+    pub(super) async fn heartbeat(&self, node: &str) -> Result<Heartbeat, CallError> {
+        let lease = call(self.heartbeats.get_opt(node)).await?;
+        let spec = lease.and_then(|lease| lease.spec).unwrap_or_default();
+        Ok(Heartbeat {
+            renewed_at: spec.renew_time.map(|time| time.0),
+            duration: (spec.lease_duration_seconds)
+                .and_then(|seconds| seconds.try_into().ok())
+                .map(Duration::from_secs),
+        })
+    }
+
+    pub(super) async fn store(&self, read: &FenceJob, record: &Record) -> Result<(), Trouble> {
+        let mut job = read.clone();
+        job.set_record(record.clone(), Timestamp::now());
+        let (name, options) = (job.name_any(), PostParams::default());
+        let stored = call(self.jobs.replace_status(&name, &options, &job)).await?;
+        match stored.facts().record == *record {
+            true => Ok(()),
+            false => Err(Trouble::OldSchema),
+        }
+    }
+
+    pub(super) async fn set_finalizer(
+        &self,
+        read: &FenceJob,
+        present: bool,
+    ) -> Result<(), CallError> {
+        let mut finalizers = read.finalizers().to_vec();
+        finalizers.retain(|name| name != FenceJob::FINALIZER);
+        finalizers.extend(present.then(|| FenceJob::FINALIZER.into()));
+        let patch = Patch::Merge(json!({
+            "metadata": {"resourceVersion": read.resource_version(), "finalizers": finalizers},
+        }));
+        let name = read.name_any();
+        call(
+            self.jobs
+                .patch_metadata(&name, &PatchParams::default(), &patch),
+        )
+        .await?;
+        Ok(())
+    }
+
+    pub(super) async fn set_taints(&self, read: &Node, wanted: &Taints) -> Result<(), CallError> {
+        let patch = Patch::Merge(json!({
+            "metadata": {"resourceVersion": read.resource_version()},
+            "spec": {"taints": with_ours(taints_of(read), wanted)},
+        }));
+        let name = read.name_any();
+        call(self.nodes.patch(&name, &PatchParams::default(), &patch)).await?;
+        Ok(())
+    }
+
+    pub(super) async fn annotate(
+        &self,
+        node: &Node,
+        key: &str,
+        value: &str,
+    ) -> Result<(), CallError> {
+        let patch = Patch::Merge(json!({
+            "metadata": {"uid": node.uid(), "annotations": {key: value}},
+        }));
+        let name = node.name_any();
+        call(
+            self.nodes
+                .patch_metadata(&name, &PatchParams::default(), &patch),
+        )
+        .await?;
+        Ok(())
+    }
+}
+
+pub(super) fn now() -> Now {
+    Now {
+        moment: clock::now(),
+        wall: Timestamp::now(),
+    }
+}
+
+pub(super) fn node_facts(node: &Node) -> facts::Node {
+    let status = node.status.as_ref();
+    let mut conditions = status
+        .into_iter()
+        .flat_map(|status| &status.conditions)
+        .flatten();
+    let ready = conditions.find(|condition| condition.type_ == "Ready");
+    let taints = taints_of(node);
+    let ours = taints.iter().find(|taint| taint.key == FENCING_TAINT);
+    facts::Node {
+        uid: node.uid().unwrap_or_default(),
+        created_at: node
+            .creation_timestamp()
+            .map_or(Timestamp::MIN, |time| time.0),
+        boot_id: (status.and_then(|status| status.node_info.as_ref()))
+            .map(|info| nodebaton_proto::text::one_line(&info.boot_id, 64))
+            .unwrap_or_default(),
+        // A node that has yet to report is not one that has fallen silent.
+        ready: ready.map_or(Some(false), |ready| match ready.status.as_str() {
+            "Unknown" => None,
+            status => Some(status == "True"),
+        }),
+        taints: Taints {
+            mark: ours.and_then(|taint| Mark::parse(taint.value.as_deref()?)),
+            out_of_service: taints.iter().any(|taint| taint.key == OUT_OF_SERVICE),
+        },
+    }
+}
+
+/// It carries no `timeAdded`, which some distributions' admission cannot take.
+pub(super) fn out_of_service() -> Taint {
+    Taint {
+        key: OUT_OF_SERVICE.into(),
+        value: Some(OUT_OF_SERVICE_VALUE.into()),
+        effect: "NoExecute".into(),
+        time_added: None,
+    }
+}
+
+fn taints_of(node: &Node) -> &[Taint] {
+    let taints = node.spec.as_ref().and_then(|spec| spec.taints.as_deref());
+    taints.unwrap_or_default()
+}
+
+fn with_ours(present: &[Taint], wanted: &Taints) -> Vec<Taint> {
+    let ours = out_of_service();
+    let mut taints = present.to_vec();
+    taints.retain(|taint| taint.key != FENCING_TAINT);
+    if !wanted.out_of_service {
+        // One that differs from what we write is somebody else's, whatever our mark says.
+        taints.retain(|taint| {
+            (&taint.key, &taint.value, &taint.effect) != (&ours.key, &ours.value, &ours.effect)
+        });
+    } else if !taints.iter().any(|taint| taint.key == OUT_OF_SERVICE) {
+        taints.push(ours);
+    }
+    taints.extend(wanted.mark.as_ref().map(|mark| Taint {
+        key: FENCING_TAINT.into(),
+        value: Some(mark.to_string()),
+        effect: "NoSchedule".into(),
+        time_added: None,
+    }));
+    taints
+}

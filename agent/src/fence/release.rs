@@ -1,0 +1,209 @@
+//! Freeing the pods and volumes of a node that is proved off.
+
+use std::{collections::BTreeSet, fmt::Debug};
+
+use futures_util::{StreamExt, stream};
+use k8s_openapi::api::{
+    core::v1::{PersistentVolumeClaim, Pod, Taint, Toleration},
+    storage::v1::VolumeAttachment,
+};
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DeleteParams, ListParams, ObjectMeta, Preconditions},
+};
+use serde::de::DeserializeOwned;
+
+use super::objects::out_of_service;
+use crate::cluster::{CallError, call};
+
+const DELETIONS_AT_ONCE: usize = 8;
+const PAGE: u32 = 200;
+
+/// Deletes, with no grace period, the node's pods that do not tolerate the out-of-service taint.
+/// Kubernetes would do the same, but only on a 20 s tick, and only once the node is not Ready.
+/// Returns whether none was missed.
+pub(super) async fn delete_pods(
+    client: &Client,
+    node: &str,
+    id: &str,
+    may_act: &(dyn Fn() -> bool + Sync),
+) -> Result<bool, CallError> {
+    // A finalizer can keep a deleted pod's object about; that is its owner's business.
+    let must_go = |pod: &Pod| !stays(pod) && pod.metadata.deletion_grace_period_seconds != Some(0);
+    let pods = pods_on(client, node, |pod| must_go(&pod).then_some(pod.metadata)).await?;
+    let deletions: Vec<_> = (pods.into_iter())
+        .map(|pod| delete_pod(client, pod, id, may_act))
+        .collect();
+    // One pod that cannot be deleted does not hold the others back.
+    let deletions = stream::iter(deletions).buffer_unordered(DELETIONS_AT_ONCE);
+    let results: Vec<_> = deletions.collect().await;
+    (results.into_iter()).try_fold(true, |all, deleted| Ok(deleted? && all))
+}
+
+async fn delete_pod(
+    client: &Client,
+    pod: ObjectMeta,
+    id: &str,
+    may_act: &(dyn Fn() -> bool + Sync),
+) -> Result<bool, CallError> {
+    if !may_act() {
+        return Ok(false);
+    }
+    let (namespace, name) = (
+        pod.namespace.unwrap_or_default(),
+        pod.name.unwrap_or_default(),
+    );
+    // The version stops a request that arrives late from hitting a pod that runs again.
+    let options = (DeleteParams::default().grace_period(0)).preconditions(Preconditions {
+        resource_version: pod.resource_version,
+        uid: pod.uid,
+    });
+    let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
+    match call(pods.delete_opt(&name, &options)).await {
+        Ok(_) => {
+            tracing::info!(id, pod = format!("{namespace}/{name}"), "released a pod");
+            Ok(true)
+        }
+        Err(error) if error.is_outdated() => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// The attachments that a job waits for. They cannot be selected by node, so the cluster's are listed
+/// once and then the node's are asked for by name.
+#[derive(Default)]
+pub(super) struct Volumes(Option<Vec<String>>);
+
+impl Volumes {
+    pub(super) async fn still_attached(
+        &mut self,
+        client: &Client,
+        node: &str,
+    ) -> Result<Vec<String>, CallError> {
+        let attachments = Api::<VolumeAttachment>::all(client.clone());
+        let mut remaining = Vec::new();
+        if let Some(known) = &self.0 {
+            for name in known {
+                if call(attachments.get_metadata_opt(name)).await?.is_some() {
+                    remaining.push(name.clone());
+                }
+            }
+        } else {
+            let in_use = volumes_of_pods_that_stay(client, node).await?;
+            remaining = list(&attachments, ListParams::default(), |attachment| {
+                let volume = attachment.spec.source.persistent_volume_name.as_ref();
+                (attachment.spec.node_name == node
+                    && volume.is_none_or(|name| !in_use.contains(name)))
+                .then(|| attachment.name_any())
+            })
+            .await?;
+        }
+        Ok(self.0.insert(remaining).clone())
+    }
+}
+
+/// These are never detached, so waiting for them would never end.
+async fn volumes_of_pods_that_stay(
+    client: &Client,
+    node: &str,
+) -> Result<BTreeSet<String>, CallError> {
+    let mut volumes = BTreeSet::new();
+    for pod in pods_on(client, node, |pod| stays(&pod).then_some(pod)).await? {
+        let namespace = pod.namespace().unwrap_or_default();
+        let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &namespace);
+        for name in claim_names(&pod) {
+            let claim = call(claims.get_opt(&name)).await?;
+            volumes.extend(claim.and_then(|claim| claim.spec?.volume_name));
+        }
+    }
+    Ok(volumes)
+}
+
+fn claim_names(pod: &Pod) -> Vec<String> {
+    let volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
+    let names =
+        volumes.filter_map(
+            |volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
+                (Some(claim), _) => Some(claim.claim_name.clone()),
+                (None, Some(_)) => Some(format!("{}-{}", pod.name_any(), volume.name)),
+                (None, None) => None,
+            },
+        );
+    names.collect()
+}
+
+async fn pods_on<T>(
+    client: &Client,
+    node: &str,
+    pick: impl Fn(Pod) -> Option<T>,
+) -> Result<Vec<T>, CallError> {
+    let selection = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    list(&Api::all(client.clone()), selection, pick).await
+}
+
+async fn list<K: Resource + Clone + DeserializeOwned + Debug, T>(
+    api: &Api<K>,
+    selection: ListParams,
+    pick: impl Fn(K) -> Option<T>,
+) -> Result<Vec<T>, CallError> {
+    let mut selection = selection.limit(PAGE);
+    let mut picked = Vec::new();
+    loop {
+        let page = call(api.list(&selection)).await?;
+        picked.extend(page.items.into_iter().filter_map(&pick));
+        selection.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if selection.continue_token.is_none() {
+            return Ok(picked);
+        }
+    }
+}
+
+/// A toleration that is limited in time counts: Kubernetes evicts the pod when it runs out.
+fn stays(pod: &Pod) -> bool {
+    let taint = out_of_service();
+    let mut tolerations = pod.spec.iter().flat_map(|spec| &spec.tolerations).flatten();
+    tolerations.any(|toleration| tolerates(toleration, &taint))
+}
+
+fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+    let any_or = |wanted: &Option<String>, actual: &str| {
+        (wanted.as_deref()).is_none_or(|wanted| wanted.is_empty() || wanted == actual)
+    };
+    let value_fits = match toleration.operator.as_deref() {
+        Some("Exists") => true,
+        None | Some("" | "Equal") => toleration.value == taint.value,
+        Some(_) => false,
+    };
+    any_or(&toleration.effect, &taint.effect) && any_or(&toleration.key, &taint.key) && value_fits
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn tolerations_read_as_in_kubernetes() {
+        let key = "node.kubernetes.io/out-of-service";
+        for (toleration, stays) in [
+            (json!({"operator": "Exists"}), true),
+            (json!({"operator": "Exists", "effect": "NoExecute"}), true),
+            (json!({"operator": "Exists", "effect": "NoSchedule"}), false),
+            (
+                json!({"key": key, "operator": "Exists", "tolerationSeconds": 60}),
+                true,
+            ),
+            (json!({"key": key, "value": "nodeshutdown"}), true),
+            (json!({"key": key, "value": "other"}), false),
+            (json!({"key": key}), false),
+            (
+                json!({"key": "node.kubernetes.io/unreachable", "operator": "Exists"}),
+                false,
+            ),
+        ] {
+            let parsed = serde_json::from_value(toleration.clone()).unwrap();
+            assert_eq!(tolerates(&parsed, &out_of_service()), stays, "{toleration}");
+        }
+    }
+}

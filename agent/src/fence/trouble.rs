@@ -1,0 +1,27 @@
+//! Why a step of a fence job could not be taken. Each is worth another try.
+
+use nodebaton_proto::fence::ledger::Unreadable;
+
+use super::ledger;
+use crate::cluster::CallError;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Trouble {
+    #[error(transparent)]
+    Call(#[from] CallError),
+    #[error("cannot use the ConfigMap {}: {}", ledger::NAME, .0)]
+    Ledger(#[from] Unreadable),
+    #[error(
+        "the API server dropped part of the job's status; apply this release's CRDs (`nodebaton crds`)"
+    )]
+    OldSchema,
+    #[error("{0}")]
+    AgentMetadata(String),
+}
+
+impl Trouble {
+    /// Whether somebody else merely wrote first, so that reading again is all it takes.
+    pub(super) fn is_outdated(&self) -> bool {
+        matches!(self, Self::Call(error) if error.is_outdated())
+    }
+}

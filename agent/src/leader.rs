@@ -1,0 +1,185 @@
+//! Trusted agents elect a leader through one Lease. A follower only watches it.
+
+use jiff::Timestamp;
+use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
+use kube::{Api, api::ObjectMeta, runtime::watcher};
+use nodebaton_proto::{
+    election::{Election, Seat, TERM},
+    time::Moment,
+};
+use prometheus::IntGauge;
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::{
+    clock,
+    cluster::{self, Backoff, CallError, call, watch::Mirror},
+    daemon::Context,
+};
+
+const LEASE: &str = "nodebaton-leader";
+
+/// Keeps `leading` true while this agent leads. At shutdown it gives the Lease up and returns.
+pub(crate) async fn campaign(context: Context, leading: watch::Sender<bool>) {
+    let identity = format!("{}_{:08x}", context.node_name, fastrand::u32(..));
+    let (term, term_seen) = watch::channel(Term::default());
+    let mut candidate = Candidate {
+        leases: Api::namespaced(context.clients.calls.clone(), &context.namespace),
+        election: Election::new(identity.clone()),
+        identity,
+        lease: None,
+        term,
+    };
+    let (mirror, seen) = watch::channel(None);
+    let follow = cluster::watch::mirror(
+        Api::<Lease>::namespaced(context.clients.watches.clone(), &context.namespace),
+        watcher::Config::default().fields(&format!("metadata.name={LEASE}")),
+        Some,
+        mirror,
+    );
+    tokio::select! {
+        () = follow => {}
+        () = announce(&context, term_seen, &leading) => {}
+        () = candidate.stand(seen, &context) => {}
+    }
+    leading.send_replace(false);
+    candidate.resign().await;
+}
+
+#[derive(Default, PartialEq)]
+struct Term {
+    holder: Option<String>,
+    ours_until: Option<Moment>,
+}
+
+/// Apart from the writes, so that a term ends on time even while a request hangs.
+async fn announce(
+    context: &Context,
+    mut term: watch::Receiver<Term>,
+    leading: &watch::Sender<bool>,
+) {
+    let help = "1 while this agent is the leader.";
+    let gauge = context
+        .board
+        .metric(IntGauge::new("nodebaton_leader", help));
+    loop {
+        let until = {
+            let term = term.borrow_and_update();
+            let until = term.ours_until.filter(|until| clock::now() < *until);
+            let node = term
+                .holder
+                .as_deref()
+                .and_then(|holder| holder.split('_').next());
+            (context.board).post("leader", &json!({"node": node, "leading": until.is_some()}));
+            until
+        };
+        let leads = until.is_some();
+        gauge.set(leads.into());
+        if leading.send_if_modified(|led| std::mem::replace(led, leads) != leads) {
+            match leads {
+                true => tracing::info!("became the leader"),
+                false => tracing::warn!("no longer the leader"),
+            }
+        }
+        tokio::select! {
+            Ok(()) = term.changed() => {}
+            () = clock::sleep_until(until) => {}
+        }
+    }
+}
+
+struct Candidate {
+    leases: Api<Lease>,
+    identity: String,
+    election: Election,
+    /// What the election last observed.
+    lease: Option<Lease>,
+    term: watch::Sender<Term>,
+}
+
+impl Candidate {
+    /// Returns at shutdown, and never in the middle of a write: resigning needs the latest version.
+    async fn stand(&mut self, mut seen: watch::Receiver<Mirror<Lease>>, context: &Context) {
+        let mut backoff = Backoff::default();
+        loop {
+            self.term.send_replace(Term {
+                holder: self.election.holder().map(Into::into),
+                ours_until: self.election.leads_until(),
+            });
+            tokio::select! {
+                biased;
+                () = context.shutdown.cancelled() => return,
+                // To the holder, the watch only repeats its own writes, late.
+                Ok(()) = seen.changed(), if self.election.leads_until().is_none() => {
+                    let lease = seen.borrow_and_update().iter().flatten().next().map(|(_, lease)| lease.clone());
+                    self.observe(lease);
+                }
+                () = clock::sleep_until(self.election.next_write()) => match self.write().await {
+                    Ok(()) => backoff.reset(),
+                    Err(error) => {
+                        tracing::warn!(%error, "cannot write the leader's Lease; retrying");
+                        context.shutdown.run_until_cancelled(backoff.wait()).await;
+                    }
+                },
+            }
+        }
+    }
+
+    fn observe(&mut self, lease: Option<Lease>) {
+        let seat = lease.as_ref().map(|lease| Seat {
+            holder: (lease.spec.as_ref())
+                .and_then(|spec| spec.holder_identity.clone())
+                .filter(|holder| !holder.is_empty()),
+            version: lease.metadata.resource_version.clone(),
+        });
+        self.election
+            .observe(seat.unwrap_or_default(), clock::now());
+        self.lease = lease;
+    }
+
+    async fn write(&mut self) -> Result<(), CallError> {
+        let mut lease = self.lease.clone().unwrap_or_else(|| Lease {
+            metadata: ObjectMeta {
+                name: Some(LEASE.into()),
+                ..ObjectMeta::default()
+            },
+            spec: None,
+        });
+        let spec = lease.spec.get_or_insert_default();
+        let wall = Some(MicroTime(Timestamp::now()));
+        if spec.holder_identity.as_ref() != Some(&self.identity) {
+            spec.holder_identity = Some(self.identity.clone());
+            spec.acquire_time = wall.clone();
+            spec.lease_transitions =
+                Some(spec.lease_transitions.map_or(0, |n| n.saturating_add(1)));
+        }
+        spec.renew_time = wall;
+        spec.lease_duration_seconds = TERM.as_secs().try_into().ok();
+
+        let sent = clock::now();
+        match cluster::create_or_replace(&self.leases, &lease).await {
+            Ok(written) => {
+                let version = written.metadata.resource_version.clone();
+                self.election.won(version, sent, clock::now());
+                self.lease = Some(written);
+            }
+            Err(error) if error.is_outdated() => {
+                let lease = call(self.leases.get_opt(LEASE)).await?;
+                self.observe(lease);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Spares the next leader the wait. If this fails, the Lease expires.
+    async fn resign(self) {
+        let Some(mut lease) = self.lease.filter(|_| self.election.leads_until().is_some()) else {
+            return;
+        };
+        lease.spec.get_or_insert_default().holder_identity = None;
+        if let Err(error) = cluster::create_or_replace(&self.leases, &lease).await {
+            tracing::warn!(%error, "cannot give the leader's Lease up");
+        }
+    }
+}

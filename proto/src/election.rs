@@ -1,0 +1,165 @@
+//! Leader election through one Lease.
+//!
+//! Every write is a compare-and-swap on the version last observed. A Lease has expired when its
+//! version has stood still for [`TERM`] on the observer's own clock, and the holder counts its term
+//! from the moment it sent its last successful write. So no two agents lead at once, whatever their
+//! wall clocks say. Still, a leader can be paused between a check and a write, so nothing that must be
+//! exclusive rests on this alone.
+
+use std::time::Duration;
+
+use crate::{time::Moment, unchanged::Unchanged};
+
+/// How long others wait for a silent leader.
+pub const TERM: Duration = Duration::from_secs(10);
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+/// The leader stops this much earlier, which covers clocks that run at different rates.
+const MARGIN: Duration = Duration::from_secs(1);
+
+/// The Lease as it was read. One that does not exist has neither holder nor version.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Seat {
+    /// Its `holderIdentity`, unless that is empty.
+    pub holder: Option<String>,
+    /// Its `resourceVersion`.
+    pub version: Option<String>,
+}
+
+/// One agent's side of the election. Report what is read to [`observe`](Self::observe). At
+/// [`next_write`](Self::next_write), write the Lease with this agent as its holder, on condition of
+/// the version last observed, and report success to [`won`](Self::won).
+#[derive(Clone, Debug)]
+pub struct Election {
+    identity: String,
+    seat: Unchanged<Seat>,
+    last_won: Option<Moment>,
+}
+
+impl Election {
+    /// `identity` must be unique to this process.
+    pub fn new(identity: String) -> Self {
+        Self {
+            identity,
+            seat: Unchanged::default(),
+            last_won: None,
+        }
+    }
+
+    /// `now` is a moment after the read.
+    pub fn observe(&mut self, seat: Seat, now: Moment) {
+        if seat.holder.as_ref() != Some(&self.identity) {
+            self.last_won = None;
+        }
+        self.seat.observe(seat, now);
+    }
+
+    /// A write that was sent at `sent` has succeeded, and the Lease now has `version`.
+    pub fn won(&mut self, version: Option<String>, sent: Moment, now: Moment) {
+        let holder = Some(self.identity.clone());
+        self.seat.observe(Seat { holder, version }, now);
+        self.last_won = Some(sent);
+    }
+
+    /// When to write, which may be in the past. `None` until something has been observed.
+    pub fn next_write(&self) -> Option<Moment> {
+        let since = self.seat.since()?;
+        Some(match (self.last_won, self.holder()) {
+            (Some(sent), _) => sent + RENEW_EVERY,
+            (None, Some(holder)) if holder != self.identity => since + TERM,
+            (None, _) => since,
+        })
+    }
+
+    /// This agent leads before that moment, and not from then on.
+    pub fn leads_until(&self) -> Option<Moment> {
+        self.last_won.map(|sent| sent + (TERM - MARGIN))
+    }
+
+    /// The holder as last observed.
+    pub fn holder(&self) -> Option<&str> {
+        self.seat.value()?.holder.as_deref()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn at(seconds: u64) -> Moment {
+        Moment::from_origin(Duration::from_secs(seconds))
+    }
+
+    fn seat(holder: Option<&str>, version: u32) -> Seat {
+        Seat {
+            holder: holder.map(Into::into),
+            version: Some(version.to_string()),
+        }
+    }
+
+    #[test]
+    fn a_follower_waits_a_whole_term_from_the_last_change_it_saw() {
+        let mut election = Election::new("b".into());
+        assert_eq!(election.next_write(), None);
+        election.observe(seat(Some("a"), 1), at(100));
+        election.observe(seat(Some("a"), 1), at(105));
+        assert_eq!(election.next_write(), Some(at(110)));
+        election.observe(seat(Some("a"), 2), at(106));
+        assert_eq!(election.next_write(), Some(at(116)));
+        election.observe(seat(None, 3), at(107));
+        assert_eq!(election.next_write(), Some(at(107)));
+        assert_eq!(election.leads_until(), None);
+    }
+
+    #[test]
+    fn a_term_counts_from_the_request_and_ends_when_another_holds_the_lease() {
+        let mut election = Election::new("a".into());
+        election.observe(Seat::default(), at(0));
+        election.won(Some("1".into()), at(1), at(6));
+        assert_eq!(election.leads_until(), Some(at(10)));
+        assert_eq!(election.next_write(), Some(at(3)));
+        election.observe(seat(Some("b"), 2), at(7));
+        assert_eq!(election.leads_until(), None);
+    }
+
+    proptest! {
+        /// Reads are stale, writes and their answers are late or lost, and each clock has its own origin.
+        #[test]
+        fn two_agents_never_lead_at_once(
+            moves in prop::collection::vec((0..3usize, 0..5u8, 0..4u64), 0..400),
+        ) {
+            let mut history = vec![Seat::default()];
+            let mut agents: Vec<_> = (0..3).map(|n| Election::new(n.to_string())).collect();
+            let mut requests = [const { None }; 3];
+            let mut answers = [const { None }; 3];
+            let mut time = 0;
+            let clock = |agent: usize, time| at(time + 1000 * agent as u64);
+            for (agent, what, amount) in moves {
+                let (election, now) = (&mut agents[agent], clock(agent, time));
+                match what {
+                    0 => time += amount * amount,
+                    1 if requests[agent].is_none() && answers[agent].is_none() => {
+                        let index = history.len().saturating_sub(1 + amount as usize / 2);
+                        election.observe(history[index].clone(), now);
+                    }
+                    2 if election.next_write().is_some_and(|due| due <= now) => {
+                        requests[agent] = election.seat.value().map(|seat| (seat.clone(), now));
+                    }
+                    3 => if let Some((expected, sent)) = requests[agent].take()
+                        && history.last() == Some(&expected)
+                    {
+                        let written = seat(Some(&agent.to_string()), history.len() as u32);
+                        answers[agent] = (amount > 0).then(|| (written.version.clone(), sent));
+                        history.push(written);
+                    },
+                    _ => if let Some((version, sent)) = answers[agent].take() {
+                        election.won(version, sent, now);
+                    },
+                }
+                let leads = |n: &usize| agents[*n].leads_until() > Some(clock(*n, time));
+                prop_assert!((0..3).filter(leads).count() <= 1);
+            }
+        }
+    }
+}

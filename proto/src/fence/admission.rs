@@ -1,0 +1,291 @@
+//! The leader's part: bind a job to its Node, admit it, name its executor, replace one that has gone
+//! silent, and end the jobs that need no executor for that.
+//!
+//! A claim is taken away only after it has stood still for its whole term and the settling time, by
+//! a write that fails if it was renewed meanwhile. Two agents that both believe they lead do no harm.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::{
+    facts::{Job, Node, Now},
+    ledger::{CLAIM_TERM, Entry, Ledger, MOST_ENTRIES, SETTLING_TIME},
+    record::{Ending, FenceAction, Phase, Reason, Record},
+    taints::Taints,
+};
+use crate::{time::Moment, unchanged::Unchanged};
+
+/// How long a named executor has to take the job up. It has done nothing yet, so nothing must settle.
+const TAKE_UP: Duration = Duration::from_secs(5);
+/// Most jobs end sooner than a takeover would, so one is recalled only after another has waited this long.
+const RECALL_AFTER: Duration = Duration::from_secs(10);
+
+/// A FencePolicy whose selector matches the job's Node.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// Its name.
+    pub name: String,
+    /// Its action.
+    pub action: FenceAction,
+    /// Whether its device lists the Node.
+    pub lists_node: bool,
+}
+
+/// What is known about one job. Read the ledger first.
+#[derive(Clone, Copy, Debug)]
+pub struct Case<'a> {
+    /// The ledger.
+    pub ledger: &'a Ledger,
+    /// The job's UID.
+    pub uid: &'a str,
+    /// The job, if one with that UID still exists.
+    pub job: Option<&'a Job>,
+    /// The Node that has the target's name.
+    pub node: Option<&'a Node>,
+    /// The policies that select that Node.
+    pub policies: &'a [Policy],
+    /// Nodes that seem able to run fence agents, best first. A wrong guess costs time, not safety.
+    pub executors: &'a [String],
+}
+
+/// One write. Read everything again after it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Replace the ledger.
+    Ledger(Ledger),
+    /// Replace the job's status.
+    Store(Box<Record>),
+    /// Give the Node these taints.
+    Taint(Taints),
+    /// Add our finalizer to the job.
+    Hold,
+    /// Remove it.
+    LetGo,
+}
+
+/// What a leader remembers. A new leader starts with nothing, and so waits out every claim afresh.
+#[derive(Clone, Debug, Default)]
+pub struct Admission {
+    watched: BTreeMap<String, Watched>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Watched {
+    claim: Unchanged<(Option<String>, Option<String>, u64)>,
+    /// Executors that fell silent, the most recent last.
+    let_us_down: Vec<String>,
+}
+
+type Obstacle = (Reason, String);
+
+impl Admission {
+    /// Whether the job is an executor's business, so that nothing more need be read.
+    pub fn is_in_hand(&mut self, ledger: &Ledger, uid: &str, now: Moment) -> bool {
+        self.watched.retain(|uid, _| ledger.entry(uid).is_some());
+        let Some(entry) = ledger.entry(uid) else {
+            return false;
+        };
+        let claim = &mut self.watched.entry(uid.into()).or_default().claim;
+        claim.observe(
+            (entry.executor.clone(), entry.claim.clone(), entry.renewals),
+            now,
+        );
+        let patience = match (&entry.executor, &entry.claim) {
+            (None, _) => return false,
+            (Some(_), None) => TAKE_UP,
+            (Some(_), Some(_)) => CLAIM_TERM + SETTLING_TIME,
+        };
+        claim.since().is_some_and(|since| now < since + patience)
+    }
+
+    /// The next write for one job, or `None` if there is nothing to do for now.
+    pub fn next(&mut self, case: Case<'_>, now: Now) -> Option<Step> {
+        let Case { ledger, uid, .. } = case;
+        if self.is_in_hand(ledger, uid, now.moment) {
+            return None;
+        }
+        let entry = ledger.entry(uid);
+        if let Some(entry) = entry.filter(|entry| entry.executor.is_some()) {
+            return Some(self.vacate(ledger, entry));
+        }
+        let Some(job) = case.job.filter(|job| !job.record.phase.is_final()) else {
+            return match (entry, case.job) {
+                (Some(_), _) => Some(Step::Ledger(ledger.without(uid))),
+                (None, job) => job.filter(|job| job.has_finalizer).map(|_| Step::LetGo),
+            };
+        };
+
+        let mut record = job.record.clone();
+        let node = case.node.filter(|node| match &record.node_uid {
+            Some(bound) => *bound == node.uid,
+            None => node.created_at <= job.created_at,
+        });
+        if let Some(ending) = ending(job, node, now) {
+            if let Some(node) = node.filter(|node| Taints::after(&record, node) != node.taints) {
+                return Some(Step::Taint(Taints::after(&record, node)));
+            }
+            record.finish(&ending, now.wall);
+            return Some(Step::Store(record.into()));
+        }
+        record.node_uid = node.map(|node| node.uid.clone());
+
+        let admitted = self.admit(case, job, &mut record);
+        if let Err((reason, message)) = &admitted {
+            record.say(*reason, message);
+        }
+        if record != job.record {
+            return Some(Step::Store(record.into()));
+        }
+        match admitted {
+            Ok(_) if !job.has_finalizer && !job.cancelled => Some(Step::Hold),
+            Ok(entry) => Some(Step::Ledger(ledger.with(entry))),
+            Err((Reason::NodeIsExecutor, _)) => recall(case, job, now),
+            Err(_) => None,
+        }
+    }
+
+    fn vacate(&mut self, ledger: &Ledger, entry: &Entry) -> Step {
+        let silent = &mut self
+            .watched
+            .entry(entry.uid.clone())
+            .or_default()
+            .let_us_down;
+        silent.retain(|node| Some(node) != entry.executor.as_ref());
+        silent.extend(entry.executor.clone());
+        Step::Ledger(ledger.with(Entry {
+            executor: None,
+            claim: None,
+            recalled: false,
+            ..entry.clone()
+        }))
+    }
+
+    /// The entry that hands the job to an executor.
+    fn admit(&self, case: Case<'_>, job: &Job, record: &mut Record) -> Result<Entry, Obstacle> {
+        let target = record.node_name.clone();
+        if record.phase == Phase::Pending {
+            let policy = only_policy(case.policies, &target)?;
+            record.policy = Some(policy.name.clone());
+            record.action = Some(job.action.unwrap_or(policy.action));
+        }
+        let mut entry = match case.ledger.entry(&job.uid) {
+            Some(entry) => entry.clone(),
+            None => {
+                check_room(case.ledger, &target)?;
+                Entry {
+                    node: target.clone(),
+                    name: job.name.clone(),
+                    uid: job.uid.clone(),
+                    // Only if the ledger was deleted under a running job, whose claim must then be
+                    // waited out like any other.
+                    executor: record.executor.clone(),
+                    claim: record.claim.clone(),
+                    ..Entry::default()
+                }
+            }
+        };
+        if entry.executor.is_some() {
+            return Ok(entry);
+        }
+        let silent = (self.watched.get(&job.uid)).map_or(&[][..], |job| &job.let_us_down);
+        let executor = eligible(case, &target)
+            .min_by_key(|node| silent.iter().position(|silent| silent == *node))
+            .ok_or_else(|| no_executor(&target))?;
+        let message = format!("waiting for the agent on {executor} to take the job up");
+        record.say(Reason::Admitted, &message);
+        entry.executor = Some(executor.clone());
+        // Naming the same node twice must look like a change.
+        entry.renewals = entry.renewals.wrapping_add(1);
+        Ok(entry)
+    }
+}
+
+/// How a job that no executor holds ends here and now, if it does.
+fn ending(job: &Job, node: Option<&Node>, now: Now) -> Option<Ending> {
+    let record = &job.record;
+    match node {
+        None => Some(Ending::node_gone(record)),
+        Some(_) if record.owes_power_on() => None,
+        Some(_) if record.ending.is_some() => record.ending.clone(),
+        Some(_) if job.cancelled => Some(Ending::cancelled()),
+        Some(_) => (job.is_overdue(record, now.wall)).then(|| Ending::overdue(record)),
+    }
+}
+
+fn only_policy<'a>(policies: &'a [Policy], node: &str) -> Result<&'a Policy, Obstacle> {
+    let covering: Vec<_> = policies.iter().filter(|policy| policy.lists_node).collect();
+    match (covering.as_slice(), policies.first()) {
+        ([policy], _) => Ok(policy),
+        ([], None) => Err((
+            Reason::NoPolicy,
+            format!(
+                "no FencePolicy in this namespace selects {node}; create one, or mend its nodeSelector"
+            ),
+        )),
+        ([], Some(policy)) => Err((
+            Reason::NoPolicy,
+            format!(
+                "FencePolicy {} selects {node}, but its device does not list it; add it under `nodes`",
+                policy.name
+            ),
+        )),
+        ([first, second, ..], _) => Err((
+            Reason::SeveralPolicies,
+            format!(
+                "FencePolicies {} and {} both cover {node}; take it out of the nodeSelector or `nodes` of one",
+                first.name, second.name
+            ),
+        )),
+    }
+}
+
+fn check_room(ledger: &Ledger, target: &str) -> Result<(), Obstacle> {
+    if let Some(other) = ledger.against(target) {
+        let message = format!(
+            "FenceJob {} is active against {target}; this one starts after it, unless it is deleted",
+            other.name
+        );
+        return Err((Reason::NodeBusy, message));
+    }
+    if let Some(other) = executed_by(ledger, target).next() {
+        let message = format!(
+            "{target} is executing FenceJob {}; this one starts when that has ended or moved to another trusted node",
+            other.name
+        );
+        return Err((Reason::NodeIsExecutor, message));
+    }
+    if ledger.entries().len() >= MOST_ENTRIES {
+        let message = format!("{MOST_ENTRIES} jobs are active; this one starts when one has ended");
+        return Err((Reason::TooManyJobs, message));
+    }
+    Ok(())
+}
+
+fn no_executor(target: &str) -> Obstacle {
+    let message = format!(
+        "no trusted agent with fence agents runs on a Ready node other than {target} that is not itself being fenced; \
+         bring one back, or trust another node (the chart's trustedNodes)"
+    );
+    (Reason::NoExecutor, message)
+}
+
+/// Frees a target of the jobs that it executes, if another node can take them over.
+fn recall(case: Case<'_>, job: &Job, now: Now) -> Option<Step> {
+    let target = &job.record.node_name;
+    let waited = Duration::try_from(now.wall.duration_since(job.created_at)).ok()?;
+    let entry = executed_by(case.ledger, target).find(|entry| !entry.recalled)?;
+    (waited >= RECALL_AFTER && eligible(case, target).next().is_some()).then(|| {
+        Step::Ledger(case.ledger.with(Entry {
+            recalled: true,
+            ..entry.clone()
+        }))
+    })
+}
+
+fn executed_by<'a>(ledger: &'a Ledger, node: &'a str) -> impl Iterator<Item = &'a Entry> {
+    (ledger.entries().iter()).filter(move |entry| entry.executor.as_deref() == Some(node))
+}
+
+fn eligible<'a>(case: Case<'a>, target: &str) -> impl Iterator<Item = &'a String> {
+    (case.executors.iter())
+        .filter(move |node| *node != target && case.ledger.against(node).is_none())
+}

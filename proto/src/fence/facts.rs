@@ -1,0 +1,90 @@
+//! What the machines are told about the cluster. Each value must come from a direct read of the API
+//! server, not from a watch, and the write that follows must be conditional on the version read.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::{
+    record::{FenceAction, Record},
+    taints::Taints,
+};
+use crate::time::Moment;
+
+/// Both clocks. Safety rests on the monotonic one; the wall clock serves deadlines and reports.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    /// This machine's monotonic clock.
+    pub moment: Moment,
+    /// Its wall clock.
+    pub wall: Timestamp,
+}
+
+/// A FenceJob.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Job {
+    /// Its name.
+    pub name: String,
+    /// Its UID.
+    pub uid: String,
+    /// When it was created, by the API server's clock.
+    pub created_at: Timestamp,
+    /// When its node must be proved off.
+    pub deadline: Timestamp,
+    /// The action in its spec.
+    pub action: Option<FenceAction>,
+    /// Whether it is being deleted.
+    pub cancelled: bool,
+    /// Whether it carries our finalizer.
+    pub has_finalizer: bool,
+    /// Its status.
+    pub record: Record,
+}
+
+impl Job {
+    pub(super) fn is_overdue(&self, record: &Record, wall: Timestamp) -> bool {
+        record.proved_at.is_none() && wall >= self.deadline
+    }
+}
+
+/// A Node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    /// Its UID.
+    pub uid: String,
+    /// When it was created, by the API server's clock.
+    pub created_at: Timestamp,
+    /// The boot id that its kubelet last reported.
+    pub boot_id: String,
+    /// Its Ready condition; `None` for Unknown, which the node controller sets when a kubelet is silent.
+    pub ready: Option<bool>,
+    /// The taints that concern fencing.
+    pub taints: Taints,
+}
+
+/// A kubelet's Lease. The default stands for one that does not exist.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Heartbeat {
+    /// Its `renewTime`, by the node's clock.
+    pub renewed_at: Option<Timestamp>,
+    /// Its `leaseDurationSeconds`.
+    pub duration: Option<Duration>,
+}
+
+impl Heartbeat {
+    const USUAL_DURATION: Duration = Duration::from_secs(40);
+    /// A busy kubelet is late by seconds, however short its Lease.
+    const SHORTEST_SILENCE: Duration = Duration::from_secs(8);
+
+    /// A kubelet renews four times in a Lease's duration, so this is two missed renewals.
+    pub(super) fn telling_silence(self) -> Duration {
+        (self.duration.unwrap_or(Self::USUAL_DURATION) / 2).max(Self::SHORTEST_SILENCE)
+    }
+
+    pub(super) fn looks_old(self, wall: Timestamp) -> bool {
+        self.renewed_at.is_none_or(|renewed| {
+            Duration::try_from(wall.duration_since(renewed))
+                .is_ok_and(|age| age >= self.telling_silence())
+        })
+    }
+}

@@ -1,0 +1,224 @@
+//! The one shared object through which jobs are admitted and claims are renewed.
+//!
+//! Every change is a compare-and-swap on the whole ledger, so these hold at all times:
+//! - a Node has at most one entry;
+//! - no executor is the target of any entry, its own included.
+//!
+//! A successful write is also an executor's proof that it can still reach a quorum.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::time::Moment;
+
+/// How long a claim lasts after the request that renewed it was sent.
+pub const CLAIM_TERM: Duration = Duration::from_secs(10);
+/// How often an executor renews.
+pub const RENEW_EVERY: Duration = Duration::from_secs(2);
+/// How long a device is given to carry out a command whose sender has stopped waiting for it.
+pub const SETTLING_TIME: Duration = Duration::from_secs(5);
+/// The most jobs that are active at once. All their renewals contend for one object.
+pub const MOST_ENTRIES: usize = 16;
+
+const VERSION: u32 = 1;
+
+/// The active fence jobs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    v: u32,
+    pub(super) jobs: Vec<Entry>,
+    /// Agents of two releases share the ledger during an upgrade, so unknown fields are kept.
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+/// One active job.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The target's name.
+    pub node: String,
+    /// The job's name.
+    pub name: String,
+    /// The job's UID.
+    pub uid: String,
+    /// The node that the leader has named.
+    pub executor: Option<String>,
+    /// The claim under which that node's agent has taken the job up.
+    pub claim: Option<String>,
+    pub(super) renewals: u64,
+    /// The claim is not to be renewed, because a job against the executor is waiting.
+    pub(super) recalled: bool,
+    #[serde(flatten)]
+    pub(super) rest: Map<String, Value>,
+}
+
+/// A ledger that this release must not act on.
+#[derive(Debug, thiserror::Error)]
+pub enum Unreadable {
+    /// It is not in our format.
+    #[error("it is damaged ({0}); delete it, and the leader makes it again from the jobs")]
+    Damaged(#[from] serde_json::Error),
+    /// A later release wrote it.
+    #[error("it has version {0}, and this agent reads {VERSION}; finish the upgrade")]
+    Newer(u32),
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self {
+            v: VERSION,
+            jobs: Vec::new(),
+            rest: Map::new(),
+        }
+    }
+}
+
+impl Ledger {
+    /// Reads the stored JSON.
+    pub fn parse(text: &str) -> Result<Self, Unreadable> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            v: u32,
+        }
+        match serde_json::from_str::<Versioned>(text)?.v {
+            VERSION => Ok(serde_json::from_str(text)?),
+            other => Err(Unreadable::Newer(other)),
+        }
+    }
+
+    /// The active jobs.
+    pub fn entries(&self) -> &[Entry] {
+        &self.jobs
+    }
+
+    /// The entry of the job with this UID.
+    pub fn entry(&self, uid: &str) -> Option<&Entry> {
+        self.jobs.iter().find(|entry| entry.uid == uid)
+    }
+
+    /// The active job against a node.
+    pub fn against(&self, node: &str) -> Option<&Entry> {
+        self.jobs.iter().find(|entry| entry.node == node)
+    }
+
+    /// The ledger with a job taken up or its claim renewed; `None` if the job is not this executor's.
+    pub fn renewed(&self, uid: &str, executor: &str, claim: &str) -> Option<Self> {
+        let entry = self.entry(uid)?;
+        let ours = entry.executor.as_deref() == Some(executor)
+            && entry.claim.as_deref().is_none_or(|holder| holder == claim);
+        (ours && !entry.recalled && self.against(executor).is_none()).then(|| {
+            self.with(Entry {
+                claim: Some(claim.into()),
+                renewals: entry.renewals.wrapping_add(1),
+                ..entry.clone()
+            })
+        })
+    }
+
+    /// The ledger without a job that has ended; `None` if it is not held under this claim.
+    pub fn discharged(&self, uid: &str, claim: &str) -> Option<Self> {
+        (self.entry(uid)?.claim.as_deref() == Some(claim)).then(|| self.without(uid))
+    }
+
+    pub(super) fn with(&self, entry: Entry) -> Self {
+        let mut ledger = self.clone();
+        match ledger.jobs.iter_mut().find(|old| old.uid == entry.uid) {
+            Some(old) => *old = entry,
+            None => ledger.jobs.push(entry),
+        }
+        ledger
+    }
+
+    pub(super) fn without(&self, uid: &str) -> Self {
+        let mut ledger = self.clone();
+        ledger.jobs.retain(|entry| entry.uid != uid);
+        ledger
+    }
+}
+
+/// An executor's right to act on one job. Once it has lapsed it is over: the job is resumed under a
+/// new claim, by an executor that assumes nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claim {
+    renewed: Moment,
+}
+
+impl Claim {
+    /// The write that took the job up was sent at `sent`, and has succeeded.
+    pub fn taken(sent: Moment) -> Self {
+        Self { renewed: sent }
+    }
+
+    /// A renewal that was sent at `sent` is known, at `now`, to have succeeded.
+    pub fn renew(&mut self, sent: Moment, now: Moment) {
+        if self.holds(now) {
+            self.renewed = self.renewed.max(sent);
+        }
+    }
+
+    /// When the last successful renewal was sent.
+    pub fn renewed(self) -> Moment {
+        self.renewed
+    }
+
+    /// When fence agents must be dead.
+    pub fn expires(self) -> Moment {
+        self.renewed + CLAIM_TERM
+    }
+
+    /// Whether the executor may still act.
+    pub fn holds(self, now: Moment) -> bool {
+        now < self.expires()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STORED: &str = r#"{"v":1,"budget":2,"jobs":[{"node":"a","name":"j","uid":"u",
+        "executor":"b","claim":null,"renewals":0,"recalled":false,"level":2}]}"#;
+
+    #[test]
+    fn only_the_named_executor_takes_a_job_up_and_only_once() {
+        let ledger = Ledger::parse(STORED).unwrap();
+        assert_eq!(ledger.renewed("u", "c", "first"), None);
+        let taken = ledger.renewed("u", "b", "first").unwrap();
+        assert_eq!(taken.renewed("u", "b", "after-restart"), None);
+        assert_eq!(taken.discharged("u", "after-restart"), None);
+        assert_ne!(taken.renewed("u", "b", "first").unwrap(), taken);
+        assert_eq!(taken.discharged("u", "first").unwrap().entries(), []);
+    }
+
+    #[test]
+    fn what_a_later_release_added_survives_a_renewal() {
+        let renewed = Ledger::parse(STORED).unwrap().renewed("u", "b", "claim");
+        let stored = serde_json::to_value(renewed).unwrap();
+        assert_eq!(stored["budget"], 2);
+        assert_eq!(stored["jobs"][0]["level"], 2);
+    }
+
+    #[test]
+    fn an_unknown_version_or_damage_is_not_taken_for_an_empty_ledger() {
+        assert!(matches!(
+            Ledger::parse(r#"{"v":2}"#),
+            Err(Unreadable::Newer(2))
+        ));
+        assert!(matches!(
+            Ledger::parse(r#"{"v":1}"#),
+            Err(Unreadable::Damaged(_))
+        ));
+    }
+
+    #[test]
+    fn a_late_answer_does_not_revive_a_claim() {
+        let at = |seconds| Moment::from_origin(Duration::from_secs(seconds));
+        let mut claim = Claim::taken(at(0));
+        claim.renew(at(2), at(7));
+        assert_eq!(claim.expires(), at(12));
+        claim.renew(at(11), at(12));
+        assert!(!claim.holds(at(12)));
+    }
+}

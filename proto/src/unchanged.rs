@@ -1,0 +1,31 @@
+//! Expiry without comparing two machines' clocks: note when a value was first seen, and wait.
+
+use crate::time::Moment;
+
+/// A value, and since when this process has seen no other.
+#[derive(Clone, Debug)]
+pub(crate) struct Unchanged<T>(Option<(T, Moment)>);
+
+impl<T> Default for Unchanged<T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<T: PartialEq> Unchanged<T> {
+    /// Returns whether `value` differs from an earlier one. `now` must lie after it was read.
+    pub(crate) fn observe(&mut self, value: T, now: Moment) -> bool {
+        if self.value() == Some(&value) {
+            return false;
+        }
+        self.0.replace((value, now)).is_some()
+    }
+
+    pub(crate) fn value(&self) -> Option<&T> {
+        self.0.as_ref().map(|(value, _)| value)
+    }
+
+    pub(crate) fn since(&self) -> Option<Moment> {
+        self.0.as_ref().map(|(_, since)| *since)
+    }
+}
