@@ -1,0 +1,11 @@
+//! The fencing machines in a simulated cluster, on a virtual clock. The simulation checks F1, F2 and
+//! F4 at every effect, so each test here checks them too.
+
+#![allow(clippy::unwrap_used)]
+
+mod admission;
+mod agent;
+mod endings;
+mod faults;
+mod machine;
+mod world;
