@@ -3,6 +3,7 @@
 pub mod duration;
 pub mod election;
 pub mod fence;
+pub mod handoff;
 pub mod names;
 pub mod report;
 pub mod text;

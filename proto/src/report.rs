@@ -1,6 +1,8 @@
 //! The JSON that agents put in Node annotations. These are reports, never orders or proof: a kubelet
 //! can edit its own Node. Later releases may add fields; `v` changes only if a field changes meaning.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +40,127 @@ impl AgentReport {
             boot_time,
             trusted,
             can_fence,
+        }
+    }
+}
+
+/// The value of [`HANDOFF_ANNOTATION`](crate::names::HANDOFF_ANNOTATION).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct HandoffReport {
+    /// The format's version.
+    pub v: u32,
+    /// The node's units, by `NAMESPACE/NAME/UNIT`.
+    pub units: BTreeMap<String, UnitReport>,
+    /// How many units were left out to keep the annotation small.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub omitted: Option<usize>,
+}
+
+/// One daemon on one node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct UnitReport {
+    /// What is going on.
+    pub phase: UnitPhase,
+    /// The member that has the lock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<MemberReport>,
+    /// Members that wait for the duty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<MemberReport>,
+    /// Members that handed over and stand by.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parked: Vec<MemberReport>,
+    /// Members that have failed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failed: Vec<MemberReport>,
+    /// The last hand-off that has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last: Option<LastHandoff>,
+}
+
+/// A unit's phase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum UnitPhase {
+    /// The holder's daemon is ready.
+    Serving,
+    /// The holder's daemon was ready and is not now.
+    Unready,
+    /// The holder's daemon has not been ready yet.
+    Starting,
+    /// The holder is stopping its daemon for a successor.
+    HandingOver,
+    /// The holder's daemon has failed, or its pod is terminating.
+    Stopping,
+    /// A parked member is taking the duty back.
+    RollingBack,
+    /// No shim has the lock.
+    Vacant,
+    /// A phase of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// One shim.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MemberReport {
+    /// Its pod's UID.
+    pub id: String,
+    /// Its pod's name, if the agent knows it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    /// What it waits for, or why it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+/// A hand-off that has ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct LastHandoff {
+    /// The `id` of its log lines.
+    pub id: String,
+    /// How it ended.
+    pub result: HandoffResult,
+    /// For how many milliseconds no daemon was ready.
+    pub gap_ms: u64,
+    /// Why it was not a plain hand-over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+}
+
+/// How a hand-off ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum HandoffResult {
+    /// The successor serves, and the old holder is parked.
+    HandedOver,
+    /// A parked member serves again.
+    RolledBack,
+    /// A member took a lock that its holder had left, by failing or terminating.
+    TakenOver,
+    /// The hand-off was given up, and the holder still has the lock.
+    Aborted,
+    /// A result of a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+impl HandoffResult {
+    /// The name in annotations, Events, logs and metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::HandedOver => "HandedOver",
+            Self::RolledBack => "RolledBack",
+            Self::TakenOver => "TakenOver",
+            Self::Aborted => "Aborted",
+            Self::Unknown => "Unknown",
         }
     }
 }

@@ -1,0 +1,157 @@
+//! Turns the directories into words and into the `handoff` annotation.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    coordinator::{Surroundings, Workload},
+    format::{Outcome, Phase, Reason, Record, Token},
+    roster::{Lock, Roster},
+};
+use crate::report::{
+    self, HandoffReport, HandoffResult, LastHandoff, MemberReport, UnitPhase, UnitReport,
+};
+
+/// The most that the annotation adds to a Node.
+pub const LARGEST_ANNOTATION: usize = 16 * 1024;
+/// Three pods can share a node. More of one kind than this are not listed.
+const MOST_LISTED: usize = 3;
+
+/// A log line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Line {
+    /// The hand-off that it belongs to.
+    pub id: Token,
+    /// Whether something went wrong.
+    pub warning: bool,
+    /// What happened.
+    pub text: String,
+}
+
+impl Line {
+    /// What to log when a member's record changes. One that is in no hand-off says nothing.
+    pub fn for_progress(before: Option<&Record>, after: &Record) -> Option<Self> {
+        let progress = |record: &Record| (record.phase, record.waiting.clone());
+        if before.map(progress) == Some(progress(after)) {
+            return None;
+        }
+        Some(Self {
+            id: after.handoff?,
+            warning: after.phase == Phase::Failed,
+            text: describe(after)?,
+        })
+    }
+
+    /// What to log when a hand-off has ended.
+    pub fn for_outcome(outcome: &Outcome) -> Self {
+        let gap = outcome.gap_ms;
+        let (warning, text) = match outcome.result {
+            HandoffResult::HandedOver => (false, format!("handed over with a gap of {gap} ms")),
+            HandoffResult::RolledBack => (true, format!("rolled back with a gap of {gap} ms")),
+            HandoffResult::TakenOver => (false, format!("took over with a gap of {gap} ms")),
+            HandoffResult::Aborted => (true, "gave up the hand-off".into()),
+            HandoffResult::Unknown => (false, "the hand-off ended".into()),
+        };
+        Self {
+            id: outcome.id,
+            warning,
+            text: because(&text, outcome.reason.as_ref()),
+        }
+    }
+}
+
+fn describe(record: &Record) -> Option<String> {
+    if let Some(waiting) = &record.waiting {
+        return Some(waiting.to_string());
+    }
+    let text = match record.phase {
+        Phase::Starting if record.ready => "taking the duty back",
+        Phase::Starting => "starting the daemon",
+        Phase::HandingOver => "stopping the daemon to hand over",
+        Phase::Stopping => "stopping the daemon",
+        Phase::Parked => "parked",
+        Phase::Failed => "failed",
+        Phase::Candidate | Phase::Holding | Phase::Unknown => return None,
+    };
+    Some(because(text, record.detail.as_ref()))
+}
+
+fn because(text: &str, reason: Option<&Reason>) -> String {
+    reason.map_or_else(|| text.into(), |reason| format!("{text}: {reason}"))
+}
+
+/// The report on a node's units, in at most [`LARGEST_ANNOTATION`] bytes of JSON.
+pub fn report(workloads: &BTreeMap<String, Workload>, around: &Surroundings) -> HandoffReport {
+    // Every workload's first unit goes in before any second, so that none can crowd out the rest.
+    let mut entries = Vec::new();
+    for (name, Workload { roster, .. }) in workloads {
+        let running = roster.members.iter().map(|member| &member.who.unit);
+        let blocked = roster.dead_holders().map(|dead| &dead.who.unit);
+        let units = BTreeSet::from_iter(running.chain(blocked));
+        for (place, unit) in units.into_iter().enumerate() {
+            entries.push((
+                place,
+                format!("{name}/{unit}"),
+                unit_report(roster, unit, around),
+            ));
+        }
+    }
+    entries.sort_by_key(|(place, ..)| *place);
+    let total = entries.len();
+    let mut room = LARGEST_ANNOTATION - r#"{"v":1,"units":{},"omitted":1000000}"#.len();
+    let units: BTreeMap<_, _> = (entries.into_iter())
+        .map(|(_, key, unit)| (key, unit))
+        .filter(|entry| {
+            let size = serde_json::json!(entry).to_string().len();
+            room.checked_sub(size)
+                .inspect(|left| room = *left)
+                .is_some()
+        })
+        .collect();
+    HandoffReport {
+        v: report::VERSION,
+        omitted: Some(total - units.len()).filter(|omitted| *omitted > 0),
+        units,
+    }
+}
+
+fn unit_report(roster: &Roster, unit: &str, around: &Surroundings) -> UnitReport {
+    let member = |record: &Record| MemberReport {
+        id: record.who.id.clone(),
+        pod: around.pod(&record.who.id).map(|pod| pod.name.clone()),
+        reason: (record.waiting.as_ref().or(record.detail.as_ref())).map(Reason::to_string),
+    };
+    let listed = |phase| {
+        let members = roster.of_unit(unit).filter(|record| record.phase == phase);
+        members.take(MOST_LISTED).map(member).collect()
+    };
+    let holder = match roster.lock(unit) {
+        Lock::Held(holder) => Some(holder),
+        Lock::Free(_) | Lock::Abandoned(_) => None,
+    };
+    let last = (roster.members.iter().chain(&roster.departed))
+        .filter(|record| record.who.unit == unit)
+        .filter_map(|record| record.last.as_ref())
+        .max_by_key(|outcome| outcome.at);
+    UnitReport {
+        phase: match holder.map(|holder| (holder.phase, holder.ready)) {
+            None => UnitPhase::Vacant,
+            Some((Phase::Holding, true)) => UnitPhase::Serving,
+            Some((Phase::Holding, false)) => UnitPhase::Unready,
+            Some((Phase::Starting, true)) => UnitPhase::RollingBack,
+            Some((Phase::Starting | Phase::Candidate, _)) => UnitPhase::Starting,
+            Some((Phase::HandingOver | Phase::Parked, _)) => UnitPhase::HandingOver,
+            Some((Phase::Stopping | Phase::Failed, _)) => UnitPhase::Stopping,
+            Some((Phase::Unknown, _)) => UnitPhase::Unknown,
+        },
+        holder: holder.map(member),
+        candidates: listed(Phase::Candidate),
+        parked: listed(Phase::Parked),
+        failed: listed(Phase::Failed),
+        last: last.map(|outcome| LastHandoff {
+            id: outcome.id.to_string(),
+            result: outcome.result,
+            gap_ms: outcome.gap_ms,
+            reason: outcome.reason.as_ref().map(Reason::to_string),
+        }),
+    }
+}
