@@ -1,3 +1,42 @@
 //! The supervisor that runs inside a workload's containers.
 
-fn main() {}
+mod install;
+mod log;
+mod options;
+mod probe;
+mod run;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use options::Command;
+
+/// The shim could not do its own work. `env` and `timeout` use the same code.
+const SHIM_FAILED: u8 = 125;
+const BAD_USAGE: u8 = 2;
+
+fn main() -> ExitCode {
+    let (error, code) = match options::parse(lexopt::Parser::from_env()) {
+        Err(error) => (format!("{error}\nSee nodebaton-shim --help."), BAD_USAGE),
+        Ok(Command::Print(text)) => {
+            let _ = io::stdout().write_all(text.as_bytes());
+            return ExitCode::SUCCESS;
+        }
+        Ok(Command::Run(options)) => match run::run(*options) {
+            Ok(code) => return code,
+            Err(error) => (error.to_string(), SHIM_FAILED),
+        },
+        Ok(Command::Probe(options)) => match probe::probe(&options) {
+            Ok(()) => return ExitCode::SUCCESS,
+            Err(reason) => (reason, 1),
+        },
+        Ok(Command::Install(options)) => match install::install(&options) {
+            Ok(()) => return ExitCode::SUCCESS,
+            Err(error) => (error, 1),
+        },
+    };
+    let _ = writeln!(io::stderr(), "nodebaton-shim: {error}");
+    ExitCode::from(code)
+}

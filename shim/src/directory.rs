@@ -1,0 +1,138 @@
+//! A workload's directory. Any of its pods can write there, so no link is followed, nothing but a
+//! regular file is opened, and every read is bounded.
+
+pub mod entry;
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Read, Write},
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK, O_PATH};
+use nodebaton_proto::handoff::format::LARGEST_FILE;
+
+use self::entry::Entry;
+
+/// A listing stops here. A member has two files, and a unit one.
+const MOST_ENTRIES: usize = 1024;
+
+/// An open directory.
+pub struct Directory(File);
+
+impl Directory {
+    /// Opens the directory that a person named.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        locate(path, O_DIRECTORY).map(Self)
+    }
+
+    /// Opens a directory in this one.
+    pub fn subdirectory(&self, name: &str) -> io::Result<Self> {
+        locate(&self.path().join(name), O_DIRECTORY | O_NOFOLLOW).map(Self)
+    }
+
+    /// A path that leads here even if the directory is moved.
+    pub fn path(&self) -> PathBuf {
+        path_of(&self.0)
+    }
+
+    /// The directory's inode.
+    pub fn metadata(&self) -> io::Result<fs::Metadata> {
+        self.0.metadata()
+    }
+
+    /// The names in the directory.
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for item in fs::read_dir(self.path())?.take(MOST_ENTRIES) {
+            names.extend(item?.file_name().into_string());
+        }
+        Ok(names)
+    }
+
+    /// The files that have one of our names, in order.
+    pub fn entries(&self) -> io::Result<Vec<Entry>> {
+        let mut entries =
+            Vec::from_iter(self.names()?.iter().filter_map(|name| Entry::parse(name)));
+        entries.sort();
+        Ok(entries)
+    }
+
+    /// The path of one file.
+    pub fn path_to(&self, entry: &Entry) -> PathBuf {
+        self.path().join(entry.to_string())
+    }
+
+    /// Opens a regular file.
+    pub fn open_file(&self, entry: &Entry, writable: bool) -> io::Result<File> {
+        let found = self.pin(entry, fs::FileType::is_file)?;
+        // Without O_NONBLOCK, a lease on the file would stall the open.
+        (File::options().read(true).write(writable))
+            .custom_flags(O_NONBLOCK)
+            .open(path_of(&found))
+    }
+
+    /// Holds on to a socket, so that connecting to [`path_of`] the result cannot be led elsewhere.
+    pub fn pin_socket(&self, entry: &Entry) -> io::Result<File> {
+        self.pin(entry, FileTypeExt::is_socket)
+    }
+
+    fn pin(&self, entry: &Entry, is_right_kind: fn(&fs::FileType) -> bool) -> io::Result<File> {
+        let found = locate(&self.path_to(entry), O_NOFOLLOW)?;
+        match is_right_kind(&found.metadata()?.file_type()) {
+            true => Ok(found),
+            false => Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("{entry} is the wrong kind of file; delete it"),
+            )),
+        }
+    }
+
+    /// The start of a regular file, one byte longer than a valid one can be.
+    pub fn read(&self, entry: &Entry) -> io::Result<Vec<u8>> {
+        read_bounded(&self.open_file(entry, false)?)
+    }
+
+    /// Creates a file that every user id can read, whatever the umask.
+    pub fn create(&self, entry: &Entry, bytes: &[u8], mode: u32) -> io::Result<()> {
+        self.remove(entry);
+        let mut file = File::create_new(self.path_to(entry))?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        file.write_all(bytes)
+    }
+
+    /// Replaces a file, so that a reader sees all of the old content or all of the new.
+    pub fn replace(&self, entry: &Entry, scratch: &Entry, bytes: &[u8]) -> io::Result<()> {
+        self.create(scratch, bytes, 0o644)
+            .and_then(|()| fs::rename(self.path_to(scratch), self.path_to(entry)))
+            .inspect_err(|_| self.remove(scratch))
+    }
+
+    /// Removes a file. One that is gone already, or stays, misleads nobody.
+    pub fn remove(&self, entry: &Entry) {
+        let _ = fs::remove_file(self.path_to(entry));
+    }
+}
+
+/// Reads an open file as [`Directory::read`] does.
+pub fn read_bounded(file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(LARGEST_FILE + 1);
+    file.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// A short path to whatever a descriptor refers to. A socket's address holds only 108 bytes.
+pub fn path_of(descriptor: &impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
+}
+
+fn locate(path: &Path, flags: i32) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .custom_flags(O_PATH | flags)
+        .open(path)
+}

@@ -1,0 +1,82 @@
+//! The shim's own lines, which share standard error with the daemon's.
+
+use std::{
+    io::{self, Write},
+    str::FromStr,
+};
+
+use nodebaton_proto::{
+    handoff::format::{Identity, Token},
+    text::one_line,
+};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Format {
+    Text,
+    Json,
+}
+
+impl FromStr for Format {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "text" => Ok(Self::Text),
+            "json" => Ok(Self::Json),
+            _ => Err("write text or json".into()),
+        }
+    }
+}
+
+pub(crate) struct Log {
+    format: Format,
+    who: Identity,
+    last_trouble: String,
+}
+
+impl Log {
+    pub(crate) fn new(format: Format, who: Identity) -> Self {
+        Self {
+            format,
+            who,
+            last_trouble: String::new(),
+        }
+    }
+
+    /// The keys are those of the agent's logs, so that one query finds a hand-off in both.
+    pub(crate) fn write(&self, id: Token, warning: bool, message: &str) {
+        let (timestamp, level) = (
+            jiff::Timestamp::now(),
+            if warning { "WARN" } else { "INFO" },
+        );
+        let (
+            message,
+            Identity {
+                unit, id: member, ..
+            },
+        ) = (one_line(message, 1024), &self.who);
+        let mut line = match self.format {
+            Format::Text => {
+                format!(
+                    "{timestamp:.6} {level} nodebaton-shim: {message} id={id} unit={unit} member={member}"
+                )
+            }
+            Format::Json => serde_json::json!({
+                "timestamp": format!("{timestamp:.6}"), "level": level, "message": message,
+                "id": id, "unit": unit, "member": member,
+            })
+            .to_string(),
+        };
+        line.push('\n');
+        // One write keeps the line whole, and a closed log must not stop the daemon.
+        let _ = io::stderr().write_all(line.as_bytes());
+    }
+
+    /// Reports a failure of the shim's own, unless it is the same as the last.
+    pub(crate) fn trouble(&mut self, message: String) {
+        if message != self.last_trouble {
+            self.write(self.who.token, true, &message);
+            self.last_trouble = message;
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! `nodebaton-shim run`: feeds the member's state machine, and does what it says.
+
+pub(crate) mod check;
+mod children;
+mod monitor;
+mod seat;
+mod signals;
+
+use std::{
+    io,
+    os::{fd::AsFd, unix::process::ExitStatusExt},
+    process::{self, ExitCode},
+    time::Duration,
+};
+
+use nix::{
+    libc::{SIGKILL, SIGTERM},
+    poll::{PollFd, PollFlags, ppoll},
+    sys::prctl,
+};
+use nodebaton_proto::{
+    handoff::{
+        format::{Holder, Identity},
+        member::{Action, Exit, Member, Observation, Settings},
+        proof::Look,
+        roster::Lock,
+        summary::Line,
+    },
+    time::Moment,
+};
+use nodebaton_shim::{
+    clock,
+    processes::{self, ProcFs},
+    survey::Survey,
+};
+
+use self::{children::Children, monitor::Monitor, seat::Seat, signals::Signals};
+use crate::{log::Log, options::Run};
+
+/// How soon to look again after a failure, or for a change that a person makes and nobody announces.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StartError {
+    #[error(transparent)]
+    Seat(#[from] seat::JoinError),
+    #[error("cannot set up the shim: {0}; it needs /proc and Linux 5.1 or later")]
+    System(#[from] io::Error),
+}
+
+struct Supervisor {
+    options: Run,
+    member: Member,
+    seat: Seat,
+    survey: Survey,
+    signals: Signals,
+    children: Children,
+    /// The checks, while a daemon runs.
+    monitor: Option<Monitor>,
+    log: Log,
+}
+
+pub(crate) fn run(options: Run) -> Result<ExitCode, StartError> {
+    let mut supervisor = Supervisor::new(options)?;
+    loop {
+        if let Some(exit) = supervisor.act() {
+            return Ok(supervisor.finish(exit));
+        }
+        supervisor.sleep();
+    }
+}
+
+impl Supervisor {
+    fn new(options: Run) -> Result<Self, StartError> {
+        let signals = Signals::catch(options.stop_signal)?;
+        prctl::set_child_subreaper(true).map_err(io::Error::from)?;
+        let token = nodebaton_shim::new_token();
+        let who = Identity {
+            unit: options.target.unit.clone(),
+            id: (options.target.id.clone()).unwrap_or_else(|| token.to_string()),
+            token,
+        };
+        let mut log = Log::new(options.log_format, who.clone());
+        let marking = processes::mark_self(token).inspect_err(|error| {
+            log.trouble(format!(
+                "cannot mark the daemon's processes ({error}), so a successor may wait if this shim is killed; leave RLIMIT_LOCKS unlimited"
+            ));
+        });
+        let holder = Holder {
+            who: who.clone(),
+            pid: process::id().cast_signed(),
+            pid_namespace: processes::own_namespace()?,
+            marked: marking.is_ok(),
+            in_pod: options.in_pod,
+        };
+        let settings = Settings {
+            who,
+            pid_namespace: holder.pid_namespace,
+            ready_timeout: options.ready_timeout,
+            stop_timeout: options.stop_timeout,
+        };
+        let (mut seat, earlier) = Seat::join(&options.target.dir, holder)?;
+        let member = Member::new(settings, earlier.as_ref(), clock::now());
+        seat.introduce(member.record(), earlier.as_ref())?;
+        Ok(Self {
+            children: Children::new(signals.original_mask()),
+            survey: Survey::default(),
+            monitor: None,
+            options,
+            member,
+            seat,
+            signals,
+            log,
+        })
+    }
+
+    /// Acts until the machine has nothing more to do.
+    fn act(&mut self) -> Option<Exit> {
+        self.observe();
+        loop {
+            let action = self.decide();
+            self.publish();
+            match action? {
+                Action::Exit(exit) => return Some(exit),
+                Action::Acquire => {
+                    match self.seat.acquire(&self.survey.roster) {
+                        // Reading the directory again would only lengthen the gap.
+                        Ok(true) => continue,
+                        Ok(false) => {}
+                        Err(error) => self.log.trouble(format!("cannot take the lock: {error}")),
+                    }
+                }
+                Action::Start => self.start_daemon(),
+                Action::Stop => {
+                    self.monitor = None;
+                    self.children.signal_daemon(self.signals.stop_signal());
+                }
+                Action::Kill => {
+                    self.monitor = None;
+                    self.children.kill_all();
+                }
+                Action::Release(baton) => {
+                    self.monitor = None;
+                    if let Err(error) = self.seat.release(baton) {
+                        self.log
+                            .trouble(format!("cannot release the lock cleanly: {error}"));
+                    }
+                }
+                Action::EndStrays { by_force } => self.end_strays(by_force),
+            }
+            self.observe();
+        }
+    }
+
+    fn observe(&mut self) {
+        for signal in self.signals.read(self.monitor.is_some()) {
+            self.children.signal_daemon(Some(signal));
+        }
+        self.children.reap();
+        if let Some(monitor) = &mut self.monitor {
+            monitor.advance(&mut self.children, clock::now());
+        }
+        match self.seat.survey() {
+            Ok(survey) => self.survey = survey,
+            Err(error) => {
+                self.survey.unsettled = true;
+                self.log.trouble(format!("cannot read --dir: {error}"));
+            }
+        }
+    }
+
+    fn decide(&mut self) -> Option<Action> {
+        let me = self.member.record();
+        // What this shim knows of itself counts, even if it could not publish that.
+        let members = &mut self.survey.roster.members;
+        members.retain(|member| member.who != me.who);
+        members.push(me.clone());
+        let look = match self.survey.roster.lock(&me.who.unit) {
+            Lock::Abandoned(dead) if self.seat.lock().is_none() => self.seat.look_for(dead),
+            _ => Look::Blind,
+        };
+        self.member.step(&Observation {
+            roster: &self.survey.roster,
+            has_lock: self.seat.lock().is_some(),
+            look,
+            daemon: &self
+                .children
+                .daemon(self.monitor.as_ref().map(Monitor::health)),
+            terminating: self.signals.terminating(),
+            now: clock::now(),
+        })
+    }
+
+    fn publish(&mut self) {
+        let record = self.member.record();
+        let before = self.seat.last_told();
+        let ended =
+            (record.last.as_ref()).filter(|_| before.is_some_and(|it| it.last != record.last));
+        let progress = Line::for_progress(before, record);
+        for line in progress.into_iter().chain(ended.map(Line::for_outcome)) {
+            self.log.write(line.id, line.warning, &line.text);
+        }
+        if let Err(error) = self.seat.publish(record) {
+            self.survey.unsettled = true;
+            self.log.trouble(format!("cannot write to --dir: {error}"));
+        }
+    }
+
+    fn start_daemon(&mut self) {
+        let started = Monitor::new(&self.options, clock::now()).and_then(|monitor| {
+            let environment = monitor.environment();
+            self.monitor = Some(monitor);
+            self.children
+                .start_daemon(&self.options.command, environment, self.seat.lock())
+        });
+        if let Err(error) = started {
+            let message = format!("cannot start {:?}: {error}", self.options.command[0]);
+            self.children.note_failed_start(&error, &message);
+            self.log.trouble(message);
+        }
+    }
+
+    fn end_strays(&mut self, by_force: bool) {
+        let signal = if by_force {
+            SIGKILL
+        } else {
+            self.options.stop_signal.unwrap_or(SIGTERM)
+        };
+        if let Lock::Abandoned(dead) = self.survey.roster.lock(&self.options.target.unit)
+            && let Some(procfs) = ProcFs::own_if_it_shows(dead)
+        {
+            // If this fails they are waited for, and tried again.
+            let _ = procfs.signal_strays(dead, signal);
+        }
+    }
+
+    /// Sleeps until something happens. A shim with no checks and nobody waiting sets no timer.
+    fn sleep(&self) {
+        let now = clock::now();
+        let in_doubt = self.survey.unsettled || self.member.record().waiting.is_some();
+        let deadline: Option<Moment> = [
+            self.member.wake_at(),
+            self.monitor.as_ref().and_then(Monitor::wake_at),
+            (in_doubt || self.children.is_killing()).then(|| now + LOOK_AGAIN),
+        ]
+        .into_iter()
+        .flatten()
+        .min();
+        let sources = [self.signals.as_fd(), self.seat.as_fd()].into_iter();
+        let sources = sources.chain(self.monitor.iter().flat_map(Monitor::descriptors));
+        let mut sources = Vec::from_iter(sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+        // Whatever ends the wait, the next step is to look at everything.
+        let _ = ppoll(&mut sources, deadline.map(|at| at.since(now).into()), None);
+    }
+
+    fn finish(self, exit: Exit) -> ExitCode {
+        let status = self.children.daemon_status();
+        let failed = exit == Exit::CheckFailed || (exit == Exit::DaemonEnded && !status.success());
+        // In a pod even a daemon that exits with 0 is started again.
+        let will_restart = failed || (exit == Exit::DaemonEnded && self.options.in_pod);
+        self.seat.leave(will_restart);
+        match (exit, status.code(), status.signal()) {
+            (Exit::Dismissed, ..) => ExitCode::SUCCESS,
+            (Exit::CheckFailed, ..) => ExitCode::FAILURE,
+            (_, _, Some(signal)) => signals::die_of(signal),
+            (_, code, None) => ExitCode::from(code.unwrap_or(1).to_le_bytes()[0]),
+        }
+    }
+}

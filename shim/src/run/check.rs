@@ -1,0 +1,174 @@
+//! The kinds of check, and those that go over the network.
+
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{TcpStream, ToSocketAddrs},
+    str::FromStr,
+    time::Duration,
+};
+
+const LONGEST_STATUS_LINE: u64 = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Check {
+    Network(Endpoint),
+    Exec(Vec<String>),
+    Notify,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Endpoint {
+    address: String,
+    /// The path to ask for over HTTP. Without one, connecting is enough.
+    path: Option<String>,
+}
+
+impl FromStr for Check {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(command) = text.strip_prefix("exec:") {
+            return command_line(command).map(Self::Exec);
+        }
+        if text.contains(|character: char| character.is_whitespace() || character.is_control()) {
+            return Err("only an exec: check may contain white space; in a URL write %20".into());
+        }
+        if let Some(address) = text.strip_prefix("tcp:") {
+            let address = socket_address(address, None)?;
+            return Ok(Self::Network(Endpoint {
+                address,
+                path: None,
+            }));
+        }
+        if let Some(url) = text.strip_prefix("http://") {
+            let (authority, path) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
+            return Ok(Self::Network(Endpoint {
+                address: socket_address(authority, Some(80))?,
+                path: Some(format!("/{}", path.strip_prefix('/').unwrap_or(path))),
+            }));
+        }
+        match text {
+            "notify" => Ok(Self::Notify),
+            _ => Err("write tcp:HOST:PORT, http://HOST:PORT/PATH, exec:CMD or notify; for HTTPS use exec:".into()),
+        }
+    }
+}
+
+/// A command as a Dockerfile spells it. The JSON form serves images that have no shell.
+fn command_line(text: &str) -> Result<Vec<String>, String> {
+    let text = text.trim();
+    // `[ -e /ready ]` is a shell command.
+    let is_json = text
+        .strip_prefix('[')
+        .is_some_and(|rest| rest.trim_start().starts_with('"'));
+    match serde_json::from_str::<Vec<String>>(text) {
+        Ok(words) if !words.is_empty() => Ok(words),
+        Err(error) if is_json && !text.starts_with("[ ") => Err(format!(
+            "the command is not a JSON array of strings: {error}"
+        )),
+        Err(_) if !text.is_empty() => Ok(vec!["/bin/sh".into(), "-c".into(), text.into()]),
+        _ => Err("the command is empty".into()),
+    }
+}
+
+fn socket_address(text: &str, default_port: Option<u16>) -> Result<String, String> {
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok()),
+        _ => (text, default_port),
+    };
+    let is_plain = !host.contains([':', '/', '@', '[', ']']);
+    let is_bracketed = host.starts_with('[') && host.ends_with(']');
+    match port {
+        Some(port @ 1..) if host.is_empty() => Ok(format!("127.0.0.1:{port}")),
+        Some(port @ 1..) if is_plain || is_bracketed => Ok(format!("{host}:{port}")),
+        _ => Err("write the address as HOST:PORT, as in 127.0.0.1:8080 or [::1]:8080".into()),
+    }
+}
+
+impl Endpoint {
+    /// Blocks, so it runs on a thread of its own.
+    pub(super) fn check(&self, timeout: Duration) -> Result<(), String> {
+        self.ask(timeout)
+            .map_err(|error| format!("{}: {error}", self.address))
+    }
+
+    fn ask(&self, timeout: Duration) -> io::Result<()> {
+        let mut connection = Err(io::Error::other("the name has no address"));
+        for address in self.address.to_socket_addrs()? {
+            connection = connection.or_else(|_| TcpStream::connect_timeout(&address, timeout));
+        }
+        let mut connection = connection?;
+        // With nobody listening on a port in the ephemeral range, TCP can connect a socket to itself.
+        if connection
+            .peer_addr()
+            .is_ok_and(|peer| connection.local_addr().ok() == Some(peer))
+        {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let Some(path) = &self.path else {
+            return Ok(());
+        };
+        connection.set_read_timeout(Some(timeout))?;
+        connection.set_write_timeout(Some(timeout))?;
+        let request = format!(
+            "GET {path} HTTP/1.1\r\nHost: {}\r\nUser-Agent: nodebaton-shim\r\nConnection: close\r\n\r\n",
+            self.address
+        );
+        connection.write_all(request.as_bytes())?;
+        let mut status_line = String::new();
+        BufReader::new((&connection).take(LONGEST_STATUS_LINE)).read_line(&mut status_line)?;
+        // The kubelet's rule.
+        match Vec::from_iter(status_line.split_whitespace())[..] {
+            [protocol, code, ..] if protocol.starts_with("HTTP/") => match code.parse::<u16>() {
+                Ok(200..400) => Ok(()),
+                _ => Err(io::Error::other(format!("HTTP status {code}"))),
+            },
+            _ => Err(io::Error::other("the answer is not HTTP")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_and_urls() {
+        for (text, address, path) in [
+            ("tcp:localhost:80", "localhost:80", None),
+            ("tcp::8080", "127.0.0.1:8080", None),
+            ("tcp:[::1]:53", "[::1]:53", None),
+            ("http://10.0.0.1", "10.0.0.1:80", Some("/")),
+            ("http://[::1]/a?b=c:d", "[::1]:80", Some("/a?b=c:d")),
+            ("http://host:81?full", "host:81", Some("/?full")),
+        ] {
+            let (address, path) = (address.into(), path.map(String::from));
+            assert_eq!(text.parse(), Ok(Check::Network(Endpoint { address, path })));
+        }
+        for text in [
+            "tcp:80",
+            "tcp:a:0",
+            "tcp:::1:80",
+            "tcp://a:1",
+            "https://a",
+            "http://a/b c",
+            "udp:a:1",
+        ] {
+            assert!(text.parse::<Check>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn commands() {
+        assert_eq!(
+            command_line(r#"["test", "-e", "a b"]"#).unwrap(),
+            ["test", "-e", "a b"]
+        );
+        for text in ["[ -e /ready ]", r#"[ "$A" = b ]"#, "a && b"] {
+            assert_eq!(command_line(text).unwrap(), ["/bin/sh", "-c", text]);
+        }
+        for text in ["", " ", "[]", r#"["test", -e]"#] {
+            assert!(command_line(text).is_err(), "{text}");
+        }
+    }
+}

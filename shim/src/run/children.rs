@@ -1,0 +1,164 @@
+//! The shim's child processes. It is their subreaper, so when it has no child, the daemon has no
+//! process left anywhere.
+
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    io,
+    os::unix::process::{CommandExt, ExitStatusExt},
+    process::{Command, ExitStatus, Stdio},
+};
+
+use nix::{
+    libc::SIGKILL,
+    sys::signal::{SigSet, Signal, killpg},
+    unistd::Pid,
+};
+use nodebaton_proto::handoff::{check::Health, format::Reason, member::Daemon};
+use nodebaton_shim::{
+    lock::UnitLock,
+    processes::ProcFs,
+    sys::{self, Reaped},
+};
+
+pub(super) struct Children {
+    signal_mask: SigSet,
+    /// The daemon's main process, until it is reaped.
+    daemon: Option<u32>,
+    ending: (ExitStatus, Reason),
+    /// Commands that the shim runs for itself, and how those that have ended did.
+    helpers: BTreeMap<u32, Option<ExitStatus>>,
+    childless: bool,
+    killing: bool,
+}
+
+impl Children {
+    pub(super) fn new(signal_mask: SigSet) -> Self {
+        Self {
+            signal_mask,
+            daemon: None,
+            ending: Default::default(),
+            helpers: BTreeMap::new(),
+            childless: true,
+            killing: false,
+        }
+    }
+
+    pub(super) fn start_daemon(
+        &mut self,
+        words: &[OsString],
+        environment: Option<(&str, String)>,
+        lock: Option<&UnitLock>,
+    ) -> io::Result<()> {
+        self.helpers.clear();
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(environment);
+        self.daemon = Some(self.spawn(command, lock)?);
+        Ok(())
+    }
+
+    /// Makes a daemon that could not be started look like one that exited, with a shell's codes.
+    pub(super) fn note_failed_start(&mut self, error: &io::Error, message: &str) {
+        let code = if error.kind() == io::ErrorKind::NotFound {
+            127
+        } else {
+            126
+        };
+        self.ending = (ExitStatus::from_raw(code << 8), message.into());
+    }
+
+    /// Starts a command in a process group of its own, with no input or output.
+    pub(super) fn start_helper(&mut self, words: &[String]) -> io::Result<u32> {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).process_group(0);
+        command
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let pid = self.spawn(command, None)?;
+        self.helpers.insert(pid, None);
+        Ok(pid)
+    }
+
+    fn spawn(&mut self, mut command: Command, lock: Option<&UnitLock>) -> io::Result<u32> {
+        sys::prepare_child(&mut command, self.signal_mask, lock);
+        let pid = command.spawn()?.id();
+        self.childless = false;
+        Ok(pid)
+    }
+
+    /// How a helper ended, if it has.
+    pub(super) fn collect_helper(&mut self, pid: u32) -> Option<ExitStatus> {
+        let status = (*self.helpers.get(&pid)?)?;
+        self.helpers.remove(&pid);
+        Some(status)
+    }
+
+    pub(super) fn kill_helper(&mut self, pid: u32) {
+        if self.helpers.remove(&pid) == Some(None) {
+            let _ = killpg(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL);
+        }
+    }
+
+    pub(super) fn signal_daemon(&self, signal: Option<i32>) {
+        if let Some((pid, signal)) = self.daemon.zip(signal) {
+            sys::signal_child(pid, signal);
+        }
+    }
+
+    /// Kills every child from now on, until there is none. Each death makes orphans into children.
+    pub(super) fn kill_all(&mut self) {
+        self.killing = true;
+        self.signal_daemon(Some(SIGKILL));
+    }
+
+    pub(super) fn is_killing(&self) -> bool {
+        self.killing
+    }
+
+    pub(super) fn reap(&mut self) {
+        self.childless = loop {
+            match sys::reap() {
+                Reaped::Childless => break true,
+                Reaped::Nothing => break false,
+                Reaped::Child(pid, status) if self.daemon == Some(pid) => {
+                    self.daemon = None;
+                    self.ending = (status, format!("the daemon {}", describe(status)).into());
+                }
+                Reaped::Child(pid, status) => {
+                    self.helpers
+                        .entry(pid)
+                        .and_modify(|ended| *ended = Some(status));
+                }
+            }
+        };
+        self.killing &= !self.childless;
+        if self.killing {
+            // A failure here only delays the release: the caller comes back while `is_killing`.
+            let _ = ProcFs::own().and_then(|procfs| procfs.signal_own_children(SIGKILL));
+        }
+    }
+
+    /// The daemon's state, given what its checks say if they still run.
+    pub(super) fn daemon(&self, health: Option<Health>) -> Daemon {
+        match self.daemon {
+            Some(_) => {
+                Daemon::Running(health.unwrap_or_else(|| Health::Unready("it is stopping".into())))
+            }
+            None if self.childless => Daemon::Gone(self.ending.1.clone()),
+            None => Daemon::Dying(self.ending.1.clone()),
+        }
+    }
+
+    pub(super) fn daemon_status(&self) -> ExitStatus {
+        self.ending.0
+    }
+}
+
+pub(super) fn describe(status: ExitStatus) -> String {
+    match (status.code(), status.signal().map(Signal::try_from)) {
+        (Some(code), _) => format!("exited with status {code}"),
+        (None, Some(Ok(signal))) => format!("was killed by {signal}"),
+        (None, _) => format!("ended with {status}"),
+    }
+}

@@ -1,0 +1,283 @@
+//! Runs the checks of one start of a daemon. Nothing here blocks, and no result outlives the start
+//! that it was for.
+
+use std::{
+    io::{self, IoSliceMut, PipeReader, Read, Write},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    thread,
+    time::Duration,
+};
+
+use nix::{
+    fcntl::{FcntlArg, OFlag, fcntl},
+    sys::socket::{ControlMessageOwned, MsgFlags, UnixCredentials, recvmsg, setsockopt, sockopt},
+};
+use nodebaton_proto::{
+    handoff::{
+        check::{Health, Tally},
+        format::Reason,
+    },
+    time::Moment,
+};
+
+use super::{
+    check::{Check, Endpoint},
+    children::{self, Children},
+};
+use crate::options::Run;
+
+/// How long a daemon with no readiness check must stay up.
+const A_MOMENT: Duration = Duration::from_secs(1);
+
+pub(super) struct Monitor {
+    started: Moment,
+    now: Moment,
+    readiness: Readiness,
+    /// It runs once the daemon has been ready, so a slow start is not taken for a death.
+    liveness: Option<Repeater>,
+    has_been_ready: bool,
+}
+
+enum Readiness {
+    StayingUp,
+    Notified {
+        socket: UnixDatagram,
+        name: String,
+        at: Option<Moment>,
+    },
+    Checked(Repeater),
+}
+
+impl Monitor {
+    pub(super) fn new(options: &Run, now: Moment) -> io::Result<Self> {
+        let repeater = |check: &Check, tally| Repeater {
+            check: check.clone(),
+            timeout: options.check_timeout,
+            tally,
+            running: None,
+        };
+        let readiness = match &options.ready {
+            None => Readiness::StayingUp,
+            Some(Check::Notify) => {
+                // An abstract name needs no writable directory, and is gone with the socket.
+                let name = format!("nodebaton-{}", nodebaton_shim::new_token());
+                let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+                setsockopt(&socket, sockopt::PassCred, &true)?;
+                Readiness::Notified {
+                    socket,
+                    name,
+                    at: None,
+                }
+            }
+            Some(check) => Readiness::Checked(repeater(check, Tally::failing(options.pace, now))),
+        };
+        Ok(Self {
+            started: now,
+            now,
+            readiness,
+            liveness: (options.live.as_ref())
+                .map(|check| repeater(check, Tally::passing(options.pace, now))),
+            has_been_ready: false,
+        })
+    }
+
+    /// What the daemon must find in its environment.
+    pub(super) fn environment(&self) -> Option<(&'static str, String)> {
+        match &self.readiness {
+            Readiness::Notified { name, .. } => Some(("NOTIFY_SOCKET", format!("@{name}"))),
+            _ => None,
+        }
+    }
+
+    pub(super) fn advance(&mut self, children: &mut Children, now: Moment) {
+        self.now = now;
+        match &mut self.readiness {
+            Readiness::StayingUp => {}
+            Readiness::Notified { socket, at, .. } => {
+                if hears_ready(socket) {
+                    at.get_or_insert(now);
+                }
+            }
+            Readiness::Checked(repeater) => repeater.advance(children, now),
+        }
+        self.has_been_ready |= self.ready_since().is_ok();
+        if let Some(liveness) = self.liveness.as_mut().filter(|_| self.has_been_ready) {
+            liveness.advance(children, now);
+        }
+    }
+
+    pub(super) fn health(&self) -> Health {
+        match self
+            .liveness
+            .as_ref()
+            .map(|liveness| liveness.tally.verdict())
+        {
+            Some(Err(why)) => Health::Dead(why.clone()),
+            _ => self
+                .ready_since()
+                .map_or_else(Health::Unready, Health::Ready),
+        }
+    }
+
+    fn ready_since(&self) -> Result<Moment, Reason> {
+        match &self.readiness {
+            Readiness::StayingUp if self.now >= self.started + A_MOMENT => Ok(self.started),
+            Readiness::StayingUp => {
+                Err(format!("with no --ready check it must stay up for {A_MOMENT:?}").into())
+            }
+            Readiness::Notified { at, .. } => at.ok_or_else(|| "it has not sent READY=1".into()),
+            Readiness::Checked(repeater) => repeater.tally.verdict().clone(),
+        }
+    }
+
+    pub(super) fn wake_at(&self) -> Option<Moment> {
+        let staying_up = matches!(self.readiness, Readiness::StayingUp) && !self.has_been_ready;
+        let checks = self.repeaters().map(Repeater::wake_at);
+        checks
+            .chain(staying_up.then(|| self.started + A_MOMENT))
+            .min()
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let notifications = match &self.readiness {
+            Readiness::Notified { socket, .. } => Some(socket.as_fd()),
+            _ => None,
+        };
+        let answers = self
+            .repeaters()
+            .filter_map(|repeater| match &repeater.running {
+                Some((Attempt::Thread(answer), _)) => Some(answer.as_fd()),
+                _ => None,
+            });
+        answers.chain(notifications)
+    }
+
+    fn repeaters(&self) -> impl Iterator<Item = &Repeater> {
+        let readiness = match &self.readiness {
+            Readiness::Checked(repeater) => Some(repeater),
+            _ => None,
+        };
+        readiness
+            .into_iter()
+            .chain(self.liveness.iter().filter(|_| self.has_been_ready))
+    }
+}
+
+/// Reads sd_notify messages. The name is visible to every pod on the host's network, so only a
+/// sender that this PID namespace can see is believed.
+fn hears_ready(socket: &UnixDatagram) -> bool {
+    let (mut buffer, mut ready) = ([0; 4096], false);
+    for _ in 0..64 {
+        // With no room for descriptors the kernel closes them, which is the answer to BARRIER=1.
+        let mut control = nix::cmsg_space!(UnixCredentials);
+        let mut data = [IoSliceMut::new(&mut buffer)];
+        let Ok(message) = recvmsg::<()>(
+            socket.as_raw_fd(),
+            &mut data,
+            Some(&mut control),
+            MsgFlags::MSG_DONTWAIT,
+        ) else {
+            break;
+        };
+        let is_ours = (message.cmsgs().into_iter().flatten()).any(
+            |part| matches!(part, ControlMessageOwned::ScmCredentials(sender) if sender.pid() != 0),
+        );
+        let length = message.bytes;
+        ready |= is_ours
+            && buffer[..length]
+                .split(|byte| *byte == b'\n')
+                .any(|line| line == b"READY=1");
+    }
+    ready
+}
+
+/// One check, run again and again.
+struct Repeater {
+    check: Check,
+    timeout: Duration,
+    tally: Tally,
+    running: Option<(Attempt, Moment)>,
+}
+
+enum Attempt {
+    Process(u32),
+    /// The thread writes why the check failed, if it did, and closes the pipe.
+    Thread(PipeReader),
+}
+
+impl Repeater {
+    fn advance(&mut self, children: &mut Children, now: Moment) {
+        if let Some((attempt, deadline)) = &mut self.running {
+            let result = attempt.result(children).or_else(|| {
+                (now >= *deadline)
+                    .then(|| Err(format!("its check took longer than {:?}", self.timeout)))
+            });
+            let Some(result) = result else { return };
+            if let Some((Attempt::Process(pid), _)) = self.running.take() {
+                children.kill_helper(pid);
+            }
+            self.tally.add(result.map_err(Reason::from), now);
+        }
+        if now >= self.tally.due() {
+            match self.begin(children) {
+                Ok(attempt) => self.running = Some((attempt, now + self.timeout)),
+                Err(error) => self
+                    .tally
+                    .add(Err(format!("its check cannot run: {error}").into()), now),
+            }
+        }
+    }
+
+    fn begin(&self, children: &mut Children) -> io::Result<Attempt> {
+        match &self.check {
+            Check::Exec(words) => children.start_helper(words).map(Attempt::Process),
+            Check::Network(endpoint) => {
+                in_background(endpoint.clone(), self.timeout).map(Attempt::Thread)
+            }
+            Check::Notify => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    fn wake_at(&self) -> Moment {
+        self.running
+            .as_ref()
+            .map_or(self.tally.due(), |(_, deadline)| *deadline)
+    }
+}
+
+impl Attempt {
+    fn result(&mut self, children: &mut Children) -> Option<Result<(), String>> {
+        match self {
+            Self::Process(pid) => {
+                children
+                    .collect_helper(*pid)
+                    .map(|status| match status.success() {
+                        true => Ok(()),
+                        false => Err(format!("its check {}", children::describe(status))),
+                    })
+            }
+            Self::Thread(answer) => {
+                let mut failure = [0; 256];
+                Some(match answer.read(&mut failure).ok()? {
+                    0 => Ok(()),
+                    length => Err(String::from_utf8_lossy(&failure[..length]).into()),
+                })
+            }
+        }
+    }
+}
+
+fn in_background(endpoint: Endpoint, timeout: Duration) -> io::Result<PipeReader> {
+    let (answer, mut answerer) = io::pipe()?;
+    fcntl(&answer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    thread::Builder::new().spawn(move || {
+        if let Err(failure) = endpoint.check(timeout) {
+            let _ = answerer.write_all(failure.as_bytes());
+        }
+    })?;
+    Ok(answer)
+}

@@ -1,0 +1,115 @@
+//! The system calls that have no safe wrapper. This is the only unsafe code in the project.
+//!
+//! Signals are plain numbers here because nix's enum lacks the real-time ones, which daemons use.
+#![allow(unsafe_code)]
+
+use std::{
+    io::{self, IoSliceMut},
+    os::{
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+        unix::process::{CommandExt, ExitStatusExt},
+    },
+    process::{Command, ExitStatus},
+    ptr,
+};
+
+use nix::{
+    errno::Errno,
+    libc,
+    sys::{
+        prctl,
+        signal::{SigSet, Signal},
+        socket::{ControlMessageOwned, MsgFlags, recvmsg},
+    },
+    unistd::{Pid, getppid},
+};
+
+/// The lowest number that a daemon's copy of the lock gets. Socket activation and shell scripts
+/// expect the low ones to be theirs.
+const INHERITED_LOCK: RawFd = 100;
+
+/// Makes `command`'s process start with the signal mask `mask`, die with this one, and inherit `lock`.
+pub fn prepare_child(command: &mut Command, mask: SigSet, lock: Option<&impl AsFd>) {
+    let (parent, lock) = (Pid::this(), lock.map(|lock| lock.as_fd().as_raw_fd()));
+    let prepare = move || {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() != parent {
+            return Err(Errno::ESRCH.into());
+        }
+        if let Some(lock) = lock {
+            // SAFETY: F_DUPFD takes two integers and touches no memory. If it fails, the daemon is
+            // like one that closes what it inherits.
+            unsafe { libc::fcntl(lock, libc::F_DUPFD, INHERITED_LOCK) };
+        }
+        Ok(mask.thread_set_mask()?)
+    };
+    // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(prepare) };
+}
+
+/// What [`reap`] found.
+pub enum Reaped {
+    /// This child has ended.
+    Child(u32, ExitStatus),
+    /// Every child is still running.
+    Nothing,
+    /// There are no children.
+    Childless,
+}
+
+/// Collects one ended child, without waiting.
+pub fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: `status` outlives the call.
+    match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG | libc::__WALL) } {
+        -1 if Errno::last() == Errno::ECHILD => Reaped::Childless,
+        ..=0 => Reaped::Nothing,
+        pid => Reaped::Child(pid.unsigned_abs(), ExitStatus::from_raw(status)),
+    }
+}
+
+/// Signals a child that has not been reaped, so its number is still its own.
+pub fn signal_child(pid: u32, signal: i32) {
+    // SAFETY: `kill` touches no memory.
+    unsafe { libc::kill(pid.cast_signed(), signal) };
+}
+
+/// Signals the process that an open `/proc/PID` belongs to.
+pub fn signal_by_directory(process: &impl AsFd, signal: i32) -> io::Result<()> {
+    let (process, no_info) = (process.as_fd().as_raw_fd(), ptr::null::<libc::siginfo_t>());
+    // SAFETY: the only pointer is null, which the call allows.
+    let result = unsafe { libc::syscall(libc::SYS_pidfd_send_signal, process, signal, no_info, 0) };
+    Ok(Errno::result(result).map(drop)?)
+}
+
+/// Gives a signal its default action.
+pub fn restore_default(signal: i32) {
+    // SAFETY: no handler is installed, so no code of ours runs in a signal's context.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}
+
+/// Receives one message without waiting, and the descriptors that came with it.
+pub fn receive(socket: &impl AsFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
+    // Room for as many as one message can carry: descriptors in a truncated one could not be closed.
+    let mut control = nix::cmsg_space!([RawFd; 253]);
+    let mut data = [IoSliceMut::new(buffer)];
+    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(
+        socket.as_fd().as_raw_fd(),
+        &mut data,
+        Some(&mut control),
+        flags,
+    )?;
+    let mut descriptors = Vec::new();
+    for part in message.cmsgs().into_iter().flatten() {
+        if let ControlMessageOwned::ScmRights(numbers) = part {
+            // SAFETY: the kernel has just opened these for us, and nothing else knows them.
+            descriptors.extend(
+                numbers
+                    .into_iter()
+                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
+            );
+        }
+    }
+    Ok((message.bytes, descriptors))
+}
