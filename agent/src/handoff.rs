@@ -1,14 +1,38 @@
-//! The hand-off duty.
+//! The hand-off duty: reads every workload's directory, asks the coordinator, and writes its orders.
 
-use std::path::Path;
+mod attendance;
+mod pods;
+mod reporter;
+mod root;
 
-use tokio::sync::watch::Receiver;
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use crate::{
-    cluster::{own_node::OwnNode, watch::Mirror},
-    daemon::Context,
-    report::{annotations::Annotations, board::Board},
+use anyhow::Context as _;
+use nix::time::ClockId;
+use nodebaton_proto::{
+    handoff::coordinator::{Coordinator, Surroundings},
+    names,
+    time::Moment,
 };
+use tokio::sync::watch::{self, Receiver};
+
+use self::{pods::LocalPod, reporter::Reporter, root::Root};
+use crate::{
+    clock,
+    cluster::{
+        own_node::{self, OwnNode},
+        watch::Mirror,
+    },
+    daemon::Context,
+    report::{
+        annotations::Annotations,
+        board::{Awaited, Board},
+    },
+};
+
+/// So a workload that changes its files without end gets at most a fifth of the agent's thread.
+const REST_PER_WORK: u32 = 4;
+const SHORTEST_REST: Duration = Duration::from_millis(2);
 
 /// The duty's tie to a cluster.
 pub(crate) struct Link {
@@ -17,10 +41,111 @@ pub(crate) struct Link {
     pub(crate) annotations: Annotations,
 }
 
+struct Duty {
+    root: Root,
+    coordinator: Coordinator,
+    reporter: Reporter,
+    link: Option<Link>,
+    pods: Receiver<Mirror<LocalPod>>,
+    awaited: Option<Awaited>,
+}
+
 pub(crate) fn start(
-    _root: &Path,
-    _board: Board,
-    _link: Option<Link>,
+    root: &Path,
+    board: Board,
+    link: Option<Link>,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    Ok(std::future::pending())
+    let (pod_mirror, pods) = watch::channel(None);
+    let pod_watch = (link.as_ref()).map(|link| pods::follow(link.context.clone(), pod_mirror));
+    let mut duty = Duty {
+        root: Root::open(root).with_context(|| format!("cannot read --root {root:?}"))?,
+        coordinator: Coordinator::default(),
+        awaited: Some(board.wait_for("a first look at the Node and its pods")),
+        reporter: Reporter::new(board),
+        link,
+        pods,
+    };
+    // Standalone, this makes the agent ready by the time that it answers at all.
+    duty.pass();
+    Ok(async move {
+        match pod_watch {
+            Some(pod_watch) => tokio::select! { () = pod_watch => {}, () = duty.run() => {} },
+            None => duty.run().await,
+        }
+    })
+}
+
+impl Duty {
+    async fn run(&mut self) {
+        loop {
+            let began = processor_time();
+            let wake_at = self.pass();
+            tokio::time::sleep(SHORTEST_REST.max((processor_time() - began) * REST_PER_WORK)).await;
+            let node_changed = async { self.link.as_mut()?.node.changed().await.ok() };
+            tokio::select! {
+                () = self.root.changed() => {}
+                () = clock::sleep_until(wake_at) => {}
+                Some(()) = node_changed => {}
+                Ok(()) = self.pods.changed() => {}
+            }
+        }
+    }
+
+    /// Returns when to pass again if nothing happens.
+    fn pass(&mut self) -> Option<Moment> {
+        let around = self.surroundings();
+        let workloads = self.root.survey(&around);
+        let orders: BTreeMap<_, _> = self.coordinator.step(&workloads, &around, clock::now());
+        self.root.give(&orders, &around);
+        let pods = self.pods.borrow();
+        self.reporter
+            .tell(workloads, &orders, &around, self.link.as_ref(), &pods);
+        if around != Surroundings::Unknown {
+            self.awaited = None;
+        }
+        self.root
+            .wake_at()
+            .into_iter()
+            .chain(self.coordinator.wake_at())
+            .min()
+    }
+
+    fn surroundings(&mut self) -> Surroundings {
+        let Some(link) = &mut self.link else {
+            return Surroundings::Standalone {
+                paused: self.root.pause(),
+            };
+        };
+        let (node, pods) = (
+            own_node::current(&mut link.node),
+            self.pods.borrow_and_update(),
+        );
+        let Some((node, pods)) = node.zip(pods.as_ref()) else {
+            return Surroundings::Unknown;
+        };
+        let paused = match node {
+            OwnNode {
+                handoffs_paused: true,
+                ..
+            } => Some(
+                format!(
+                    "hand-offs are paused: the Node has {}",
+                    names::PAUSE_HANDOFFS
+                )
+                .into(),
+            ),
+            OwnNode {
+                being_fenced: true, ..
+            } => Some("the node is being fenced".into()),
+            _ => None,
+        };
+        Surroundings::Cluster {
+            paused,
+            pods: pods.values().map(|local| local.pod.clone()).collect(),
+        }
+    }
+}
+
+fn processor_time() -> Duration {
+    (ClockId::CLOCK_THREAD_CPUTIME_ID.now()).map_or(Duration::ZERO, Duration::from)
 }

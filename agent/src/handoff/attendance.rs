@@ -1,0 +1,142 @@
+//! The agent's presence in one workload's directory.
+
+use std::{
+    io,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::MetadataExt,
+    },
+    time::Duration,
+};
+
+use nodebaton_proto::{
+    handoff::{
+        coordinator::{Surroundings, Workload},
+        format::{self, Orders, Sighting, Token},
+        proof::Look,
+    },
+    time::Moment,
+};
+use nodebaton_shim::{
+    directory::{
+        Directory,
+        entry::{Entry, Party},
+    },
+    mesh::Mesh,
+    processes,
+    survey::Survey,
+    tidy::{self, Janitor},
+};
+
+use crate::clock;
+
+/// Nothing announces the end of a dead shim's last process, so it is looked for.
+const LOOK_AGAIN: Duration = Duration::from_millis(100);
+
+pub(super) struct Attendance {
+    dir: Directory,
+    token: Token,
+    mesh: Mesh,
+    janitor: Janitor,
+    survey: Survey,
+    workload: Workload,
+}
+
+impl Attendance {
+    pub(super) fn new(dir: Directory) -> io::Result<Self> {
+        Ok(Self {
+            dir,
+            token: nodebaton_shim::new_token(),
+            mesh: Mesh::new(Party::Agent)?,
+            janitor: Janitor::default(),
+            survey: Survey::default(),
+            workload: Workload::default(),
+        })
+    }
+
+    /// False once the directory has been removed and made again.
+    pub(super) fn is_in(&self, dir: &Directory) -> bool {
+        let inode = |dir: &Directory| dir.metadata().ok().map(|meta| (meta.dev(), meta.ino()));
+        inode(dir) == inode(&self.dir)
+    }
+
+    pub(super) fn workload(&self) -> &Workload {
+        &self.workload
+    }
+
+    pub(super) fn wake_at(&self) -> Option<Moment> {
+        let lingering = self
+            .workload
+            .looks
+            .values()
+            .any(|look| *look == Look::Present);
+        let soon = (lingering || self.survey.unsettled).then(|| clock::now() + LOOK_AGAIN);
+        soon.into_iter().chain(self.janitor.wake_at()).min()
+    }
+
+    pub(super) fn survey(&mut self, around: &Surroundings) -> io::Result<()> {
+        self.survey.unsettled = true;
+        self.survey = Survey::take(&self.dir, &mut self.mesh)?;
+        let pod_is_gone = |id: &str| around.lacks_pod(id);
+        (self.janitor).tidy(
+            &self.dir,
+            &mut self.survey,
+            &Party::Agent,
+            pod_is_gone,
+            clock::now(),
+        );
+        let roster = self.survey.roster.clone();
+        let looks = roster
+            .dead_holders()
+            .map(|dead| (dead.who.token, self.mesh.look_for(dead)));
+        self.workload = Workload {
+            looks: looks.collect(),
+            roster,
+        };
+        Ok(())
+    }
+
+    /// Writes the orders, or clears the directory if the workload has left the node.
+    pub(super) fn give(
+        &mut self,
+        orders: &Orders,
+        has_pods: bool,
+        around: &Surroundings,
+    ) -> io::Result<()> {
+        let has_members = self.survey.members().next().is_some();
+        if !has_members && !has_pods && self.survey.roster.departed.is_empty() {
+            // A pod that the agent has not heard of yet may need the pause that is kept here.
+            if *around != Surroundings::Unknown && !self.survey.unsettled {
+                self.mesh.stop_listening(&self.dir);
+                tidy::clear(&self.dir, &self.survey, |dead| {
+                    orders.sightings.contains(&Sighting {
+                        token: dead.who.token,
+                        gone: true,
+                    })
+                });
+            }
+            return Ok(());
+        }
+        // The orders go first, so that no shim takes an earlier agent's grant for this one's.
+        if *orders != self.survey.roster.orders {
+            let bytes = format::encode(processes::boot_id(), orders);
+            (self.dir).replace(
+                &Entry::State(Party::Agent),
+                &Entry::Scratch(self.token),
+                &bytes,
+            )?;
+            self.mesh.announce();
+        }
+        if !self.mesh.is_listening(&self.dir) {
+            self.mesh.listen(&self.dir, self.token)?;
+            self.mesh.announce();
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Attendance {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.mesh.as_fd()
+    }
+}

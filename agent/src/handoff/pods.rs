@@ -1,0 +1,81 @@
+//! What the agent keeps of its node's pods.
+
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use kube::{Api, Resource, runtime::watcher};
+use nodebaton_proto::handoff::coordinator;
+use tokio::sync::watch::Sender;
+
+use crate::{
+    cluster::watch::{self, Mirror},
+    daemon::Context,
+};
+
+#[derive(Clone, PartialEq)]
+pub(super) struct LocalPod {
+    pub(super) pod: coordinator::Pod,
+    /// What its Events are about: its DaemonSet, which outlasts it, or else itself.
+    pub(super) subject: ObjectReference,
+}
+
+pub(super) async fn follow(context: Context, mirror: Sender<Mirror<LocalPod>>) {
+    let selection =
+        watcher::Config::default().fields(&format!("spec.nodeName={}", context.node_name));
+    watch::mirror(
+        Api::all(context.clients.watches),
+        selection,
+        summarise,
+        mirror,
+    )
+    .await;
+}
+
+fn summarise(pod: Pod) -> Option<LocalPod> {
+    let phase = pod
+        .status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref());
+    if matches!(phase, Some("Succeeded" | "Failed")) {
+        return None;
+    }
+    let mut subject = pod.object_ref(&());
+    let meta = pod.metadata;
+    let namespace = meta.namespace?;
+    let daemon_set = (meta.owner_references.into_iter().flatten())
+        .find(|owner| owner.controller == Some(true) && owner.kind == "DaemonSet");
+    let owner = daemon_set.map(|owner| {
+        let key = format!("{namespace}/{}", owner.name);
+        subject.api_version = Some(owner.api_version);
+        subject.kind = Some(owner.kind);
+        subject.name = Some(owner.name);
+        subject.uid = Some(owner.uid);
+        key
+    });
+    let host_paths = pod
+        .spec?
+        .volumes
+        .into_iter()
+        .flatten()
+        .filter_map(|volume| volume.host_path);
+    // A static pod's shim has a UID that the API server knows only from this annotation.
+    let static_uid = meta
+        .annotations
+        .and_then(|mut all| all.remove("kubernetes.io/config.mirror"));
+    let pod = coordinator::Pod {
+        uid: static_uid.or(meta.uid)?,
+        name: meta.name?,
+        created: meta.creation_timestamp?.0,
+        terminating: meta.deletion_timestamp.is_some(),
+        owner,
+        mounts: host_paths
+            .filter_map(|host| workload_of(&host.path))
+            .collect(),
+    };
+    Some(LocalPod { pod, subject })
+}
+
+/// Only the last two parts count, since the agent may have the root mounted at another path.
+fn workload_of(host_path: &str) -> Option<String> {
+    let mut parts = host_path.rsplit('/').filter(|part| !part.is_empty());
+    let (name, namespace) = (parts.next()?, parts.next()?);
+    Some(format!("{namespace}/{name}"))
+}
