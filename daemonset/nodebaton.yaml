@@ -420,7 +420,9 @@ spec:
                       description: Whether it has said "off". From then on it is never switched off again.
                       type: boolean
                     wasOn:
-                      description: Whether it was on before the job. One that was off is not switched on.
+                      description: >-
+                        Whether it was on before the job. One that was off is neither switched off nor
+                        on.
                       type: boolean
                   required:
                   - name

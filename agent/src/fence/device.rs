@@ -16,6 +16,10 @@ use super::{
 };
 use crate::cluster::call;
 
+/// What the ClusterLabs agents say when a device stays silent for their own time limit, which may be
+/// shorter than ours. It only chooses between the phases TimedOut and Failed.
+const GAVE_UP: &str = "Connection timed out";
+
 /// The inner error is a mistake that somebody has to mend.
 pub(super) async fn load(
     duty: &Duty,
@@ -91,6 +95,7 @@ pub(super) fn result(outcome: &Outcome) -> RunResult {
         (Ending::Done, Some(Power::Off)) => RunResult::Off,
         (Ending::Done, None) => RunResult::Done,
         (Ending::TimedOut, _) => RunResult::TimedOut,
+        (Ending::Failed { .. }, _) if outcome.stderr.contains(GAVE_UP) => RunResult::TimedOut,
         (Ending::ClaimExpired | Ending::Cancelled, _) => RunResult::Interrupted,
         (Ending::Failed { .. } | Ending::Signalled { .. } | Ending::Broken(_), _) => {
             RunResult::Failed

@@ -1,0 +1,46 @@
+# Fencing through each node's BMC. See docs/fencing.md.
+#
+# The last object is an order: applying it REBOOTS node-3. Leave it out to only set fencing up.
+# The addresses and the login are those of scripts/lab. Try yours first, which switches nothing:
+#   nodebaton fence run --agent fence_ipmilan --action status --params-file FILE
+apiVersion: v1
+kind: Secret
+metadata:
+  name: bmc-login
+  namespace: nodebaton
+stringData: # each key is a parameter of the fence agent
+  username: admin
+  password: secret
+---
+apiVersion: nodebaton.io/v1alpha1
+kind: FencePolicy
+metadata:
+  name: rack-1
+  namespace: nodebaton
+spec:
+  action: Reboot # or PowerOff
+  levels:
+    - devices:
+        - name: bmc
+          agent: fence_ipmilan
+          timeout: 30s # for each run of the agent
+          attempts: 3
+          secretName: bmc-login
+          parameters:
+            lanplus: "1"
+            cipher: "3"
+            power_wait: "0" # seconds before the agent first checks a switch; its default is 2
+          nodes: # a node may also name a secretName of its own
+            node-1: {parameters: {ip: 10.77.0.1, ipport: "6231"}}
+            node-2: {parameters: {ip: 10.77.0.1, ipport: "6232"}}
+            node-3: {parameters: {ip: 10.77.0.1, ipport: "6233"}}
+---
+# Deleting a job cancels it.
+apiVersion: nodebaton.io/v1alpha1
+kind: FenceJob
+metadata:
+  name: node-3
+  namespace: nodebaton
+spec: # all optional
+  nodeName: node-3 # default: the job's name
+  deadline: 5m # for proving the node off
