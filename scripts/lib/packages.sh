@@ -8,7 +8,7 @@ LAB_PACKAGES=(
   buildah:buildah ca-certificates:/etc/ssl/certs/ca-certificates.crt containerd:containerd
   containernetworking-plugins:/usr/lib/cni/bridge curl:curl
   debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg etcd-server:etcd iproute2:ip jq:jq
-  mmdebstrap:mmdebstrap nftables:nft openipmi:ipmi_sim openssl:openssl procps:ps runc:runc
+  mmdebstrap:mmdebstrap nftables:nft nginx-light:/usr/sbin/nginx openipmi:ipmi_sim openssl:openssl procps:ps runc:runc
 )
 
 # Prints the packages of the given entries that are not there.

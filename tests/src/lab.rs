@@ -6,7 +6,9 @@
 mod agents;
 mod diagnostics;
 mod kubectl;
+mod load;
 mod network;
+mod nginx;
 mod nodes;
 mod restore;
 
@@ -25,7 +27,9 @@ use std::{
 pub use self::{
     agents::{AGENT_NAMESPACE, AGENT_PORT},
     kubectl::has_condition,
+    load::Traffic,
     network::node_address,
+    nginx::{NGINX_IMAGE, nginx_manifest},
     nodes::Bmc,
 };
 use crate::{programs, wait};

@@ -33,15 +33,8 @@ impl Lab {
     /// The body of a 200 answer from a port of a node. Any other answer is an error.
     pub fn http_get(&self, node: &str, port: u16, path: &str) -> io::Result<String> {
         let address = SocketAddr::from((node_address(node), port));
-        let mut stream = self.in_network(|| TcpStream::connect_timeout(&address, HTTP_LIMIT))?;
-        stream.set_read_timeout(Some(HTTP_LIMIT))?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
-        let mut answer = String::new();
-        stream.read_to_string(&mut answer)?;
-        match answer.split_once("\r\n\r\n") {
-            Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
-            _ => Err(io::Error::other(format!("{address}{path}: {answer:?}"))),
-        }
+        let stream = self.in_network(|| TcpStream::connect_timeout(&address, HTTP_LIMIT))?;
+        http_exchange(stream, path)
     }
 
     /// A port for a host-network pod, which no test beside this one uses.
@@ -50,6 +43,18 @@ impl Lab {
         // Above the kubelet's ports and below the ephemeral ones, with a block for each test process.
         let block = u16::try_from(process::id() % 200).unwrap();
         11_000 + block * 100 + COUNT.fetch_add(1, Ordering::Relaxed) % 100
+    }
+}
+
+pub(super) fn http_exchange(mut stream: TcpStream, path: &str) -> io::Result<String> {
+    let address = stream.peer_addr()?;
+    stream.set_read_timeout(Some(HTTP_LIMIT))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer)?;
+    match answer.split_once("\r\n\r\n") {
+        Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
+        _ => Err(io::Error::other(format!("{address}{path}: {answer:?}"))),
     }
 }
 
