@@ -701,6 +701,11 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODEBATON_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          # Its short period has the pod Ready within a second, while an idle agent is rarely woken.
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 300
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
             periodSeconds: 5
@@ -783,6 +788,11 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODEBATON_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+          # Its short period has the pod Ready within a second, while an idle agent is rarely woken.
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 300
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
             periodSeconds: 5

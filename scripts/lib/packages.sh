@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034 # The lists are for the scripts that load this.
 # Debian packages: only what is missing is installed, and none of their services is started or enabled.
 
 # Each entry is PACKAGE:PROOF, where the proof is a command or a file that the package brings.
@@ -30,11 +30,10 @@ need_packages() {
 }
 
 install_without_services() (
-  local policy=/usr/sbin/policy-rc.d own_policy='' enabled_before
-  enabled_before=$(enabled_services)
+  local policy=/usr/sbin/policy-rc.d own_policy=''
   # An administrator's own policy stays in force.
   [[ -e $policy ]] || own_policy=$policy
-  on_exit restore_services
+  on_exit "restore_services $(printf '%q ' "$own_policy" "$(enabled_services)")"
   if [[ $own_policy ]]; then
     printf '#!/bin/sh\nexit 101\n' >"$policy"
     chmod 755 "$policy"
@@ -45,15 +44,16 @@ install_without_services() (
     --no-remove -o DPkg::Lock::Timeout=300 "$@"
 )
 
+# restore_services OUR_POLICY ENABLED_BEFORE
 restore_services() {
   local link
-  [[ -z $own_policy ]] || rm -f "$own_policy"
+  [[ -z $1 ]] || rm -f "$1"
   while read -r link; do
     case $link in
       /etc/rc*) update-rc.d "${link##*/S??}" disable ;;
       *) rm -f "$link" ;;
     esac
-  done < <(comm -13 <(echo "$enabled_before") <(enabled_services))
+  done < <(comm -13 <(echo "$2") <(enabled_services))
 }
 
 enabled_services() {

@@ -58,20 +58,28 @@ get_helm() {
   rm "$1/helm.tar.gz"
 }
 
+# need_rust [CARGO SUBCOMMAND...]
+# shellcheck disable=SC2120 # Only scripts/test needs any.
 need_rust() {
   local wanted
   wanted=$(manifest_value rust-version)
   # sudo and cron drop rustup's directory from PATH.
   have cargo || PATH=$PATH:${CARGO_HOME:-${HOME:-/root}/.cargo}/bin
-  at_least "$(cargo --version 2>/dev/null | cut -d' ' -f2)" "$wanted" && return
+  rust_on_path "$@" && return
   cached "rust-$wanted" get_rust
   PATH=$CACHE/rust-$wanted/bin:$PATH
+}
+
+rust_on_path() {
+  local subcommand
+  at_least "$(cargo --version 2>/dev/null | cut -d' ' -f2)" "$wanted" || return
+  for subcommand; do cargo "$subcommand" --version >/dev/null 2>&1 || return; done
 }
 
 # A toolchain of our own in the cache, so that the user's stays as it is.
 get_rust() {
   local url
-  say "Fetching Rust $wanted, since PATH has no cargo that new"
+  say "Fetching Rust $wanted, since the one on PATH is absent, older or incomplete"
   from_conda "$1" "rust=$wanted" && return
   url=${RUSTUP_UPDATE_ROOT:-https://static.rust-lang.org/rustup}/dist/$(uname -m)-unknown-linux-gnu/rustup-init
   download "$url" "$url.sha256" "$1/rustup-init"
@@ -83,8 +91,8 @@ get_rust() {
 
 manifest_value() { sed -n "s/^$1 = \"\(.*\)\"/\1/p" "$REPOSITORY/Cargo.toml"; }
 
-# Builds the workspace's programs, and sets NODEBATON_BIN_DIR to where they are.
-# With the same arguments as `cargo test --workspace` resolves, so that nothing is compiled twice.
+# build_programs [--all-targets]: builds the workspace, and sets NODEBATON_BIN_DIR to where its programs are.
+# shellcheck disable=SC2120 # Only scripts/test wants all targets.
 build_programs() {
   need_packages "${BUILD_PACKAGES[@]}"
   need_rust

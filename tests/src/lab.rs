@@ -92,6 +92,11 @@ impl Lab {
         output(script().args(["load", image]).args(programs));
     }
 
+    /// Where the lab keeps its state and logs.
+    pub fn directory(&self) -> &'static Path {
+        &DIRECTORY
+    }
+
     /// The directory that every node has at `/srv`.
     pub fn shared_directory(&self) -> PathBuf {
         DIRECTORY.join("shared")

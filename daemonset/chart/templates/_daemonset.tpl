@@ -81,6 +81,11 @@ spec:
             {{- with $values.apiServer }}
             {{- include "nodebaton.apiServerEnv" . | nindent 12 }}
             {{- end }}
+          # Its short period has the pod Ready within a second, while an idle agent is rarely woken.
+          startupProbe:
+            httpGet: {host: 127.0.0.1, port: {{ $values.port }}, path: /healthz}
+            periodSeconds: 1
+            failureThreshold: 300
           readinessProbe:
             httpGet: {host: 127.0.0.1, port: {{ $values.port }}, path: /readyz}
             periodSeconds: 5

@@ -9,6 +9,7 @@ export NODEBATON_LAB=${NODEBATON_LAB:-default}
 [[ $NODEBATON_LAB =~ ^[a-z0-9][a-z0-9-]{0,31}$ ]] ||
   die "NODEBATON_LAB must be 1 to 32 lower-case letters, digits or hyphens"
 LABS=/var/tmp/nodebaton-labs
+# shellcheck disable=SC2034 # Every part uses it.
 LAB=$LABS/$NODEBATON_LAB
 
 source "$LIB/packages.sh"

@@ -180,7 +180,7 @@ fn values_reach_both_daemonsets() {
         (r#""registry.example.com:5000/team/nodebaton-fence:v9""#, 1),
         (r#"- name: "pull""#, 2),
         ("--listen=0.0.0.0:9000", 2),
-        ("port: 9000", 4),
+        ("port: 9000", 6),
         ("--log-format=json", 2),
         ("--log-level=debug", 2),
         ("--fence-allow-parameter=sudo_path", 1),

@@ -1,3 +1,4 @@
 //! Tests on the lab, with the chart's own images and RBAC. `scripts/test` runs them; see docs/lab.md.
 
 mod install;
+mod machines;
