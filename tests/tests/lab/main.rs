@@ -1,4 +1,5 @@
 //! Tests on the lab, with the chart's own images and RBAC. `scripts/test` runs them; see docs/lab.md.
 
+mod csi;
 mod install;
 mod machines;
