@@ -2,11 +2,11 @@
 # Debian packages: only what is missing is installed, and none of their services is started or enabled.
 
 # Each entry is PACKAGE:PROOF, where the proof is a command or a file that the package brings.
-BUILD_PACKAGES=(gcc:cc libc6-dev:/usr/include/stdio.h ca-certificates:/etc/ssl/certs/ca-certificates.crt curl:curl jq:jq)
+CERTIFICATES_PACKAGE=ca-certificates:/etc/ssl/certs/ca-certificates.crt
+BUILD_PACKAGES=(gcc:cc libc6-dev:/usr/include/stdio.h "$CERTIFICATES_PACKAGE")
 FENCE_PACKAGES=(fence-agents:fence_ipmilan ipmitool:ipmitool openipmi:ipmi_sim openssl:openssl)
 LAB_PACKAGES=(
-  buildah:buildah ca-certificates:/etc/ssl/certs/ca-certificates.crt containerd:containerd
-  containernetworking-plugins:/usr/lib/cni/bridge curl:curl
+  buildah:buildah containerd:containerd containernetworking-plugins:/usr/lib/cni/bridge curl:curl
   debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg etcd-server:etcd iproute2:ip jq:jq
   mmdebstrap:mmdebstrap nftables:nft openipmi:ipmi_sim openssl:openssl procps:ps runc:runc
 )

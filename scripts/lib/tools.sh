@@ -91,15 +91,16 @@ get_rust() {
 
 manifest_value() { sed -n "s/^$1 = \"\(.*\)\"/\1/p" "$REPOSITORY/Cargo.toml"; }
 
-# build_programs [--all-targets]: builds the workspace, and sets NODEBATON_BIN_DIR to where its programs are.
-# shellcheck disable=SC2120 # Only scripts/test wants all targets.
+need_programs() { [[ ${NODEBATON_BIN_DIR:-} ]] || build_programs --bins; }
+
+# build_programs --bins|--all-targets: builds the workspace, and sets NODEBATON_BIN_DIR to where its programs are.
 build_programs() {
   need_packages "${BUILD_PACKAGES[@]}"
   need_rust
-  local agent
-  agent=$(cd "$REPOSITORY" && cargo build --locked --workspace "${1:---bins}" --message-format json-render-diagnostics |
-    jq -r 'select(.target.name == "nodebaton" and .profile.test == false) | .executable // empty')
-  export NODEBATON_BIN_DIR=${agent%/*}
+  NODEBATON_BIN_DIR=$(cd "$REPOSITORY" &&
+    cargo build --locked --workspace "$1" --message-format json-render-diagnostics |
+    sed -n 's|.*"executable":"\([^"]*\)/nodebaton".*|\1|p')
+  export NODEBATON_BIN_DIR
 }
 
 # from_conda DIR PACKAGE...: fails if there is no conda client, or conda-forge lacks the packages.
@@ -123,6 +124,7 @@ from_conda() {
 # download URL CHECKSUM_URL FILE
 download() {
   local fetch=(curl --fail --silent --show-error --location --retry 3 --connect-timeout 20) published actual
+  need_packages curl:curl "$CERTIFICATES_PACKAGE"
   published=$("${fetch[@]}" "$2") || die "cannot download $2"
   "${fetch[@]}" --output "$3" "$1" || die "cannot download $1"
   actual=$(sha256 "$3")

@@ -9,7 +9,7 @@ BUILDAH_DIRECTORIES=(/etc/cni /run/containers /var/cache/containers /var/lib/con
 
 lab_deploy() {
   local chart=$REPOSITORY/daemonset/chart entry
-  [[ ${NODEBATON_BIN_DIR:-} ]] || build_programs
+  need_programs
   for entry in "${IMAGE_TARGETS[@]}"; do load_target "${entry%%:*}" "${entry#*:}:$(manifest_value version)"; done
   # Helm installs CRDs, but never upgrades them.
   quietly in_network kubectl apply --server-side --force-conflicts --filename "$chart/crds"
