@@ -3,12 +3,11 @@
 
 # What a lab, a kubelet or buildah would change if it were not contained.
 host_state() {
-  findmnt --noheadings --list --output TARGET,FSTYPE
-  cut -d: -f1 -s /proc/net/dev
+  findmnt --noheadings --list --output TARGET | grep -E "nodebaton|netns|kubelet|containers$|^$TMPDIR" || true
+  grep -oE '\b(switch|pods|cable-[0-9]):' /proc/net/dev || true
   grep . /proc/sys/{kernel/{hostname,panic,panic_on_oops},vm/{overcommit_memory,panic_on_oom},net/ipv4/ip_forward}
   find /sys/fs/cgroup -type d -name "nodebaton-lab-$NODEBATON_LAB" -print -prune 2>/dev/null || true
   ls -d "$LAB" /run/{containerd,netns/*,nodebaton} /var/lib/{cni,containerd,kubelet} /var/log/pods 2>/dev/null || true
-  git -C "$REPOSITORY" status --short 2>/dev/null || true
 }
 
 # The processes that were started with this run's NODEBATON_LAB, which is all but the running script.

@@ -36,7 +36,7 @@ lab_prepare() {
 }
 
 # lab_up NODES TRUSTED TIMINGS
-lab_up() (
+lab_up() {
   local nodes=$1 trusted=$2 node
   lab_prepare
   claim_lab_directory
@@ -61,7 +61,7 @@ lab_up() (
   await 300 "the controllers" in_network kubectl get serviceaccount/default configmap/kube-root-ca.crt
   trap - EXIT
   in_network kubectl get nodes
-)
+}
 
 claim_lab_directory() {
   check_labs_directory
