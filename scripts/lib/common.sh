@@ -14,7 +14,7 @@ die() {
   exit 1
 }
 
-have() { command -v "$1" >/dev/null; }
+have() { [[ -x $(type -P "$1") ]]; }
 
 # Prints the comment at the top of the running script.
 usage() { sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"; }

@@ -28,7 +28,7 @@ hand_over_processes() {
   report_traffic web "v1 v2"
 
   scene "2. A bad release"
-  tell "v3 never gets ready. After its 2 s, the port goes back to v2."
+  tell "v3 never gets ready. The port is its alone for the 2 s that it is allowed, and then goes back to v2."
   start_version v3 sleep 600
   await 30 "the rollback" last_result_is RolledBack
   await 30 "v2 to answer again" answers_again
