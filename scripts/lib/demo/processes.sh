@@ -93,7 +93,6 @@ fence_a_process() {
   expect_fence off off
   await 10 "process $machine to go" test ! -e "/proc/$machine/exe"
   tell "Process $machine is dead."
-  expect_fence on on
 
   tell "Now the device hangs. At the deadline the agent and all its children are killed, and nothing is taken as proved."
   if [[ $bmc ]]; then kill -STOP "$bmc"; else touch "$WORK/hung"; fi

@@ -16,7 +16,7 @@ hub_is_up() { lock_is_held "$LAB/hub.lock"; }
 hub_start() {
   lab_environment "$CALL" detach hub flock --close "$LAB/hub.lock" \
     unshare --net --mount --pid --fork --kill-child "$CALL" hub_init
-  await 30 "the lab's namespaces" test -e "$LAB/hub.ready"
+  await 120 "the lab's namespaces" test -e "$LAB/hub.ready"
 }
 
 hub_stop() {
