@@ -57,11 +57,17 @@ pub struct Mesh {
     me: Party,
     epoll: Epoll,
     listener: Option<UnixListener>,
-    callers: Vec<OwnedFd>,
+    callers: Vec<Caller>,
     callees: BTreeMap<Party, OwnedFd>,
     witnessed: BTreeMap<Token, ProcFs>,
     /// What probes are told.
     pub ready: bool,
+}
+
+struct Caller {
+    connection: OwnedFd,
+    /// Who it says it is.
+    token: Option<Token>,
 }
 
 /// Whether a party lives.
@@ -145,12 +151,12 @@ impl Mesh {
                 break;
             };
             if self.callers.len() < MOST_CALLERS && self.watch(&caller).is_ok() {
-                self.callers.push(caller.into());
+                self.callers.push(Caller { connection: caller.into(), token: None });
             }
         }
         let mut news = false;
         let mut callers = std::mem::take(&mut self.callers);
-        callers.retain(|caller| self.hear_caller(caller, &mut news));
+        callers.retain_mut(|caller| self.hear_caller(caller, &mut news));
         self.callers = callers;
         // A callee says nothing, so anything at all from it is the end.
         let connected = self.callees.len();
@@ -160,22 +166,22 @@ impl Mesh {
     }
 
     /// Returns whether the caller is still there.
-    fn hear_caller(&mut self, caller: &OwnedFd, news: &mut bool) -> bool {
+    fn hear_caller(&mut self, caller: &mut Caller, news: &mut bool) -> bool {
         let mut buffer = [0; 32];
         for _ in 0..MOST_MESSAGES {
-            let (length, descriptors) = match sys::receive(caller, &mut buffer) {
+            let (length, descriptors) = match sys::receive(&caller.connection, &mut buffer) {
                 Err(Errno::EAGAIN) => return true,
                 Ok((0, _)) | Err(_) => return false,
                 Ok(received) => received,
             };
             match &buffer[..length] {
-                PROBE => send(caller, if self.ready { READY } else { UNREADY }),
+                PROBE => send(&caller.connection, if self.ready { READY } else { UNREADY }),
                 [b'H', token @ ..] if self.witnessed.len() < MOST_CALLERS => {
-                    let token = str::from_utf8(token)
+                    caller.token = str::from_utf8(token)
                         .ok()
                         .and_then(|token| token.parse().ok());
                     let procfs = descriptors.into_iter().next().and_then(ProcFs::received);
-                    self.witnessed.extend(token.zip(procfs));
+                    self.witnessed.extend(caller.token.zip(procfs));
                     *news = true;
                 }
                 _ => *news = true,
@@ -222,7 +228,9 @@ impl Mesh {
     /// Lets go of parties that are not in `living`, and of every `/proc` that is not `needed`.
     pub fn forget_all_but(&mut self, living: &[Party], needed: impl Fn(Token) -> bool) {
         self.callees.retain(|party, _| living.contains(party));
-        self.witnessed.retain(|token, _| needed(*token));
+        // A shim calls the others before it has a socket of its own, and says hello only once.
+        let is_calling = |token| self.callers.iter().any(|caller| caller.token == Some(token));
+        self.witnessed.retain(|token, _| needed(*token) || is_calling(*token));
     }
 
     /// Looks for the processes of `dead`, wherever this party can see them.

@@ -3,4 +3,5 @@
 pub mod csi;
 pub mod lab;
 pub mod programs;
+pub mod rig;
 pub mod wait;

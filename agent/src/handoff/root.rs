@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::AsFd,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -21,7 +21,7 @@ use nodebaton_proto::{
     time::Moment,
 };
 use nodebaton_shim::directory::Directory;
-use tokio::io::{Interest, unix::AsyncFd};
+use tokio::net::unix::pipe;
 
 use super::attendance::Attendance;
 use crate::clock;
@@ -35,7 +35,8 @@ pub(super) struct Root {
     path: PathBuf,
     /// Readable when the inotify instance or any workload's sockets are.
     changes: Epoll,
-    wakeups: AsyncFd<OwnedFd>,
+    /// `changes` again, in tokio's one safe wrapper for any descriptor. It is never read.
+    wakeups: pipe::Receiver,
     inotify: Option<Inotify>,
     attended: BTreeMap<String, Attendance>,
     retry_at: Option<Moment>,
@@ -57,7 +58,7 @@ impl Root {
         }
         Ok(Self {
             path: path.into(),
-            wakeups: AsyncFd::with_interest(changes.0.try_clone()?, Interest::READABLE)?,
+            wakeups: pipe::Receiver::from_owned_fd_unchecked(changes.0.try_clone()?)?,
             changes,
             inotify,
             attended: BTreeMap::new(),
@@ -68,9 +69,9 @@ impl Root {
     }
 
     pub(super) async fn changed(&self) {
-        if let Ok(mut readiness) = self.wakeups.readable().await {
-            readiness.clear_ready();
-        }
+        let _ = self.wakeups.readable().await;
+        // This is how readiness is cleared.
+        let _ = self.wakeups.try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
     }
 
     pub(super) fn wake_at(&self) -> Option<Moment> {

@@ -1,0 +1,92 @@
+//! An agent with no cluster.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpStream},
+    sync::atomic::{AtomicU32, Ordering},
+};
+
+use serde_json::Value;
+
+use super::{Process, Rig, UNIT, WORKLOAD};
+use crate::{programs, wait};
+
+pub struct Agent {
+    pub process: Process,
+}
+
+impl Rig {
+    /// Starts an agent, and waits until it has looked at the directories.
+    pub fn agent(&self) -> Agent {
+        let agent = self.start_agent();
+        assert_eq!(agent.request("GET /readyz").0, 200);
+        agent
+    }
+
+    pub fn start_agent(&self) -> Agent {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let mut command = programs::nodebaton();
+        command.args([
+            "agent",
+            "--standalone",
+            "--listen=127.0.0.1:0",
+            "--log-format=json",
+            "--root",
+        ]);
+        command.arg(self.root());
+        let log = format!("agent-{}.log", COUNT.fetch_add(1, Ordering::Relaxed));
+        Agent {
+            process: Process::start(command, self.path(&log)),
+        }
+    }
+}
+
+impl Agent {
+    /// The log's complete lines.
+    pub fn log(&self) -> Vec<Value> {
+        let text = self.process.log();
+        let lines = text
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'));
+        lines
+            .map(|line| serde_json::from_str(line).expect(line))
+            .collect()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        wait::for_value("the agent to listen", || {
+            self.log()
+                .iter()
+                .find_map(|line| line["listen"].as_str()?.parse().ok())
+        })
+    }
+
+    /// The status and body of the answer to `METHOD PATH`.
+    pub fn request(&self, request: &str) -> (u16, String) {
+        let mut stream = TcpStream::connect(self.address()).unwrap();
+        stream.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+        stream
+            .write_all(format!("{request} HTTP/1.1\r\nHost: agent\r\n\r\n").as_bytes())
+            .unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+        (
+            head.split(' ').nth(1).unwrap().parse().unwrap(),
+            body.into(),
+        )
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.request("GET /status").1).unwrap()
+    }
+
+    /// Waits until the report on the rig's usual unit has `value` at the JSON `pointer`.
+    #[track_caller]
+    pub fn reports(&self, pointer: &str, value: &str) -> Value {
+        wait::for_value(&format!("{pointer} to be {value}"), || {
+            let unit = self.status()["handoff"]["units"][format!("{WORKLOAD}/{UNIT}")].take();
+            (unit.pointer(pointer)? == value).then_some(unit)
+        })
+    }
+}

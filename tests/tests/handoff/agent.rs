@@ -1,0 +1,232 @@
+//! The agent's part: order, pauses and reports. H4: losing it harms nobody.
+
+use std::{
+    fs,
+    net::TcpStream,
+    os::unix::{fs::symlink, net::UnixListener},
+};
+
+use nix::{
+    sys::{signal::Signal, stat::Mode},
+    unistd::mkfifo,
+};
+use nodebaton_proto::handoff::format::Phase;
+use nodebaton_tests::{rig::Rig, wait};
+use serde_json::Value;
+
+use crate::A_WHILE;
+
+const PAUSE: &str = "root/.pause-handoffs";
+
+#[test]
+fn one_id_follows_a_hand_off_and_its_rollback_through_every_log() {
+    let rig = Rig::default();
+    let agent = rig.agent();
+    let old = rig
+        .member("v1")
+        .with(&["--log-format=json"])
+        .start()
+        .until(Phase::Holding);
+    wait::until("the agent's socket", || {
+        rig.files().contains(&"agent.sock".into())
+    });
+    let new = rig.holder("v2");
+    let handed = agent.reports("/last/result", "HandedOver");
+    assert_eq!(
+        (&handed["holder"]["id"], &handed["parked"][0]["id"]),
+        (&"v2".into(), &"v1".into())
+    );
+    rig.crash("v2");
+    let back = agent.reports("/last/result", "RolledBack");
+    assert_eq!(
+        back["failed"][0]["reason"],
+        "the daemon was killed by SIGKILL"
+    );
+    let id = &handed["last"]["id"];
+    assert_eq!(&back["last"]["id"], id);
+
+    let by_old = Vec::from_iter(
+        old.process
+            .log()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap()),
+    );
+    for (lines, first) in [
+        (agent.log(), "granted the hand-off"),
+        (by_old, "stopping the daemon"),
+    ] {
+        let story = Vec::from_iter(lines.iter().filter(|line: &&Value| line["unit"] == "web"));
+        let has = |words: &str| {
+            story
+                .iter()
+                .any(|line| line["message"].as_str().unwrap().starts_with(words))
+        };
+        assert!(
+            story.iter().all(|line| &line["id"] == id) && has(first) && has("rolled back"),
+            "{story:?}"
+        );
+    }
+    let tag = format!("id={}", id.as_str().unwrap());
+    assert!(new.process.log().lines().all(|line| line.contains(&tag)));
+
+    let metrics = agent.request("GET /metrics").1;
+    for line in [
+        r#"nodebaton_handoffs_total{result="HandedOver"} 1"#,
+        r#"nodebaton_handoffs_total{result="RolledBack"} 1"#,
+        r#"nodebaton_handoff_gap_seconds_count{result="HandedOver"} 1"#,
+        r#"nodebaton_handoff_members{phase="failed"} 1"#,
+    ] {
+        assert!(
+            metrics.lines().any(|it| it == line),
+            "no {line} in {metrics}"
+        );
+    }
+}
+
+#[test]
+fn one_workload_hands_over_at_a_time() {
+    let rig = Rig::default();
+    let _agent = rig.agent();
+    let _web = rig.holder("v1");
+    let _dns = rig
+        .member("d1")
+        .workload("test/dns")
+        .start()
+        .until(Phase::Holding);
+    wait::until("the agent's socket", || {
+        rig.root().join("test/dns/agent.sock").exists()
+    });
+    rig.touch("v2.unready");
+    let _slow = rig.member("v2").start().until(Phase::Starting);
+    let next = rig.member("d2").workload("test/dns").start();
+    next.waits_for("the hand-off of test/web");
+    wait::throughout(A_WHILE, "d1 serves", || {
+        !rig.journal().contains(&"stop d1".into())
+    });
+    rig.remove("v2.unready");
+    next.reaches(Phase::Holding);
+}
+
+#[test]
+fn a_pause_outlives_the_agent_and_no_candidate_times_out() {
+    let rig = Rig::default();
+    let mut agent = rig.agent();
+    let budget = ["--ready-timeout=10ms", "--stop-timeout=10ms"];
+    let _old = rig.member("v1").with(&budget).start().until(Phase::Holding);
+    rig.touch(PAUSE);
+    wait::until("the pause", || {
+        rig.read("root/test/web/agent.json").contains("paused: ")
+    });
+    let new = rig.member("v2").start();
+    new.waits_for("paused");
+    agent.process.end_with(Signal::SIGKILL);
+    wait::throughout(A_WHILE * 4, "no hand-off", || {
+        new.record().phase == Phase::Candidate
+    });
+    let agent = rig.agent();
+    assert!(
+        agent
+            .request("GET /metrics")
+            .1
+            .contains("nodebaton_handoff_paused 1")
+    );
+    assert_eq!(rig.journal(), ["start v1"]);
+    rig.remove(PAUSE);
+    new.reaches(Phase::Holding);
+}
+
+#[test]
+fn neither_a_pause_nor_a_frozen_agent_holds_up_a_rollback_or_a_free_lock() {
+    let rig = Rig::default();
+    let agent = rig.agent();
+    let [mut v1, _v2] = ["v1", "v2"].map(|id| rig.holder(id));
+    rig.touch(PAUSE);
+    wait::until("the pause", || {
+        rig.read("root/test/web/agent.json").contains("paused: ")
+    });
+    agent.process.signal(Signal::SIGSTOP);
+    let v3 = rig.member("v3").start();
+    v3.waits_for("paused");
+    rig.crash("v2");
+    v1.reaches(Phase::Holding);
+    v1.process.end_with(Signal::SIGTERM);
+    v3.reaches(Phase::Holding);
+}
+
+#[test]
+fn shims_go_on_by_themselves_when_the_agent_dies() {
+    let rig = Rig::default();
+    let mut agent = rig.agent();
+    let old = rig.holder("v1");
+    wait::until("the agent's socket", || {
+        rig.files().contains(&"agent.sock".into())
+    });
+    agent.process.signal(Signal::SIGSTOP);
+    let new = rig.member("v2").start();
+    new.waits_for("the agent's grant");
+    assert!(old.probe("ready"));
+    agent.process.end_with(Signal::SIGKILL);
+    new.reaches(Phase::Holding);
+
+    // The next agent reports that hand-off, and does not count it as its own.
+    let agent = rig.agent();
+    agent.reports("/last/result", "HandedOver");
+    assert!(
+        agent
+            .request("GET /metrics")
+            .1
+            .contains(r#"total{result="HandedOver"} 0"#)
+    );
+}
+
+#[test]
+fn a_second_agent_waits_for_the_first() {
+    let rig = Rig::default();
+    let mut first = rig.agent();
+    let second = rig.start_agent();
+    wait::until("it to say so", || {
+        second.process.log().contains("another agent runs")
+    });
+    assert!(!second.process.log().contains("listen"));
+    assert!(first.process.end_with(Signal::SIGTERM).success());
+    assert_eq!(second.request("GET /healthz").0, 200);
+}
+
+#[test]
+fn the_endpoints_only_read_and_idle_clients_block_nobody() {
+    let rig = Rig::default();
+    let agent = rig.agent();
+    let _idle = Vec::from_iter((0..200).map(|_| TcpStream::connect(agent.address()).unwrap()));
+    assert_eq!(agent.request("GET /healthz"), (200, "ok\n".into()));
+    assert_eq!(agent.request("POST /status").0, 405);
+    assert_eq!(agent.request("GET /other").0, 404);
+    assert_eq!(agent.status()["agent"]["trusted"], false);
+}
+
+#[test]
+fn odd_files_in_one_workloads_directory_harm_no_other() {
+    let rig = Rig::default();
+    let odd = rig.root().join("test/odd");
+    fs::create_dir_all(&odd).unwrap();
+    fs::write(rig.path("private"), "unchanged").unwrap();
+    let elsewhere = UnixListener::bind(rig.path("elsewhere")).unwrap();
+    elsewhere.set_nonblocking(true).unwrap();
+    symlink(rig.path("private"), odd.join("agent.json")).unwrap();
+    symlink(rig.path("elsewhere"), odd.join("a@b@000000000001.sock")).unwrap();
+    mkfifo(&odd.join("a.lock"), Mode::S_IRWXU).unwrap();
+    fs::File::create(odd.join("a@b@000000000002.json"))
+        .unwrap()
+        .set_len(1 << 40)
+        .unwrap();
+    let _member = rig
+        .member("o1")
+        .workload("test/odd")
+        .start()
+        .until(Phase::Holding);
+
+    let agent = rig.agent();
+    let _members = ["v1", "v2"].map(|id| rig.holder(id));
+    agent.reports("/last/result", "HandedOver");
+    assert_eq!(rig.read("private"), "unchanged");
+    assert!(elsewhere.accept().is_err());
+}

@@ -1,0 +1,14 @@
+//! Hand-offs between real processes on real locks, with no cluster.
+
+mod agent;
+mod alone;
+mod checks;
+mod exclusion;
+mod leftovers;
+mod rollback;
+mod usage;
+
+use std::time::Duration;
+
+/// How long a test watches for something that must not happen.
+const A_WHILE: Duration = Duration::from_millis(1500);
