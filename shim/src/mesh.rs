@@ -151,7 +151,10 @@ impl Mesh {
                 break;
             };
             if self.callers.len() < MOST_CALLERS && self.watch(&caller).is_ok() {
-                self.callers.push(Caller { connection: caller.into(), token: None });
+                self.callers.push(Caller {
+                    connection: caller.into(),
+                    token: None,
+                });
             }
         }
         let mut news = false;
@@ -229,8 +232,13 @@ impl Mesh {
     pub fn forget_all_but(&mut self, living: &[Party], needed: impl Fn(Token) -> bool) {
         self.callees.retain(|party, _| living.contains(party));
         // A shim calls the others before it has a socket of its own, and says hello only once.
-        let is_calling = |token| self.callers.iter().any(|caller| caller.token == Some(token));
-        self.witnessed.retain(|token, _| needed(*token) || is_calling(*token));
+        let is_calling = |token| {
+            self.callers
+                .iter()
+                .any(|caller| caller.token == Some(token))
+        };
+        self.witnessed
+            .retain(|token, _| needed(*token) || is_calling(*token));
     }
 
     /// Looks for the processes of `dead`, wherever this party can see them.

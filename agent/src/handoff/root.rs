@@ -71,7 +71,9 @@ impl Root {
     pub(super) async fn changed(&self) {
         let _ = self.wakeups.readable().await;
         // This is how readiness is cleared.
-        let _ = self.wakeups.try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+        let _ = self
+            .wakeups
+            .try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
     }
 
     pub(super) fn wake_at(&self) -> Option<Moment> {

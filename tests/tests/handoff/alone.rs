@@ -54,7 +54,12 @@ fn a_command_that_cannot_start_gives_a_shells_codes() {
 fn signals_reach_the_daemon_and_none_is_blocked_or_ignored_for_it() {
     let rig = Rig::default();
     // Of the ignored ones only the lowest 28, since the C library keeps signals 32 and 33 to itself.
-    let masks = ["sed", "-nE", r"/^SigBlk/p; s/^SigIgn.*(.{7})$/\1/p", "/proc/self/status"];
+    let masks = [
+        "sed",
+        "-nE",
+        r"/^SigBlk/p; s/^SigIgn.*(.{7})$/\1/p",
+        "/proc/self/status",
+    ];
     let direct = std::process::Command::new("env")
         .args(masks)
         .output()

@@ -1,5 +1,6 @@
 //! Tests on the lab, with the chart's own images and RBAC. `scripts/test` runs them; see docs/lab.md.
 
 mod csi;
+mod handoff;
 mod install;
 mod machines;
