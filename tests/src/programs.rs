@@ -16,6 +16,13 @@ static BUILD_DIR: LazyLock<PathBuf> = LazyLock::new(|| {
     build
         .args(["build", "--quiet", "--workspace", "--bins"])
         .current_dir(repository());
+    // Cargo describes this package to its tests, and a build script that saw that would run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            build.env_remove(name);
+        }
+    }
     if !cfg!(debug_assertions) {
         build.arg("--release");
     }

@@ -218,20 +218,28 @@ fn undo_and_quick_releases_end_with_one_daemon_on_each_node() {
         let patch = format!(r#"{{"spec":{{"minReadySeconds":{seconds}}}}}"#);
         lab.kubectl(&["patch", "daemonset/web", "--patch", &patch]);
     };
-    // In each case the controller deletes the pod that serves, and keeps the parked one.
+    let everywhere = |result: &str| {
+        NODES.map(|node| {
+            wait::for_value_within(ROLLOUT_LIMIT, result, || {
+                Some(web.unit(node)).filter(|unit| unit["last"]["result"] == result)
+            })
+        })
+    };
+    // No old pod has been ready for this long, so all nodes surge at once. In each case below the
+    // controller then deletes the pod that serves, and keeps the parked one.
     window(3600);
     web.release(&["VERSION=v2"]);
-    let (node, unit) = web.reported("/last/result", "HandedOver");
-    assert_eq!(web.served_by(node).as_deref(), Some("v2"));
+    let handed = everywhere("HandedOver");
     lab.kubectl(&["rollout", "undo", "daemonset/web"]);
-    let (_, back) = web.reported("/last/result", "RolledBack");
-    assert_eq!(back["holder"], unit["parked"][0]);
+    for (handed, back) in handed.iter().zip(everywhere("RolledBack")) {
+        assert_eq!(back["holder"], handed["parked"][0]);
+    }
     window(1);
     web.assert_settles_on("v1");
 
     window(3600);
     web.release(&["VERSION=v2"]);
-    web.reported("/last/result", "HandedOver");
+    everywhere("HandedOver");
     web.release(&["VERSION=v2.1"]);
     web.release(&["VERSION=v3"]);
     window(1);
@@ -292,6 +300,28 @@ fn no_daemon_starts_while_a_killed_shims_daemon_lives() {
     assert_eq!(web.served_by("node-3").as_deref(), Some("v2"));
 }
 
+/// Cuts node-3's agent off from the API server. The kubelet uses another address, so the node stays Ready.
+struct ServiceCut<'a>(&'a Lab);
+
+impl<'a> ServiceCut<'a> {
+    fn new(lab: &'a Lab) -> Self {
+        lab.on_node(
+            "node-3",
+            &["ip", "route", "add", "unreachable", "10.96.0.1"],
+        );
+        Self(lab)
+    }
+}
+
+impl Drop for ServiceCut<'_> {
+    fn drop(&mut self) {
+        let _ = (self.0).try_on_node(
+            "node-3",
+            &["ip", "route", "delete", "unreachable", "10.96.0.1"],
+        );
+    }
+}
+
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
 fn a_pause_holds_across_an_agent_restart_with_no_api_server() {
@@ -307,24 +337,17 @@ fn a_pause_holds_across_an_agent_restart_with_no_api_server() {
 
     lab.restart_agent("node-3");
     // The next agent starts with no way to read the annotation.
-    lab.unplug("node-3");
+    let cut = ServiceCut::new(&lab);
     lab.signal_agent("node-3", Signal::SIGKILL);
-    let shim = programs::path("nodebaton-shim").display().to_string();
-    let dir = format!("--dir=/run/nodebaton/{}/web", lab.namespace());
-    let id = format!("--id={}", paused["holder"]["id"].as_str().unwrap());
-    wait::throughout(
-        Duration::from_secs(6),
-        "the old pod serves and is ready",
-        || {
-            lab.try_on_node(
-                "node-3",
-                &[&shim, "probe", "ready", "--unit=web", &dir, &id],
-            )
-            .is_ok()
-                && web.daemons("node-3") == daemon
-        },
-    );
-    lab.plug("node-3");
+    wait::until("an agent that has read nothing", || {
+        let readiness = lab.http_get("node-3", AGENT_PORT, "/readyz");
+        readiness.is_err_and(|error| error.to_string().contains("waiting for"))
+    });
+    let old = paused["holder"]["pod"].as_str().unwrap();
+    wait::throughout(Duration::from_secs(5), "the old pod serves", || {
+        has_condition(&lab.get(&["pod", old]), "Ready") && web.daemons("node-3") == daemon
+    });
+    drop(cut);
     lab.wait_for_agent("node-3");
     assert_eq!(web.unit("node-3"), paused);
     assert_eq!(web.served_by("node-3").as_deref(), Some("v1"));
