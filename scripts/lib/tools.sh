@@ -58,20 +58,28 @@ get_helm() {
   rm "$1/helm.tar.gz"
 }
 
+# need_rust [CARGO SUBCOMMAND...]
+# shellcheck disable=SC2120 # Only scripts/test needs any.
 need_rust() {
   local wanted
   wanted=$(manifest_value rust-version)
   # sudo and cron drop rustup's directory from PATH.
   have cargo || PATH=$PATH:${CARGO_HOME:-${HOME:-/root}/.cargo}/bin
-  at_least "$(cargo --version 2>/dev/null | cut -d' ' -f2)" "$wanted" && return
+  rust_on_path "$@" && return
   cached "rust-$wanted" get_rust
   PATH=$CACHE/rust-$wanted/bin:$PATH
+}
+
+rust_on_path() {
+  local subcommand
+  at_least "$(cargo --version 2>/dev/null | cut -d' ' -f2)" "$wanted" || return
+  for subcommand; do cargo "$subcommand" --version >/dev/null 2>&1 || return; done
 }
 
 # A toolchain of our own in the cache, so that the user's stays as it is.
 get_rust() {
   local url
-  say "Fetching Rust $wanted, since PATH has no cargo that new"
+  say "Fetching Rust $wanted, since the one on PATH is absent, older or incomplete"
   from_conda "$1" "rust=$wanted" && return
   url=${RUSTUP_UPDATE_ROOT:-https://static.rust-lang.org/rustup}/dist/$(uname -m)-unknown-linux-gnu/rustup-init
   download "$url" "$url.sha256" "$1/rustup-init"
@@ -83,15 +91,16 @@ get_rust() {
 
 manifest_value() { sed -n "s/^$1 = \"\(.*\)\"/\1/p" "$REPOSITORY/Cargo.toml"; }
 
-# Builds the workspace's programs, and sets NODEBATON_BIN_DIR to where they are.
-# With the same arguments as `cargo test --workspace` resolves, so that nothing is compiled twice.
+need_programs() { [[ ${NODEBATON_BIN_DIR:-} ]] || build_programs --bins; }
+
+# build_programs --bins|--all-targets: builds the workspace, and sets NODEBATON_BIN_DIR to where its programs are.
 build_programs() {
   need_packages "${BUILD_PACKAGES[@]}"
   need_rust
-  local agent
-  agent=$(cd "$REPOSITORY" && cargo build --locked --workspace "${1:---bins}" --message-format json-render-diagnostics |
-    jq -r 'select(.target.name == "nodebaton" and .profile.test == false) | .executable // empty')
-  export NODEBATON_BIN_DIR=${agent%/*}
+  NODEBATON_BIN_DIR=$(cd "$REPOSITORY" &&
+    cargo build --locked --workspace "$1" --message-format json-render-diagnostics |
+    sed -n 's|.*"executable":"\([^"]*\)/nodebaton".*|\1|p')
+  export NODEBATON_BIN_DIR
 }
 
 # from_conda DIR PACKAGE...: fails if there is no conda client, or conda-forge lacks the packages.
@@ -115,6 +124,7 @@ from_conda() {
 # download URL CHECKSUM_URL FILE
 download() {
   local fetch=(curl --fail --silent --show-error --location --retry 3 --connect-timeout 20) published actual
+  need_packages curl:curl "$CERTIFICATES_PACKAGE"
   published=$("${fetch[@]}" "$2") || die "cannot download $2"
   "${fetch[@]}" --output "$3" "$1" || die "cannot download $1"
   actual=$(sha256 "$3")
