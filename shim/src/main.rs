@@ -5,6 +5,7 @@ mod log;
 mod options;
 mod probe;
 mod run;
+mod sockets;
 
 use std::{
     io::{self, Write},

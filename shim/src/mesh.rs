@@ -3,6 +3,7 @@
 //! - A party lives for as long as its socket accepts connections, and its death hangs them up.
 //! - `!` says that the caller has changed a file.
 //! - `HTOKEN`, with a descriptor, gives the callee the caller's `/proc`.
+//! - `P` starts a parcel, with descriptors, for another member of the same unit.
 //! - `?` is a probe, and is answered `ready` or `unready`.
 
 use std::{
@@ -10,7 +11,7 @@ use std::{
     fs::{self, Permissions},
     io::{self, ErrorKind, IoSlice},
     os::{
-        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd},
         unix::{fs::PermissionsExt, net::UnixListener},
     },
 };
@@ -44,6 +45,7 @@ pub const MOST_MEMBERS: usize = 64;
 const MOST_CALLERS: usize = 2 * MOST_MEMBERS;
 /// How much one caller is listened to at a time.
 const MOST_MESSAGES: usize = 32;
+const LONGEST_MESSAGE: usize = 32 * 1024;
 
 /// The message that a probe sends.
 pub const PROBE: &[u8] = b"?";
@@ -60,6 +62,8 @@ pub struct Mesh {
     callers: Vec<Caller>,
     callees: BTreeMap<Party, OwnedFd>,
     witnessed: BTreeMap<Token, ProcFs>,
+    parcels: Vec<Parcel>,
+    has_news: bool,
     /// What probes are told.
     pub ready: bool,
 }
@@ -69,6 +73,9 @@ struct Caller {
     /// Who it says it is.
     token: Option<Token>,
 }
+
+/// What another member has [posted](Mesh::post).
+pub type Parcel = (Vec<u8>, Vec<OwnedFd>);
 
 /// Whether a party lives.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,6 +98,8 @@ impl Mesh {
             callers: Vec::new(),
             callees: BTreeMap::new(),
             witnessed: BTreeMap::new(),
+            parcels: Vec::new(),
+            has_news: false,
             ready: false,
         })
     }
@@ -157,27 +166,66 @@ impl Mesh {
                 });
             }
         }
-        let mut news = false;
+        let mut news = std::mem::take(&mut self.has_news);
         let mut callers = std::mem::take(&mut self.callers);
         callers.retain_mut(|caller| self.hear_caller(caller, &mut news));
         self.callers = callers;
         // A callee says nothing, so anything at all from it is the end.
         let connected = self.callees.len();
-        (self.callees)
-            .retain(|_, callee| matches!(sys::receive(callee, &mut [0]), Err(Errno::EAGAIN)));
+        (self.callees).retain(|_, callee| {
+            matches!(sys::receive(callee, &mut Vec::new()), Err(Errno::EAGAIN))
+        });
         news || self.callees.len() != connected
+    }
+
+    /// Handles what has arrived, and leaves the news for the next [`hear`](Self::hear).
+    pub fn hear_ahead(&mut self) {
+        self.has_news = self.hear();
+    }
+
+    /// Whether there is something to hear that the descriptor no longer shows.
+    pub fn has_news(&self) -> bool {
+        self.has_news
+    }
+
+    /// The other members of this party's unit that it is connected to.
+    pub fn peers(&self) -> impl Iterator<Item = Token> {
+        self.peer_connections().map(|(token, _)| token)
+    }
+
+    fn peer_connections(&self) -> impl Iterator<Item = (Token, &OwnedFd)> {
+        (self.callees.iter()).filter_map(|(party, callee)| match (&self.me, party) {
+            (Party::Member(me), Party::Member(who)) if me.unit == who.unit => {
+                Some((who.token, callee))
+            }
+            _ => None,
+        })
+    }
+
+    /// Sends a parcel to one of the [`peers`](Self::peers), if it can go at once.
+    pub fn post(&self, to: Token, bytes: &[u8], descriptors: &[RawFd]) -> nix::Result<()> {
+        let (_, callee) =
+            (self.peer_connections().find(|(token, _)| *token == to)).ok_or(Errno::ENOTCONN)?;
+        let data = [IoSlice::new(b"P"), IoSlice::new(bytes)];
+        let rights = [ControlMessage::ScmRights(descriptors)];
+        socket::sendmsg::<()>(callee.as_raw_fd(), &data, &rights, SEND_FLAGS, None).map(drop)
+    }
+
+    /// The parcels that have been heard since the last call.
+    pub fn take_parcels(&mut self) -> Vec<Parcel> {
+        std::mem::take(&mut self.parcels)
     }
 
     /// Returns whether the caller is still there.
     fn hear_caller(&mut self, caller: &mut Caller, news: &mut bool) -> bool {
-        let mut buffer = [0; 32];
+        let mut buffer = Vec::with_capacity(LONGEST_MESSAGE);
         for _ in 0..MOST_MESSAGES {
-            let (length, descriptors) = match sys::receive(&caller.connection, &mut buffer) {
+            let descriptors = match sys::receive(&caller.connection, &mut buffer) {
                 Err(Errno::EAGAIN) => return true,
-                Ok((0, _)) | Err(_) => return false,
-                Ok(received) => received,
+                Ok(descriptors) if !buffer.is_empty() => descriptors,
+                _ => return false,
             };
-            match &buffer[..length] {
+            match &buffer[..] {
                 PROBE => send(&caller.connection, if self.ready { READY } else { UNREADY }),
                 [b'H', token @ ..] if self.witnessed.len() < MOST_CALLERS => {
                     caller.token = str::from_utf8(token)
@@ -185,6 +233,11 @@ impl Mesh {
                         .and_then(|token| token.parse().ok());
                     let procfs = descriptors.into_iter().next().and_then(ProcFs::received);
                     self.witnessed.extend(caller.token.zip(procfs));
+                    *news = true;
+                }
+                [b'P', bytes @ ..] if self.me != Party::Agent => {
+                    self.parcels.push((bytes.into(), descriptors));
+                    // It may have filled the queue, and kept a `!` out.
                     *news = true;
                 }
                 _ => *news = true,

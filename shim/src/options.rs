@@ -13,7 +13,7 @@ use nodebaton_proto::{
     text::one_line,
 };
 
-use crate::{log, run::check::Check};
+use crate::{log, run::check::Check, sockets::listen::Listen};
 
 pub(crate) enum Command {
     Run(Box<Run>),
@@ -39,6 +39,8 @@ pub(crate) struct Run {
     pub(crate) stop_signal: Option<i32>,
     pub(crate) pace: Pace,
     pub(crate) check_timeout: Duration,
+    pub(crate) listen: Vec<Listen>,
+    pub(crate) keep_sockets: bool,
     pub(crate) log_format: log::Format,
     pub(crate) command: Vec<OsString>,
 }
@@ -108,6 +110,8 @@ fn run(given: &mut Given) -> Result<Run, String> {
         Check::Notify => Err("notify can only tell readiness; use tcp:, http:// or exec:".into()),
         check => Ok(check),
     })?;
+    let listen = given.every("listen", Listen::from_str)?;
+    Listen::check_all(&listen).map_err(|problem| format!("--listen: {problem}"))?;
     let seconds = Duration::from_secs;
     Ok(Run {
         target,
@@ -126,6 +130,8 @@ fn run(given: &mut Given) -> Result<Run, String> {
             failures: given.optional("check-failures", count)?.unwrap_or(3),
         },
         check_timeout: given.optional("check-timeout", span)?.unwrap_or(seconds(2)),
+        listen,
+        keep_sockets: given.switch("keep-sockets")?,
         log_format: (given.or_from_env("log-format", "NODEBATON_LOG_FORMAT", str::parse)?)
             .unwrap_or(log::Format::Text),
         command: std::mem::take(&mut given.command),
@@ -140,7 +146,10 @@ fn target(given: &mut Given) -> Result<Target, String> {
     })
 }
 
-/// The command line, sorted but not yet understood. Every flag takes a value.
+/// The flags that take no value.
+const SWITCHES: [&str; 1] = ["keep-sockets"];
+
+/// The command line, sorted but not yet understood.
 #[derive(Default)]
 struct Given {
     words: Vec<String>,
@@ -165,6 +174,9 @@ impl Given {
                 None => return Ok(given),
                 Some(Arg::Long("help") | Arg::Short('h')) => given.wants_help = true,
                 Some(Arg::Long("version") | Arg::Short('V')) => given.wants_version = true,
+                Some(Arg::Long(flag)) if SWITCHES.contains(&flag) => {
+                    given.flags.push((flag.into(), String::new()));
+                }
                 Some(Arg::Long(flag)) => given.flags.push((flag.into(), parser.value()?.string()?)),
                 Some(Arg::Value(word)) => given.words.push(word.string()?),
                 Some(Arg::Short(flag)) => {
@@ -184,6 +196,19 @@ impl Given {
             (value, _) => (value.map(|(_, value)| read(&value)).transpose())
                 .map_err(|problem| format!("--{flag}: {problem}")),
         }
+    }
+
+    fn every<T>(&mut self, flag: &str, read: Reader<T>) -> Result<Vec<T>, String> {
+        (self.flags.extract_if(.., |(name, _)| name == flag))
+            .map(|(_, value)| {
+                read(&value)
+                    .map_err(|problem| format!("--{flag} {:?}: {problem}", one_line(&value, 80)))
+            })
+            .collect()
+    }
+
+    fn switch(&mut self, flag: &str) -> Result<bool, String> {
+        Ok(self.optional(flag, |_| Ok(()))?.is_some())
     }
 
     fn required<T>(&mut self, flag: &str, read: Reader<T>) -> Result<T, String> {

@@ -59,10 +59,11 @@ fn ask(dir: &Directory, party: &Party) -> io::Result<bool> {
     {
         return Err(io::ErrorKind::TimedOut.into());
     }
-    let mut answer = [0; 16];
-    match sys::receive(&connection, &mut answer)? {
-        (0, _) => Err(io::ErrorKind::UnexpectedEof.into()),
-        (length, _) => Ok(&answer[..length] == mesh::READY),
+    let mut answer = Vec::with_capacity(16);
+    sys::receive(&connection, &mut answer)?;
+    match answer.is_empty() {
+        true => Err(io::ErrorKind::UnexpectedEof.into()),
+        false => Ok(answer == mesh::READY),
     }
 }
 

@@ -5,17 +5,20 @@ mod children;
 mod monitor;
 mod seat;
 mod signals;
+mod sockets;
 
 use std::{
     io,
-    os::{fd::AsFd, unix::process::ExitStatusExt},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        unix::process::ExitStatusExt,
+    },
     process::{self, ExitCode},
     time::Duration,
 };
 
 use nix::{
     libc::{SIGKILL, SIGTERM},
-    poll::{PollFd, PollFlags, ppoll},
     sys::prctl,
 };
 use nodebaton_proto::{
@@ -35,7 +38,7 @@ use nodebaton_shim::{
 };
 
 use self::{children::Children, monitor::Monitor, seat::Seat, signals::Signals};
-use crate::{log::Log, options::Run};
+use crate::{log::Log, options::Run, sockets::Sockets};
 
 /// How soon to look again after a failure, or for a change that a person makes and nobody announces.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
@@ -57,6 +60,7 @@ struct Supervisor {
     children: Children,
     /// The checks, while a daemon runs.
     monitor: Option<Monitor>,
+    sockets: Sockets,
     log: Log,
 }
 
@@ -93,6 +97,7 @@ impl Supervisor {
             marked: marking.is_ok(),
             in_pod: options.in_pod,
         };
+        let sockets = Sockets::new(&options, who.clone())?;
         let settings = Settings {
             who,
             pid_namespace: holder.pid_namespace,
@@ -106,6 +111,7 @@ impl Supervisor {
             children: Children::new(signals.original_mask()),
             survey: Survey::default(),
             monitor: None,
+            sockets,
             options,
             member,
             seat,
@@ -141,6 +147,7 @@ impl Supervisor {
                 }
                 Action::Release(baton) => {
                     self.monitor = None;
+                    self.sockets.hand_over(self.seat.mesh());
                     if let Err(error) = self.seat.release(baton) {
                         self.log
                             .trouble(format!("cannot release the lock cleanly: {error}"));
@@ -210,9 +217,14 @@ impl Supervisor {
         let started = Monitor::new(&self.options, clock::now()).and_then(|monitor| {
             let environment = monitor.environment();
             self.monitor = Some(monitor);
+            let lock = self.seat.lock().map(|lock| lock.as_fd().as_raw_fd());
             self.children
-                .start_daemon(&self.options.command, environment, self.seat.lock())
+                .start_daemon(&self.options.command, environment, lock, |command| {
+                    self.sockets
+                        .prepare(command, self.seat.mesh(), lock.is_some())
+                })
         });
+        self.sockets.spawned();
         if let Err(error) = started {
             let message = format!("cannot start {:?}: {error}", self.options.command[0]);
             self.children.note_failed_start(&error, &message);
@@ -235,7 +247,8 @@ impl Supervisor {
     }
 
     /// Sleeps until something happens. A shim with no checks and nobody waiting sets no timer.
-    fn sleep(&self) {
+    fn sleep(&mut self) {
+        self.tend_sockets();
         let now = clock::now();
         let in_doubt = self.survey.unsettled || self.member.record().waiting.is_some();
         let deadline: Option<Moment> = [
@@ -246,14 +259,21 @@ impl Supervisor {
         .into_iter()
         .flatten()
         .min();
-        let sources = [self.signals.as_fd(), self.seat.as_fd()].into_iter();
-        let sources = sources.chain(self.monitor.iter().flat_map(Monitor::descriptors));
-        let mut sources = Vec::from_iter(sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        // Whatever ends the wait, the next step is to look at everything.
-        let _ = ppoll(&mut sources, deadline.map(|at| at.since(now).into()), None);
+        // Whatever else ends the wait, the next step is to look at everything.
+        while self.wait_for_sockets(deadline) {
+            self.sockets.serve(self.seat.mesh());
+            self.log_sockets();
+        }
     }
 
-    fn finish(self, exit: Exit) -> ExitCode {
+    /// What ends a sleep.
+    fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let sources = [self.signals.as_fd(), self.seat.as_fd()].into_iter();
+        sources.chain(self.monitor.iter().flat_map(Monitor::descriptors))
+    }
+
+    fn finish(mut self, exit: Exit) -> ExitCode {
+        self.sockets.leave(self.seat.mesh());
         let status = self.children.daemon_status();
         let failed = exit == Exit::CheckFailed || (exit == Exit::DaemonEnded && !status.success());
         // In a pod even a daemon that exits with 0 is started again.

@@ -3,14 +3,20 @@
 //! Signals are plain numbers here because nix's enum lacks the real-time ones, which daemons use.
 #![allow(unsafe_code)]
 
+pub mod activation;
+mod message;
+pub mod seccomp;
+pub mod socket;
+
 use std::{
-    io::{self, IoSliceMut},
+    io,
     os::{
-        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd},
+        fd::{AsFd, AsRawFd, RawFd},
         unix::process::{CommandExt, ExitStatusExt},
     },
     process::{Command, ExitStatus},
     ptr,
+    sync::OnceLock,
 };
 
 use nix::{
@@ -18,19 +24,23 @@ use nix::{
     libc,
     sys::{
         prctl,
+        resource::{Resource, getrlimit, setrlimit},
         signal::{SigSet, Signal},
-        socket::{ControlMessageOwned, MsgFlags, recvmsg},
     },
     unistd::{Pid, getppid},
 };
+
+pub use self::message::receive;
 
 /// The lowest number that a daemon's copy of the lock gets. Socket activation and shell scripts
 /// expect the low ones to be theirs.
 const INHERITED_LOCK: RawFd = 100;
 
+static ORIGINAL_FILE_LIMIT: OnceLock<(u64, u64)> = OnceLock::new();
+
 /// Makes `command`'s process start with the signal mask `mask`, die with this one, and inherit `lock`.
-pub fn prepare_child(command: &mut Command, mask: SigSet, lock: Option<&impl AsFd>) {
-    let (parent, lock) = (Pid::this(), lock.map(|lock| lock.as_fd().as_raw_fd()));
+pub fn prepare_child(command: &mut Command, mask: SigSet, lock: Option<RawFd>) {
+    let parent = Pid::this();
     let prepare = move || {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         if getppid() != parent {
@@ -40,6 +50,9 @@ pub fn prepare_child(command: &mut Command, mask: SigSet, lock: Option<&impl AsF
             // SAFETY: F_DUPFD takes two integers and touches no memory. If it fails, the daemon is
             // like one that closes what it inherits.
             unsafe { libc::fcntl(lock, libc::F_DUPFD, INHERITED_LOCK) };
+        }
+        if let Some((soft, hard)) = ORIGINAL_FILE_LIMIT.get() {
+            setrlimit(Resource::RLIMIT_NOFILE, *soft, *hard)?;
         }
         Ok(mask.thread_set_mask()?)
     };
@@ -88,28 +101,15 @@ pub fn restore_default(signal: i32) {
     unsafe { libc::signal(signal, libc::SIG_DFL) };
 }
 
-/// Receives one message without waiting, and the descriptors that came with it.
-pub fn receive(socket: &impl AsFd, buffer: &mut [u8]) -> nix::Result<(usize, Vec<OwnedFd>)> {
-    // Room for as many as one message can carry: descriptors in a truncated one could not be closed.
-    let mut control = nix::cmsg_space!([RawFd; 253]);
-    let mut data = [IoSliceMut::new(buffer)];
-    let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_CMSG_CLOEXEC;
-    let message = recvmsg::<()>(
-        socket.as_fd().as_raw_fd(),
-        &mut data,
-        Some(&mut control),
-        flags,
-    )?;
-    let mut descriptors = Vec::new();
-    for part in message.cmsgs().into_iter().flatten() {
-        if let ControlMessageOwned::ScmRights(numbers) = part {
-            // SAFETY: the kernel has just opened these for us, and nothing else knows them.
-            descriptors.extend(
-                numbers
-                    .into_iter()
-                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
-            );
-        }
-    }
-    Ok((message.bytes, descriptors))
+/// Signals one thread of a process.
+pub fn signal_thread(process: u32, thread: u32, signal: i32) {
+    // SAFETY: `tgkill` touches no memory.
+    unsafe { libc::syscall(libc::SYS_tgkill, process, thread, signal) };
+}
+
+/// Lets this process, but not its children, open as many files as it may. Returns how many that is.
+pub fn raise_file_limit() -> io::Result<u64> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    ORIGINAL_FILE_LIMIT.get_or_init(|| (soft, hard));
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
 }

@@ -1,11 +1,18 @@
 //! The kinds of check, and those that go over the network.
 
 use std::{
+    fs::File,
     io::{self, BufRead, BufReader, Read, Write},
-    net::{TcpStream, ToSocketAddrs},
+    net::{Ipv4Addr, Shutdown, TcpStream, ToSocketAddrs},
+    os::fd::AsFd,
     str::FromStr,
+    sync::{Arc, Mutex},
     time::Duration,
 };
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nodebaton_proto::time::Moment;
+use nodebaton_shim::clock;
 
 const LONGEST_STATUS_LINE: u64 = 256;
 
@@ -76,6 +83,13 @@ fn socket_address(text: &str, default_port: Option<u16>) -> Result<String, Strin
         Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok()),
         _ => (text, default_port),
     };
+    // A template that puts a pod's address in brackets suits both families.
+    let inner = host
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'));
+    let host = inner
+        .filter(|it| it.parse::<Ipv4Addr>().is_ok())
+        .unwrap_or(host);
     let is_plain = !host.contains([':', '/', '@', '[', ']']);
     let is_bracketed = host.starts_with('[') && host.ends_with(']');
     match port {
@@ -85,17 +99,35 @@ fn socket_address(text: &str, default_port: Option<u16>) -> Result<String, Strin
     }
 }
 
+impl Check {
+    pub(super) fn port(&self) -> Option<u16> {
+        match self {
+            Self::Network(endpoint) => endpoint.address.rsplit_once(':')?.1.parse().ok(),
+            _ => None,
+        }
+    }
+}
+
+/// A check's connection that is still in a kept listener's queue. It would stay there even if it
+/// were closed, and take a client's place, so the next check goes on waiting for it.
+pub(super) type Unaccepted = Arc<Mutex<Option<TcpStream>>>;
+
 impl Endpoint {
-    /// Blocks, so it runs on a thread of its own.
-    pub(super) fn check(&self, timeout: Duration) -> Result<(), String> {
-        self.ask(timeout)
+    /// Blocks, so it runs on a thread of its own. With `unaccepted`, connecting proves nothing.
+    pub(super) fn check(
+        &self,
+        timeout: Duration,
+        unaccepted: Option<&Unaccepted>,
+    ) -> Result<(), String> {
+        self.ask(clock::now() + timeout, unaccepted)
             .map_err(|error| format!("{}: {error}", self.address))
     }
 
-    fn ask(&self, timeout: Duration) -> io::Result<()> {
+    fn connect(&self, deadline: Moment) -> io::Result<TcpStream> {
         let mut connection = Err(io::Error::other("the name has no address"));
         for address in self.address.to_socket_addrs()? {
-            connection = connection.or_else(|_| TcpStream::connect_timeout(&address, timeout));
+            connection =
+                connection.or_else(|_| TcpStream::connect_timeout(&address, time_until(deadline)));
         }
         let mut connection = connection?;
         // With nobody listening on a port in the ephemeral range, TCP can connect a socket to itself.
@@ -105,16 +137,37 @@ impl Endpoint {
         {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
-        let Some(path) = &self.path else {
-            return Ok(());
+        if let Some(path) = &self.path {
+            connection.set_write_timeout(Some(time_until(deadline)))?;
+            let request = format!(
+                "GET {path} HTTP/1.1\r\nHost: {}\r\nUser-Agent: nodebaton-shim\r\nConnection: close\r\n\r\n",
+                self.address
+            );
+            connection.write_all(request.as_bytes())?;
+        }
+        Ok(connection)
+    }
+
+    fn ask(&self, deadline: Moment, unaccepted: Option<&Unaccepted>) -> io::Result<()> {
+        let connection = match unaccepted.and_then(|it| it.lock().ok()) {
+            None => self.connect(deadline)?,
+            Some(mut slot) => {
+                let connection = slot.take().map_or_else(|| self.connect(deadline), Ok)?;
+                if self.path.is_none() {
+                    // Most daemons answer this by closing, which is the quickest sign of them.
+                    let _ = connection.shutdown(Shutdown::Write);
+                }
+                if !await_acceptance(&connection, deadline) {
+                    *slot = Some(connection);
+                    return Err(io::Error::other("the daemon does not accept connections"));
+                }
+                connection
+            }
         };
-        connection.set_read_timeout(Some(timeout))?;
-        connection.set_write_timeout(Some(timeout))?;
-        let request = format!(
-            "GET {path} HTTP/1.1\r\nHost: {}\r\nUser-Agent: nodebaton-shim\r\nConnection: close\r\n\r\n",
-            self.address
-        );
-        connection.write_all(request.as_bytes())?;
+        if self.path.is_none() {
+            return Ok(());
+        }
+        connection.set_read_timeout(Some(time_until(deadline)))?;
         let mut status_line = String::new();
         BufReader::new((&connection).take(LONGEST_STATUS_LINE)).read_line(&mut status_line)?;
         // The kubelet's rule.
@@ -128,6 +181,56 @@ impl Endpoint {
     }
 }
 
+/// A timeout of zero would be refused.
+fn time_until(deadline: Moment) -> Duration {
+    deadline.since(clock::now()).max(Duration::from_millis(1))
+}
+
+/// Waits until the other end speaks or closes, or the kernel shows that a process has it.
+fn await_acceptance(connection: &TcpStream, deadline: Moment) -> bool {
+    // Ending a little early lets the reason be heard before the check counts as overdue.
+    let mut left = time_until(deadline) * 9 / 10;
+    let mut pause = Duration::from_millis(25);
+    while !left.is_zero() {
+        pause = left.min(pause * 2);
+        left -= pause;
+        let mut reply = [PollFd::new(connection.as_fd(), PollFlags::POLLIN)];
+        if ppoll(&mut reply, Some(pause.into()), None) == Ok(1)
+            || is_accepted(connection).unwrap_or(false)
+        {
+            return true;
+        }
+    }
+    false
+}
+
+/// The other end of a connection has no inode until it is accepted.
+fn is_accepted(connection: &TcpStream) -> io::Result<bool> {
+    let (near, far) = (connection.local_addr()?, connection.peer_addr()?);
+    if near.ip() != far.ip() && !far.ip().is_loopback() {
+        // That is another host's listener, not a kept one.
+        return Ok(true);
+    }
+    let (near, far) = (
+        format!(":{:04X}", near.port()),
+        format!(":{:04X}", far.port()),
+    );
+    for table in ["/proc/self/net/tcp", "/proc/self/net/tcp6"] {
+        for line in BufReader::new(File::open(table)?).lines() {
+            let line = line?;
+            if let [_, local, remote, _, _, _, _, _, _, inode, ..] =
+                Vec::from_iter(line.split_whitespace())[..]
+                && local.ends_with(&far)
+                && remote.ends_with(&near)
+                && inode != "0"
+            {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -138,6 +241,7 @@ mod tests {
             ("tcp:localhost:80", "localhost:80", None),
             ("tcp::8080", "127.0.0.1:8080", None),
             ("tcp:[::1]:53", "[::1]:53", None),
+            ("tcp:[10.0.0.1]:53", "10.0.0.1:53", None),
             ("http://10.0.0.1", "10.0.0.1:80", Some("/")),
             ("http://[::1]/a?b=c:d", "[::1]:80", Some("/a?b=c:d")),
             ("http://host:81?full", "host:81", Some("/?full")),

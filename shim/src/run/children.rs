@@ -5,7 +5,10 @@ use std::{
     collections::BTreeMap,
     ffi::OsString,
     io,
-    os::unix::process::{CommandExt, ExitStatusExt},
+    os::{
+        fd::RawFd,
+        unix::process::{CommandExt, ExitStatusExt},
+    },
     process::{Command, ExitStatus, Stdio},
 };
 
@@ -16,7 +19,6 @@ use nix::{
 };
 use nodebaton_proto::handoff::{check::Health, format::Reason, member::Daemon};
 use nodebaton_shim::{
-    lock::UnitLock,
     processes::ProcFs,
     sys::{self, Reaped},
 };
@@ -48,12 +50,15 @@ impl Children {
         &mut self,
         words: &[OsString],
         environment: Option<(&str, String)>,
-        lock: Option<&UnitLock>,
+        lock: Option<RawFd>,
+        add_sockets: impl FnOnce(&mut Command) -> io::Result<()>,
     ) -> io::Result<()> {
         self.helpers.clear();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(environment);
-        self.daemon = Some(self.spawn(command, lock)?);
+        sys::prepare_child(&mut command, self.signal_mask, lock);
+        add_sockets(&mut command)?;
+        self.daemon = Some(self.spawn(command)?);
         Ok(())
     }
 
@@ -75,13 +80,13 @@ impl Children {
             .stdin(Stdio::null())
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        let pid = self.spawn(command, None)?;
+        sys::prepare_child(&mut command, self.signal_mask, None);
+        let pid = self.spawn(command)?;
         self.helpers.insert(pid, None);
         Ok(pid)
     }
 
-    fn spawn(&mut self, mut command: Command, lock: Option<&UnitLock>) -> io::Result<u32> {
-        sys::prepare_child(&mut command, self.signal_mask, lock);
+    fn spawn(&mut self, mut command: Command) -> io::Result<u32> {
         let pid = command.spawn()?.id();
         self.childless = false;
         Ok(pid)

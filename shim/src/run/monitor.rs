@@ -25,7 +25,7 @@ use nodebaton_proto::{
 };
 
 use super::{
-    check::{Check, Endpoint},
+    check::{Check, Endpoint, Unaccepted},
     children::{self, Children},
 };
 use crate::options::Run;
@@ -56,6 +56,12 @@ impl Monitor {
     pub(super) fn new(options: &Run, now: Moment) -> io::Result<Self> {
         let repeater = |check: &Check, tally| Repeater {
             check: check.clone(),
+            unaccepted: (options.keep_sockets
+                || options
+                    .listen
+                    .iter()
+                    .any(|it| it.tcp_port() == check.port()))
+            .then(Unaccepted::default),
             timeout: options.check_timeout,
             tally,
             running: None,
@@ -108,6 +114,10 @@ impl Monitor {
         if let Some(liveness) = self.liveness.as_mut().filter(|_| self.has_been_ready) {
             liveness.advance(children, now);
         }
+    }
+
+    pub(super) fn has_been_ready(&self) -> bool {
+        self.has_been_ready
     }
 
     pub(super) fn health(&self) -> Health {
@@ -198,6 +208,8 @@ fn hears_ready(socket: &UnixDatagram) -> bool {
 /// One check, run again and again.
 struct Repeater {
     check: Check,
+    /// It is there if the check may reach a listener that has no daemon behind it.
+    unaccepted: Option<Unaccepted>,
     timeout: Duration,
     tally: Tally,
     running: Option<(Attempt, Moment)>,
@@ -236,7 +248,8 @@ impl Repeater {
         match &self.check {
             Check::Exec(words) => children.start_helper(words).map(Attempt::Process),
             Check::Network(endpoint) => {
-                in_background(endpoint.clone(), self.timeout).map(Attempt::Thread)
+                in_background(endpoint.clone(), self.timeout, self.unaccepted.clone())
+                    .map(Attempt::Thread)
             }
             Check::Notify => Err(io::ErrorKind::Unsupported.into()),
         }
@@ -271,11 +284,15 @@ impl Attempt {
     }
 }
 
-fn in_background(endpoint: Endpoint, timeout: Duration) -> io::Result<PipeReader> {
+fn in_background(
+    endpoint: Endpoint,
+    timeout: Duration,
+    unaccepted: Option<Unaccepted>,
+) -> io::Result<PipeReader> {
     let (answer, mut answerer) = io::pipe()?;
     fcntl(&answer, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     thread::Builder::new().spawn(move || {
-        if let Err(failure) = endpoint.check(timeout) {
+        if let Err(failure) = endpoint.check(timeout, unaccepted.as_ref()) {
             let _ = answerer.write_all(failure.as_bytes());
         }
     })?;

@@ -149,6 +149,10 @@ impl Seat {
         self.lock.as_ref()
     }
 
+    pub(super) fn mesh(&mut self) -> &mut Mesh {
+        &mut self.mesh
+    }
+
     pub(super) fn look_for(&self, dead: &Holder) -> Look {
         self.mesh.look_for(dead)
     }

@@ -1,0 +1,119 @@
+//! Finding a kept socket for a daemon, or room for a new one.
+
+use std::io::{self, ErrorKind};
+
+use nodebaton_shim::mesh::Mesh;
+use socket2::Socket;
+
+use super::{
+    Notices,
+    address::Binding,
+    caller::Census,
+    kept::{Kept, Usage},
+    store::Store,
+};
+
+/// The store, and what it takes to change it.
+pub(super) struct Keeper<'a> {
+    pub(super) store: &'a mut Store,
+    pub(super) mesh: &'a mut Mesh,
+    pub(super) notices: &'a mut Notices,
+    pub(super) network: u64,
+    pub(super) has_lock: bool,
+}
+
+impl Keeper<'_> {
+    /// A kept socket that serves `wanted` and is `eligible`, with its file in place.
+    pub(super) fn adopt(
+        &mut self,
+        wanted: &Binding,
+        eligible: impl Fn(&Kept) -> bool,
+    ) -> Option<&mut Kept> {
+        let network = self.network;
+        let kept = self.store.sockets.iter_mut().find(|kept| {
+            let is_reachable = kept.about.file.is_some() || kept.about.network == network;
+            is_reachable && eligible(kept) && kept.serves(wanted)
+        })?;
+        if let Some((file, path)) = kept.about.file.zip(wanted.address.path()) {
+            // This pod may have the volume in another place.
+            kept.about.binding.address = wanted.address.clone();
+            return file.restore(path).then_some(kept);
+        }
+        Some(kept)
+    }
+
+    /// Binds a socket that `open` makes, and keeps it.
+    pub(super) fn bind(
+        &mut self,
+        wanted: &Binding,
+        open: impl Fn() -> io::Result<Socket>,
+    ) -> io::Result<&mut Kept> {
+        let capacity = self.store.capacity;
+        if self.store.sockets.len() >= capacity {
+            return Err(io::Error::new(
+                ErrorKind::QuotaExceeded,
+                format!("this shim has room for {capacity} sockets"),
+            ));
+        }
+        let network = self.network;
+        let attempt = || Kept::bind(open()?, wanted.clone(), network);
+        if wanted.address.path().is_some() {
+            // One in another pod's file system is not in the way, but its clients should be told.
+            self.make_room(
+                wanted,
+                "it cannot be reached from this container's file system",
+            );
+        }
+        let mut kept = match attempt() {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                self.make_room(wanted, &format!("the daemon binds {wanted} differently"));
+                attempt()?
+            }
+            result => result?,
+        };
+        kept.is_shared = !wanted.kind.accepts();
+        if kept.is_shared {
+            self.store.touch();
+        }
+        Ok(self.store.sockets.push_mut(kept))
+    }
+
+    /// Closes, in every member, what is in the way of `wanted` and not in this daemon's use.
+    pub(super) fn make_room(&mut self, wanted: &Binding, why: &str) {
+        self.note_closures(|kept| kept.binding().overlaps(wanted));
+        self.close(why, |kept| {
+            !kept.is_in_use() && kept.binding().overlaps(wanted)
+        });
+        self.store.settle(self.mesh, self.notices);
+    }
+
+    /// Marks those of the `chosen` sockets that the daemon has closed.
+    pub(super) fn note_closures(&mut self, chosen: impl Fn(&Kept) -> bool) {
+        let mut census = Census::default();
+        for kept in &mut self.store.sockets {
+            if let Usage::Bound { pid, fd, .. } = kept.usage
+                && chosen(kept)
+                && census.locate(kept.inode, pid, fd).is_none()
+            {
+                kept.usage = Usage::Left;
+            }
+        }
+    }
+
+    /// Closes sockets before a daemon needs their addresses, and says so.
+    pub(super) fn give_up(&mut self, why: &str, unwanted: impl Fn(&Kept) -> bool) {
+        if self.close(why, unwanted) {
+            self.store.settle(self.mesh, self.notices);
+        }
+    }
+
+    fn close(&mut self, why: &str, unwanted: impl Fn(&Kept) -> bool) -> bool {
+        let is_loss = |kept: &Kept| kept.usage == Usage::Spare && unwanted(kept);
+        let lost = self.store.close(self.has_lock, is_loss);
+        if !lost.is_empty() {
+            self.notices
+                .warn(format!("closed {}: {why}", super::list(&lost)));
+        }
+        !(self.store.close(self.has_lock, unwanted).is_empty() && lost.is_empty())
+    }
+}
