@@ -23,9 +23,13 @@ pub(crate) struct Clients {
 impl Clients {
     /// Reads KUBECONFIG or the pod's service account. It does not contact the server.
     pub(crate) async fn from_environment() -> anyhow::Result<Self> {
-        let mut calls = Config::infer().await.context(
+        let config = Config::infer().await.context(
             "no cluster is configured; set KUBECONFIG, or pass --standalone to run without one",
         )?;
+        Self::from_config(config)
+    }
+
+    pub(crate) fn from_config(mut calls: Config) -> anyhow::Result<Self> {
         // kube's own retries take minutes and can apply a write twice.
         calls.default_retry = false;
         calls.connect_timeout = Some(CALL_LIMIT);
@@ -69,6 +73,16 @@ where
         Some(_) => call(api.replace(&object.name_any(), &options, object)).await,
         None => call(api.create(&options, object)).await,
     }
+}
+
+/// Whether `text` can be an object's name, and so is safe in a URL, a path or a command.
+pub(crate) fn is_object_name(text: &str) -> bool {
+    let is_plain = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit();
+    text.len() <= 253
+        && text.starts_with(is_plain)
+        && text
+            .chars()
+            .all(|it| is_plain(it) || it == '-' || it == '.')
 }
 
 /// Awaits one request under the deadline.

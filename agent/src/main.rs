@@ -5,8 +5,11 @@ mod cluster;
 mod daemon;
 mod fence;
 mod handoff;
+mod inject;
 mod leader;
 mod report;
+mod rollout;
+mod terminal;
 
 use std::{
     io::{self, Write},
@@ -21,6 +24,11 @@ use clap::Parser;
 enum Command {
     /// Run the node agent
     Agent(daemon::Options),
+    /// Rewrite the DaemonSets in manifests for hand-off
+    Inject(inject::Args),
+    /// Follow a rollout
+    #[command(subcommand)]
+    Rollout(rollout::Command),
     /// Run fence agents by hand, and list them
     #[command(subcommand)]
     Fence(fence::cli::Command),
@@ -38,6 +46,8 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Agent(options) => daemon::run(options)?,
+        Command::Inject(args) => return args.run(),
+        Command::Rollout(command) => return command.run(),
         Command::Fence(command) => return command.run(),
         Command::Crds => io::stdout().write_all(fence::crds::yaml()?.as_bytes())?,
     }

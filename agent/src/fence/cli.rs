@@ -4,17 +4,14 @@ mod agents;
 mod params_file;
 mod run;
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{io, path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::runner::guard;
+use crate::terminal::{complain, print};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -68,16 +65,4 @@ fn until_done<T>(
         cancel.cancel();
         Ok((work.await, Some(code)))
     })
-}
-
-/// A reader that has left, like `head`, must not change the exit code.
-fn print(text: &str) -> io::Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result,
-    }
-}
-
-fn complain(message: &str) {
-    let _ = writeln!(io::stderr(), "nodebaton: {message}");
 }

@@ -1,6 +1,8 @@
 //! What the agent keeps of its node's pods.
 
-use k8s_openapi::api::core::v1::{ObjectReference, Pod};
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::{ObjectReference, Pod, PodSpec};
 use kube::{Api, Resource, runtime::watcher};
 use nodebaton_proto::handoff::coordinator;
 use tokio::sync::watch::Sender;
@@ -8,6 +10,7 @@ use tokio::sync::watch::Sender;
 use crate::{
     cluster::watch::{self, Mirror},
     daemon::Context,
+    inject::NAMESPACE_VARIABLE,
 };
 
 #[derive(Clone, PartialEq)]
@@ -50,12 +53,7 @@ fn summarise(pod: Pod) -> Option<LocalPod> {
         subject.uid = Some(owner.uid);
         key
     });
-    let host_paths = pod
-        .spec?
-        .volumes
-        .into_iter()
-        .flatten()
-        .filter_map(|volume| volume.host_path);
+    let mounts = mounted_workloads(&pod.spec?, &namespace);
     // A static pod's shim has a UID that the API server knows only from this annotation.
     let static_uid = meta
         .annotations
@@ -66,11 +64,26 @@ fn summarise(pod: Pod) -> Option<LocalPod> {
         created: meta.creation_timestamp?.0,
         terminating: meta.deletion_timestamp.is_some(),
         owner,
-        mounts: host_paths
-            .filter_map(|host| workload_of(&host.path))
-            .collect(),
+        mounts,
     };
     Some(LocalPod { pod, subject })
+}
+
+/// A manifest that has no namespace names the root, and mounts its own subdirectory of that.
+fn mounted_workloads(spec: &PodSpec, namespace: &str) -> Vec<String> {
+    let containers = spec
+        .containers
+        .iter()
+        .chain(spec.init_containers.iter().flatten());
+    let mounts = containers.flat_map(|container| container.volume_mounts.iter().flatten());
+    let workloads = mounts.filter_map(|mount| {
+        let volume = (spec.volumes.iter().flatten()).find(|volume| volume.name == mount.name)?;
+        let expanded = (mount.sub_path_expr.as_ref())
+            .map(|path| path.replace(&format!("$({NAMESPACE_VARIABLE})"), namespace));
+        let below = expanded.or(mount.sub_path.clone()).unwrap_or_default();
+        workload_of(&format!("{}/{below}", volume.host_path.as_ref()?.path))
+    });
+    BTreeSet::from_iter(workloads).into_iter().collect()
 }
 
 /// Only the last two parts count, since the agent may have the root mounted at another path.

@@ -1,0 +1,131 @@
+//! `nodebaton inject`. This file does all of its I/O; the modules below turn text into text.
+
+mod checks;
+mod checksum;
+mod daemon_set;
+mod expansion;
+mod manifests;
+mod model;
+mod network;
+mod options;
+mod original;
+mod shape;
+mod strategy;
+mod stream;
+mod tree;
+mod unit;
+mod yaml;
+
+use std::{
+    env,
+    fs::File,
+    io::{self, IsTerminal, Read},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, bail};
+use nodebaton_proto::text::one_line;
+
+use self::manifests::{Goal, Settings, Source};
+pub(crate) use self::shape::NAMESPACE_VARIABLE;
+use crate::terminal;
+
+/// Far more than a Helm release may hold, and little enough to keep in memory.
+const LARGEST_INPUT: u64 = 64 << 20;
+const LONGEST_MESSAGE: usize = 1000;
+const CHECKSUM_KEY: &str = "NODEBATON_CHECKSUM_KEY";
+
+#[derive(clap::Args)]
+#[command(after_help = include_str!("inject/help.txt"))]
+pub(crate) struct Args {
+    /// Manifests in YAML or JSON [default: standard input]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Delete each old pod first, since the running ones have no shim yet
+    #[arg(long)]
+    adopt: bool,
+    /// Restore the DaemonSets as they were before they were injected
+    #[arg(long, conflicts_with_all = ["adopt", "checksum_from"])]
+    remove: bool,
+    /// Further ConfigMaps and Secrets for the checksum. They are not printed
+    #[arg(long, value_name = "FILE")]
+    checksum_from: Vec<PathBuf>,
+    /// The image that brings the shim [default: the one injected before, else the chart's]
+    #[arg(long, env = "NODEBATON_IMAGE", value_parser = image)]
+    image: Option<String>,
+}
+
+impl Args {
+    pub(crate) fn run(mut self) -> anyhow::Result<ExitCode> {
+        if self.files.is_empty() {
+            if io::stdin().is_terminal() {
+                bail!("name a file of manifests, or pipe them in");
+            }
+            self.files.push("-".into());
+        }
+        let all_files = self.files.iter().chain(&self.checksum_from);
+        if all_files.filter(|path| is_stdin(path)).count() > 1 {
+            bail!("standard input can be read only once; name a file for the rest");
+        }
+        let mut room = LARGEST_INPUT;
+        let mut read_all = |paths: &[PathBuf]| -> anyhow::Result<Vec<Source>> {
+            paths.iter().map(|path| read(path, &mut room)).collect()
+        };
+        let (input, references) = (read_all(&self.files)?, read_all(&self.checksum_from)?);
+        let settings = Settings {
+            goal: match (self.remove, self.adopt) {
+                (true, _) => Goal::Remove,
+                (_, true) => Goal::Adopt,
+                _ => Goal::Inject,
+            },
+            image: self.image,
+            checksum_key: (env::var_os(CHECKSUM_KEY).unwrap_or_default()).into_encoded_bytes(),
+        };
+        let say = |lines: &[String]| {
+            for line in lines {
+                terminal::complain(&one_line(line, LONGEST_MESSAGE));
+            }
+        };
+        match manifests::rewrite(&input, &references, &settings) {
+            Ok(output) => {
+                say(&output.notes);
+                terminal::write(&output.text).context("cannot write the manifests")?;
+                Ok(ExitCode::SUCCESS)
+            }
+            Err(refusals) => {
+                say(&refusals);
+                Ok(ExitCode::FAILURE)
+            }
+        }
+    }
+}
+
+fn is_stdin(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+fn read(path: &Path, room: &mut u64) -> anyhow::Result<Source> {
+    let mut bytes = Vec::new();
+    let mut fill = |reader: &mut dyn Read| reader.take(*room + 1).read_to_end(&mut bytes);
+    let (name, length) = match is_stdin(path) {
+        true => ("standard input".into(), fill(&mut io::stdin())),
+        false => (
+            one_line(&path.to_string_lossy(), 200),
+            File::open(path).and_then(|mut file| fill(&mut file)),
+        ),
+    };
+    let length = length.with_context(|| format!("cannot read {name}"))?;
+    *room = room.checked_sub(length as u64).with_context(|| {
+        let limit = LARGEST_INPUT >> 20;
+        format!("{name}: the input is larger than {limit} MiB; inject it in parts")
+    })?;
+    Ok(Source { name, bytes })
+}
+
+fn image(text: &str) -> Result<String, &'static str> {
+    match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        true => Ok(text.into()),
+        false => Err("write REGISTRY/nodebaton:TAG"),
+    }
+}

@@ -1,0 +1,191 @@
+//! A digest of each ConfigMap and Secret that a pod reads, so that the pods roll when one changes.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU32,
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use ring::{digest, pbkdf2};
+use serde_json::Value;
+
+use super::{
+    daemon_set::Findings,
+    model::{DaemonSet, Pod, may_be_together},
+};
+
+/// Its value is `configmap/NAME=DIGEST,secret/NAME=DIGEST`. With one digest each, an object that is
+/// missing from a later input can keep the digest that it had.
+pub(super) const ANNOTATION: &str = "nodebaton.io/checksum";
+
+/// Whoever can read a pod can test guesses at a Secret against its digest, so each guess is made slow.
+const ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
+const DIGEST_BYTES: usize = 8;
+const CONFIG_MAP: &str = "configmap";
+const SECRET: &str = "secret";
+
+/// The keys that are read, or `None` for all.
+type Keys<'a> = Option<BTreeSet<&'a str>>;
+
+/// The ConfigMaps and Secrets at hand, by `KIND/NAME` and then by namespace.
+#[derive(Default)]
+pub(super) struct Store(BTreeMap<String, BTreeMap<String, Value>>);
+
+impl Store {
+    /// A later object replaces an earlier one, as it does when both are applied.
+    pub(super) fn add(&mut self, kind: &str, object: &Value) {
+        let text = |field| object["metadata"][field].as_str().unwrap_or_default();
+        let id = format!("{}/{}", kind.to_lowercase(), text("name"));
+        (self.0.entry(id).or_default()).insert(text("namespace").into(), object.clone());
+    }
+
+    fn find(&self, id: &str, namespace: &str) -> Result<Option<&Value>, String> {
+        let Some(all) = self.0.get(id) else {
+            return Ok(None);
+        };
+        let mut near = all
+            .iter()
+            .filter(|(own, _)| may_be_together(own, namespace));
+        match (all.get(namespace), near.next(), near.next()) {
+            (None, Some(_), Some(_)) => Err(
+                "it is in the input for several namespaces; set the DaemonSet's metadata.namespace"
+                    .into(),
+            ),
+            (exact, only, _) => Ok(exact.or(only.map(|(_, object)| object))),
+        }
+    }
+}
+
+/// The annotation's value, which is empty if there is nothing to say. `earlier` is its last one.
+pub(super) fn stamp(
+    set: &DaemonSet,
+    store: &Store,
+    earlier: &str,
+    key: &[u8],
+    findings: &mut Findings,
+) -> String {
+    let (mut entries, mut missing) = (Vec::new(), Vec::new());
+    for (id, keys) in uses(&set.spec.template.spec) {
+        let found = store.find(&id, &set.metadata.namespace);
+        match found.and_then(|object| object.map(|it| contents(&id, it, &keys)).transpose()) {
+            Ok(Some(contents)) => {
+                let digest = fingerprint(&set.metadata.name, &id, &contents, key);
+                entries.push(format!("{id}={digest}"));
+            }
+            Ok(None) => {
+                let is_own = |entry: &&str| entry.split_once('=').is_some_and(|(it, _)| it == id);
+                entries.extend(earlier.split(',').find(is_own).map(String::from));
+                missing.push(id);
+            }
+            Err(problem) => findings.refusals.push(format!("{id}: {problem}")),
+        }
+    }
+    if !missing.is_empty() {
+        findings.notes.push(format!(
+            "a change of {} will not roll the pods unless it is in the input or in --checksum-from",
+            missing.join(", ")
+        ));
+    }
+    entries.join(",")
+}
+
+fn uses(pod: &Pod) -> BTreeMap<String, Keys<'_>> {
+    let mut all = BTreeMap::<String, Keys>::new();
+    let mut add = |kind: &str, name: &str, keys: Vec<_>| {
+        let entry = all
+            .entry(format!("{kind}/{name}"))
+            .or_insert(Some(BTreeSet::new()));
+        match entry {
+            Some(known) if !keys.is_empty() => known.extend(keys),
+            _ => *entry = None,
+        }
+    };
+    let projected = pod.volumes.iter().flat_map(|it| &it.projected.sources);
+    for volume in pod.volumes.iter().chain(projected) {
+        for (kind, files) in present(&volume.config_map, &volume.secret) {
+            add(
+                kind,
+                &files.name,
+                files.items.iter().map(|item| &*item.key).collect(),
+            );
+        }
+    }
+    for container in pod.containers.iter().chain(&pod.init_containers) {
+        for source in container.env.iter().map(|variable| &variable.value_from) {
+            for (kind, one) in present(&source.config_map_key_ref, &source.secret_key_ref) {
+                add(kind, &one.name, vec![&*one.key]);
+            }
+        }
+        for source in &container.env_from {
+            for (kind, whole) in present(&source.config_map_ref, &source.secret_ref) {
+                add(kind, &whole.name, Vec::new());
+            }
+        }
+    }
+    all
+}
+
+fn present<'a, T>(
+    config_map: &'a Option<T>,
+    secret: &'a Option<T>,
+) -> impl Iterator<Item = (&'static str, &'a T)> {
+    let both = [(CONFIG_MAP, config_map), (SECRET, secret)].into_iter();
+    both.filter_map(|(kind, reference)| Some((kind, reference.as_ref()?)))
+}
+
+/// The bytes that the pod would see. No error shows a value.
+fn contents<'a>(
+    id: &str,
+    object: &'a Value,
+    keys: &Keys,
+) -> Result<BTreeMap<&'a str, Vec<u8>>, String> {
+    let (encoded, plain) = match id.starts_with(SECRET) {
+        true => ("data", "stringData"),
+        false => ("binaryData", "data"),
+    };
+    let mut contents = BTreeMap::new();
+    for field in [encoded, plain] {
+        let entries = object[field].as_object().into_iter().flatten();
+        let is_read = |key: &str| keys.as_ref().is_none_or(|keys| keys.contains(key));
+        for (key, value) in entries.filter(|(key, _)| is_read(key)) {
+            let text = (value.as_str().or(value.is_null().then_some("")))
+                .ok_or_else(|| format!("{field}.{key} is not text; put it in quotes"))?;
+            let bytes = match field == encoded {
+                true => (BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")))
+                    .map_err(|_| format!("{field}.{key} is not base64; move it to {plain}"))?,
+                false => text.into(),
+            };
+            contents.insert(key.as_str(), bytes);
+        }
+    }
+    Ok(contents)
+}
+
+fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &[u8]) -> String {
+    let plain = hash((contents.iter()).flat_map(|(key, value)| [key.as_bytes(), value]));
+    let mut short = [0; DIGEST_BYTES];
+    if id.starts_with(SECRET) {
+        // The namespace is left out, since a manifest may lack it and the live object does not.
+        let salt = hash([owner.as_bytes(), id.as_bytes(), key]);
+        pbkdf2::derive(
+            pbkdf2::PBKDF2_HMAC_SHA256,
+            ROUNDS,
+            salt.as_ref(),
+            plain.as_ref(),
+            &mut short,
+        );
+    } else {
+        short.copy_from_slice(&plain.as_ref()[..DIGEST_BYTES]);
+    }
+    format!("{:016x}", u64::from_be_bytes(short))
+}
+
+/// Each part follows its length, so that no two lists of parts give the same bytes.
+fn hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> digest::Digest {
+    let mut context = digest::Context::new(&digest::SHA256);
+    for part in parts {
+        context.update(&(part.len() as u64).to_be_bytes());
+        context.update(part);
+    }
+    context.finish()
+}

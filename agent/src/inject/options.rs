@@ -1,0 +1,223 @@
+//! The annotations that users write: `nodebaton.io/OPTION` and `CONTAINER.nodebaton.io/OPTION`.
+//! The container is in the prefix because the part after the slash may have only 63 characters.
+
+use std::{collections::BTreeMap, str::FromStr, time::Duration};
+
+use nix::sys::signal::Signal;
+use nodebaton_proto::duration;
+
+use super::{checksum, model::DaemonSet};
+
+const DOMAIN: &str = "nodebaton.io";
+pub(super) const HOOKS: [&str; 7] = [
+    "check", "before", "drain", "save", "stop", "restore", "after",
+];
+
+type Check = fn(&str) -> Result<(), String>;
+
+/// The shim would refuse a bad value too, but under `--adopt` only after the old pod has gone.
+const OPTIONS: [(&str, Check); 13] = [
+    ("skip", boolean),
+    ("command", |text| words(text).map(drop)),
+    ("ready", |text| check(text, &["notify", "none"])),
+    ("live", |text| check(text, &["none"])),
+    ("keep-sockets", boolean),
+    ("listen", sockets),
+    ("mode", |text| one_of(text, &["exclusive", "overlap"])),
+    ("needs", |_| Ok(())),
+    ("ready-timeout", span),
+    ("stop-timeout", span),
+    ("hook-timeout", span),
+    ("stop-signal", signal),
+    ("allow-services", |_| Ok(())),
+];
+
+/// The options of one container, or those of all.
+#[derive(Clone, Copy)]
+pub(super) struct Options<'a> {
+    annotations: &'a BTreeMap<String, String>,
+    container: Option<&'a str>,
+}
+
+impl<'a> Options<'a> {
+    pub(super) fn of_pod(set: &'a DaemonSet) -> Self {
+        Self {
+            annotations: &set.spec.template.metadata.annotations,
+            container: None,
+        }
+    }
+
+    pub(super) fn of_container(self, name: &'a str) -> Self {
+        Self {
+            container: Some(name),
+            ..self
+        }
+    }
+
+    /// The annotation that sets an option.
+    pub(super) fn key(self, option: &str) -> String {
+        match self.container {
+            Some(container) => format!("{container}.{DOMAIN}/{option}"),
+            None => format!("{DOMAIN}/{option}"),
+        }
+    }
+
+    pub(super) fn get(self, option: &str) -> Option<&'a str> {
+        (self.annotations.get(&self.key(option)))
+            .or_else(|| self.annotations.get(&format!("{DOMAIN}/{option}")))
+            .map(|value| value.trim())
+    }
+
+    pub(super) fn is_on(self, option: &str) -> bool {
+        self.get(option) == Some("true")
+    }
+
+    pub(super) fn duration(self, option: &str) -> Option<Duration> {
+        duration::parse(self.get(option)?).ok()
+    }
+
+    pub(super) fn list(self, option: &str) -> impl Iterator<Item = &'a str> {
+        list(self.get(option).unwrap_or_default())
+    }
+
+    pub(super) fn command(self) -> Option<Vec<String>> {
+        words(self.get("command")?).ok()
+    }
+}
+
+/// What is wrong with the annotations. [`Options`] relies on there being nothing.
+pub(super) fn problems(set: &DaemonSet) -> Vec<String> {
+    let misplaced = (set.metadata.annotations.keys())
+        .filter(|key| parts(key).is_some())
+        .map(|key| format!("annotation {key}: move it to spec.template.metadata.annotations"));
+    let annotations = &set.spec.template.metadata.annotations;
+    let wrong = annotations.iter().filter_map(|(key, value)| {
+        let (container, option) = parts(key).filter(|_| key != checksum::ANNOTATION)?;
+        let problem = examine(set, container, option, value.trim()).err()?;
+        Some(format!("annotation {key}: {problem}"))
+    });
+    misplaced.chain(wrong).collect()
+}
+
+fn parts(key: &str) -> Option<(Option<&str>, &str)> {
+    let (prefix, option) = key.split_once('/')?;
+    match prefix.strip_suffix(DOMAIN)? {
+        "" => Some((None, option)),
+        container => Some((Some(container.strip_suffix('.')?), option)),
+    }
+}
+
+fn examine(
+    set: &DaemonSet,
+    container: Option<&str>,
+    option: &str,
+    value: &str,
+) -> Result<(), String> {
+    let names = Vec::from_iter(set.spec.template.spec.containers.iter().map(|it| &*it.name));
+    if let Some(container) = container {
+        if !names.contains(&container) {
+            return Err(format!(
+                "there is no container {container}, only {}",
+                names.join(", ")
+            ));
+        }
+        if option == "allow-services" {
+            return Err(format!("it is for the whole pod; write {DOMAIN}/{option}"));
+        }
+    }
+    if (option.strip_prefix("hook-")).is_some_and(|when| HOOKS.contains(&when)) {
+        return command(value);
+    }
+    match OPTIONS.iter().find(|(name, _)| *name == option) {
+        Some((_, check)) => check(value),
+        None => Err(format!(
+            "there is no such option; there are {} and hook-{}",
+            OPTIONS.map(|(name, _)| name).join(", "),
+            HOOKS.join("|"),
+        )),
+    }
+}
+
+fn list(text: &str) -> impl Iterator<Item = &str> {
+    (text.split([',', '\n']).map(str::trim)).filter(|item| !item.is_empty())
+}
+
+fn one_of(text: &str, allowed: &[&str]) -> Result<(), String> {
+    match allowed.contains(&text) {
+        true => Ok(()),
+        false => Err(format!("write \"{}\"", allowed.join("\" or \""))),
+    }
+}
+
+fn boolean(text: &str) -> Result<(), String> {
+    one_of(text, &["true", "false"])
+}
+
+fn words(text: &str) -> Result<Vec<String>, String> {
+    (serde_json::from_str(text).ok())
+        .filter(|words: &Vec<String>| !words.is_empty())
+        .ok_or_else(|| {
+            r#"write a JSON array of strings, as in '["nginx", "-g", "daemon off;"]'"#.into()
+        })
+}
+
+fn command(text: &str) -> Result<(), String> {
+    match text.trim() {
+        "" | "[]" => Err("the command is empty".into()),
+        json if json.starts_with("[\"") => words(json).map(drop),
+        _ => Ok(()),
+    }
+}
+
+fn check(text: &str, keywords: &[&str]) -> Result<(), String> {
+    if let Some(text) = text.strip_prefix("exec:") {
+        return command(text);
+    }
+    let is_url = |url: &str| !url.is_empty() && !url.contains(char::is_whitespace);
+    let is_valid = keywords.contains(&text)
+        || text.strip_prefix("tcp:").is_some_and(is_address)
+        || text.strip_prefix("http://").is_some_and(is_url);
+    is_valid.then_some(()).ok_or_else(|| {
+        let keywords = keywords.join(" or ");
+        format!("write tcp:HOST:PORT, http://HOST:PORT/PATH, exec:CMD, {keywords}")
+    })
+}
+
+fn is_address(text: &str) -> bool {
+    let is_port = |port: &str| matches!(port.parse::<u16>(), Ok(1..)) || port.starts_with("$(");
+    !text.contains(|it: char| it.is_whitespace() || it == '/')
+        && text.rsplit_once(':').is_some_and(|(_, port)| is_port(port))
+}
+
+fn sockets(text: &str) -> Result<(), String> {
+    let is_socket = |socket: &str| {
+        socket.split_once(':').is_some_and(|(head, address)| {
+            match head.split_once('=').map_or(head, |(_name, kind)| kind) {
+                "tcp" | "udp" => is_address(address),
+                kind => kind == "unix" && !address.is_empty(),
+            }
+        })
+    };
+    (list(text).all(is_socket).then_some(())).ok_or_else(|| {
+        "write [NAME=]tcp:HOST:PORT, udp:HOST:PORT or unix:PATH, separated by commas".into()
+    })
+}
+
+fn span(text: &str) -> Result<(), String> {
+    match duration::parse(text).map_err(|error| error.to_string())? {
+        span if span.as_millis() == 0 => Err("it must be at least 1ms".into()),
+        _ => Ok(()),
+    }
+}
+
+fn signal(text: &str) -> Result<(), String> {
+    let text = text.to_ascii_uppercase();
+    let name = text.strip_prefix("SIG").unwrap_or(&text);
+    let is_valid = Signal::from_str(&format!("SIG{name}")).is_ok()
+        || matches!(name.parse(), Ok(1..=64_u8))
+        || matches!(
+            name.strip_prefix("RTMIN+").map(str::parse),
+            Some(Ok(0..=30_u8))
+        );
+    (is_valid.then_some(())).ok_or_else(|| "write TERM, SIGQUIT, RTMIN+3 or a number".into())
+}

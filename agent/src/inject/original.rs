@@ -1,0 +1,134 @@
+//! What an injection replaced, kept in an annotation so that it can be undone.
+//!
+//! The DaemonSet and its pod template each carry their own part: `kubectl rollout undo` brings back a
+//! template alone, and a change outside the template must not roll the pods.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    checksum,
+    shape::{self, Choices},
+    tree,
+};
+
+const ANNOTATION: &str = "nodebaton.io/original";
+const PLACE: [&str; 3] = ["metadata", "annotations", ANNOTATION];
+const VERSION: u32 = 1;
+/// An object's annotations may have 256 KiB, and `kubectl apply` keeps a copy of this one in another.
+const LARGEST: usize = 64 << 10;
+
+/// Changed fields, by their dotted paths.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Replaced(BTreeMap<String, Change>);
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Change {
+    #[serde(skip_serializing_if = "Value::is_null")]
+    was: Value,
+    #[serde(skip_serializing_if = "Value::is_null")]
+    set: Value,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    v: u32,
+    fields: Replaced,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    containers: BTreeMap<String, Replaced>,
+}
+
+impl Replaced {
+    /// Null removes the field.
+    pub(super) fn set(&mut self, object: &mut Value, path: &str, set: Value) {
+        let was = tree::set(object, &Vec::from_iter(path.split('.')), set.clone());
+        if was != set {
+            self.0.insert(path.into(), Change { was, set });
+        }
+    }
+
+    /// A field that somebody has edited since stays as they left it.
+    fn undo(self, object: &mut Value) {
+        for (path, Change { was, set }) in self.0 {
+            let path = Vec::from_iter(path.splitn(3, '.'));
+            if *tree::get(object, &path) == set {
+                tree::set(object, &path, was);
+            }
+        }
+    }
+}
+
+pub(super) fn keep(
+    object: &mut Value,
+    fields: Replaced,
+    containers: BTreeMap<String, Replaced>,
+) -> Result<(), String> {
+    let text = serde_json::json!(Record {
+        v: VERSION,
+        fields,
+        containers
+    })
+    .to_string();
+    if text.len() > LARGEST {
+        return Err(format!(
+            "its probes, hooks and ports have more than {} KiB, too much for the annotation {ANNOTATION}; move long scripts into a ConfigMap",
+            LARGEST >> 10
+        ));
+    }
+    tree::set(object, &PLACE, text.into());
+    Ok(())
+}
+
+/// What is left of an injection that has been undone.
+#[derive(Default)]
+pub(super) struct Earlier {
+    pub(super) choices: Choices,
+    pub(super) checksum: String,
+}
+
+/// Undoes an injection, if there is one.
+pub(super) fn restore(set: &mut Value) -> Result<Option<Earlier>, String> {
+    if let Some(record) = take_record(set)? {
+        record.fields.undo(set);
+    }
+    let Some(template) = set.pointer_mut("/spec/template") else {
+        return Ok(None);
+    };
+    let Some(mut record) = take_record(template)? else {
+        return Ok(None);
+    };
+    record.fields.undo(template);
+    let checksum = tree::take(template, &["metadata", "annotations", checksum::ANNOTATION]);
+    let pod = tree::place(template, &["spec"]);
+    for container in tree::items_mut(pod, "containers") {
+        let name = container["name"].as_str().unwrap_or_default().to_owned();
+        match (shape::unwrap(container), record.containers.remove(&name)) {
+            (true, Some(replaced)) => replaced.undo(container),
+            (false, None) => {}
+            _ => {
+                return Err(format!(
+                    "container {name}: its name or the shim's command was changed after it was injected; undo that, and make the change before injecting"
+                ));
+            }
+        }
+    }
+    Ok(Some(Earlier {
+        choices: shape::unfurnish(pod),
+        checksum: checksum.as_str().unwrap_or_default().into(),
+    }))
+}
+
+fn take_record(object: &mut Value) -> Result<Option<Record>, String> {
+    match tree::take(object, &PLACE) {
+        Value::Null => Ok(None),
+        text => (text.as_str().and_then(|text| serde_json::from_str(text).ok()))
+            .filter(|record: &Record| record.v == VERSION)
+            .map(Some)
+            .ok_or_else(|| format!(
+                "annotation {ANNOTATION} is damaged, or from a later release; start from the manifest as it was before it was injected"
+            )),
+    }
+}

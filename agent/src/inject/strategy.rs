@@ -1,0 +1,54 @@
+//! How the DaemonSet rolls.
+
+use serde_json::{Value, json};
+
+use super::{
+    model::{DaemonSetSpec, NumberOrName},
+    shape::READINESS_LAG,
+    unit::Unit,
+};
+
+/// The shortest rollback window, in seconds.
+const SHORTEST_WINDOW: u64 = 10;
+/// For the kubelet to report a pod's state, and the controller to see it.
+const REPORTING_LAG: u64 = 2;
+
+/// The number of nodes that change at once stays as the user had it.
+pub(super) fn update_strategy(spec: &DaemonSetSpec, delete_first: bool) -> Result<Value, String> {
+    let given = &spec.update_strategy;
+    if !matches!(&*given.r#type, "" | "RollingUpdate") {
+        return Err(format!(
+            "spec.updateStrategy.type is {}, which never starts a new pod beside the old one; write RollingUpdate, and hold nodes back with their annotation nodebaton.io/pause-handoffs",
+            given.r#type
+        ));
+    }
+    let limits = [
+        &given.rolling_update.max_surge,
+        &given.rolling_update.max_unavailable,
+    ];
+    let at_once = limits.into_iter().flatten().find(|it| !is_zero(it));
+    let at_once = at_once.unwrap_or(&NumberOrName::Number(1));
+    let rolling = match delete_first {
+        true => json!({"maxSurge": 0, "maxUnavailable": at_once}),
+        false => json!({"maxSurge": at_once, "maxUnavailable": 0}),
+    };
+    Ok(json!({"type": "RollingUpdate", "rollingUpdate": rolling}))
+}
+
+/// The old pod is deleted once the new one has been Ready for this long. That must not happen before
+/// the failure of a daemon that breaks at once has reached the controller.
+pub(super) fn least_min_ready_seconds(units: &[Unit]) -> u64 {
+    let lag = units.iter().map(|unit| unit.lag).max().unwrap_or(0);
+    (lag + READINESS_LAG + REPORTING_LAG).max(SHORTEST_WINDOW)
+}
+
+pub(super) fn surges(spec: &DaemonSetSpec) -> bool {
+    (spec.update_strategy.rolling_update.max_surge.as_ref()).is_some_and(|it| !is_zero(it))
+}
+
+fn is_zero(limit: &NumberOrName) -> bool {
+    match limit {
+        NumberOrName::Number(nodes) => *nodes == 0,
+        NumberOrName::Name(share) => share.trim_end_matches('%').parse() == Ok(0_u32),
+    }
+}
