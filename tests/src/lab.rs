@@ -29,7 +29,7 @@ pub use self::{
     kubectl::has_condition,
     load::Traffic,
     network::node_address,
-    nginx::{NGINX_IMAGE, nginx_manifest},
+    nginx::{NGINX_IMAGE, nginx_manifest, nginx_manifest_on},
     nodes::Bmc,
 };
 use crate::{programs, wait};

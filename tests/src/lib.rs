@@ -1,5 +1,6 @@
 //! What the tests share: the built programs, the lab, and waiting on conditions.
 
+pub mod commands;
 pub mod csi;
 pub mod lab;
 pub mod programs;

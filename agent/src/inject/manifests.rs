@@ -5,12 +5,11 @@ use serde_json::Value;
 use super::{
     daemon_set::{self, Findings, Neighbours},
     model,
-    stream::{self, Document},
+    stream::{self, Document, MOST_DOCUMENTS},
 };
 
 /// The kinds that are rewritten or read. A list may hold any of them.
 const RELEVANT: [&str; 5] = ["DaemonSet", "Service", "ConfigMap", "Secret", "List"];
-const MOST_DOCUMENTS: usize = 100_000;
 
 pub(super) struct Source {
     pub(super) name: String,
@@ -114,11 +113,9 @@ fn parse(Source { name, bytes }: &Source) -> Result<Vec<Parsed>, String> {
             valid.split('\n').count()
         )
     })?;
-    if text.matches("\n---").count() > MOST_DOCUMENTS {
-        return Err(format!(
-            "{name}: more than {MOST_DOCUMENTS} documents; inject them in parts"
-        ));
-    }
+    let documents = stream::split(&text).ok_or_else(|| {
+        format!("{name}: more than {MOST_DOCUMENTS} documents; inject them in parts")
+    })?;
     let parse_one = |document: Document| {
         let place = format!("{name}:{}", document.line);
         let content = match is_irrelevant(&document) {
@@ -137,7 +134,7 @@ fn parse(Source { name, bytes }: &Source) -> Result<Vec<Parsed>, String> {
             content,
         })
     };
-    stream::split(&text).into_iter().map(parse_one).collect()
+    documents.into_iter().map(parse_one).collect()
 }
 
 /// Such a document is not even parsed, so nothing in it can stand in the way.

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::yaml::{self, Malformed};
 
+pub(super) const MOST_DOCUMENTS: usize = 100_000;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 pub(super) struct Document {
@@ -28,8 +29,8 @@ pub(super) fn decode(bytes: &[u8]) -> Option<String> {
     }
 }
 
-/// Splits where kubectl does: at lines `---`, or between JSON objects.
-pub(super) fn split(text: &str) -> Vec<Document> {
+/// Splits where kubectl does: at lines `---`, or between JSON objects. `None` if there are too many.
+pub(super) fn split(text: &str) -> Option<Vec<Document>> {
     let json = json_ends(text);
     let is_json = json.is_some();
     let mut ends = json.unwrap_or_else(|| yaml_ends(text));
@@ -47,7 +48,7 @@ pub(super) fn split(text: &str) -> Vec<Document> {
             is_json,
         }
     };
-    ends.into_iter().map(document).collect()
+    (ends.len() <= MOST_DOCUMENTS).then(|| ends.into_iter().map(document).collect())
 }
 
 /// Where each value but the last ends, if the text is nothing but JSON objects.

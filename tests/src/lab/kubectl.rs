@@ -1,6 +1,6 @@
 //! The cluster's API, as its administrator.
 
-use std::process::Command;
+use std::{ffi::OsStr, process::Command};
 
 use serde_json::Value;
 
@@ -60,8 +60,15 @@ impl Lab {
         self.kubectl(&[&["rollout", "status", "--timeout=240s"], arguments].concat());
     }
 
-    /// The namespace comes from a kubeconfig, since `--namespace` would refuse manifests that name another.
     fn kubectl_command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.client("kubectl");
+        command.args(arguments);
+        command
+    }
+
+    /// A program in the lab's network, with helm and kubectl on its PATH. The test's namespace comes
+    /// from its kubeconfig, since `--namespace` would refuse manifests that name another.
+    pub fn client(&self, program: impl AsRef<OsStr>) -> Command {
         let directory = &*super::DIRECTORY;
         let namespace = self.namespace();
         let context = directory.join(format!("{namespace}.conf"));
@@ -73,8 +80,7 @@ impl Lab {
                 context.display(),
                 directory.display()
             ))
-            .arg("kubectl")
-            .args(arguments);
+            .arg(program);
         command
     }
 }

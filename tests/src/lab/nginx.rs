@@ -1,6 +1,8 @@
 //! The host's nginx, unmodified, as an image and as a plain DaemonSet.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{fs, path::PathBuf, process::Command, sync::Once};
+
+use serde_json::json;
 
 use super::{Lab, output};
 
@@ -10,6 +12,11 @@ const PROGRAM: &str = "/usr/sbin/nginx";
 impl Lab {
     /// Puts [`NGINX_IMAGE`] on every node. Its entrypoint is `nginx`.
     pub fn load_nginx(&self) {
+        static LOADED: Once = Once::new();
+        LOADED.call_once_force(|_| self.build_nginx());
+    }
+
+    fn build_nginx(&self) {
         let linked = output(Command::new("ldd").arg(PROGRAM));
         let paths = linked.split_whitespace().filter(|it| it.starts_with('/'));
         let libraries = Vec::from_iter(paths.map(PathBuf::from));
@@ -38,4 +45,16 @@ pub fn nginx_manifest(port: u16, version: &str) -> String {
         .replace("@IMAGE@", NGINX_IMAGE)
         .replace("@PORT@", &port.to_string())
         .replace("@VERSION@", version)
+}
+
+/// [`nginx_manifest`] for some of the nodes, where a rollout over all would only take longer.
+pub fn nginx_manifest_on(nodes: &[&str], port: u16, version: &str) -> String {
+    let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": nodes});
+    let terms = json!({"nodeSelectorTerms": [{"matchExpressions": [term]}]});
+    let affinity =
+        json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}});
+    format!(
+        "{}      affinity: {affinity}\n",
+        nginx_manifest(port, version)
+    )
 }

@@ -2,5 +2,7 @@
 
 mod csi;
 mod handoff;
+mod inject;
 mod install;
 mod machines;
+mod rollout;

@@ -1,0 +1,10 @@
+//! `nodebaton inject`, with no cluster.
+
+#![allow(clippy::unwrap_used)]
+
+mod checksum;
+mod documents;
+mod probes;
+mod refusals;
+mod rewriting;
+mod support;

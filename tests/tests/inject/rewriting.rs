@@ -1,0 +1,215 @@
+//! What becomes of a DaemonSet, and the way back.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// It has everything that an injection replaces.
+fn elaborate() -> Value {
+    let container = json!({
+        "command": null,
+        "args": ["--", "-v"],
+        "env": [{"name": "A", "value": "1"}],
+        "ports": [{"name": "http", "containerPort": 80, "hostPort": 80}],
+        "readinessProbe": {"httpGet": {"port": "http"}},
+        "livenessProbe": {"tcpSocket": {"port": 80}},
+        "startupProbe": {"exec": {"command": ["true"]}},
+        "lifecycle": {"preStop": {"exec": {"command": ["bye", "$A"]}}, "postStart": {"exec": {"command": ["hi"]}}},
+        "resources": {"limits": {"cpu": 0.5, "memory": "1Gi", "example.com/device": 1}},
+        "fieldOfALaterRelease": {"big": u64::MAX},
+    });
+    let pod = json!({
+        "initContainers": [{"name": "prepare", "image": "web:1"}],
+        "securityContext": {"runAsNonRoot": true},
+        "terminationGracePeriodSeconds": 5,
+    });
+    let mut set = annotated(
+        web(container, pod),
+        &[
+            ("web.nodebaton.io/command", r#"["entry", "--"]"#),
+            ("nodebaton.io/stop-timeout", "1m"),
+        ],
+    );
+    set["spec"]["minReadySeconds"] = json!(1);
+    set["spec"]["updateStrategy"] = json!({"rollingUpdate": {"maxUnavailable": "10%"}});
+    set
+}
+
+#[test]
+fn a_container_runs_under_the_shim_and_is_probed_through_it() {
+    let set = inject(&elaborate());
+    let (container, shim) = (&pod(&set)["containers"][0], "/nodebaton/bin/nodebaton-shim");
+    let command = container["command"].as_array().unwrap();
+    assert_eq!(
+        command[..4],
+        [shim, "run", "--dir=/nodebaton/run", "--unit=web"]
+    );
+    assert_eq!(command[command.len() - 3..], ["--", "entry", "--"]);
+    assert_eq!(container["args"], json!(["--", "-v"]));
+    assert_eq!(container["fieldOfALaterRelease"]["big"], u64::MAX);
+    for (probe, question) in [("readinessProbe", "ready"), ("livenessProbe", "live")] {
+        let command = json!([
+            shim,
+            "probe",
+            question,
+            "--dir=/nodebaton/run",
+            "--unit=web"
+        ]);
+        assert_eq!(container[probe]["exec"]["command"], command);
+    }
+    for gone in ["ports", "startupProbe", "lifecycle"] {
+        assert_eq!(container.get(gone), None);
+    }
+    assert_flags(
+        &set,
+        &[
+            r#"--hook=drain=["bye","$$A"]"#,
+            "--hook-timeout=drain=5s",
+            r#"--hook=after=["hi"]"#,
+        ],
+    );
+    assert_eq!(
+        pod(&set)["volumes"][1]["hostPath"]["path"],
+        "/run/nodebaton/demo/web"
+    );
+}
+
+#[test]
+fn what_would_stall_the_rollout_is_mended_and_said() {
+    let run = run(&[], elaborate().to_string());
+    for said in [
+        "minReadySeconds goes from 1 to 38",
+        "goes up to 65",
+        "(http)",
+        "preStop",
+    ] {
+        assert!(run.stderr.contains(said), "{}", run.stderr);
+    }
+    let set = run.json();
+    let surge = json!({"maxSurge": "10%", "maxUnavailable": 0});
+    assert_eq!(set["spec"]["updateStrategy"]["rollingUpdate"], surge);
+    assert_eq!(set["spec"]["minReadySeconds"], 38);
+    assert_eq!(pod(&set)["terminationGracePeriodSeconds"], 65);
+    let installer = &pod(&set)["initContainers"][0];
+    assert_eq!(installer["securityContext"]["runAsNonRoot"], false);
+    assert_eq!(
+        installer["resources"],
+        json!({"limits": {"cpu": 0.5, "memory": "1Gi"}})
+    );
+}
+
+#[test]
+fn injecting_again_changes_nothing_and_remove_restores_the_original() {
+    for original in [plain(), elaborate()] {
+        let once = run(&["--image=example.com/nodebaton:7"], original.to_string()).json();
+        assert_eq!(
+            pod(&once)["initContainers"][0]["image"],
+            "example.com/nodebaton:7"
+        );
+        assert_eq!(inject(&once), once);
+        assert_eq!(remove(&once), original);
+        assert_eq!(remove(&original), original);
+    }
+}
+
+#[test]
+fn an_annotation_can_be_changed_on_the_injected_manifest() {
+    for change in [
+        ("nodebaton.io/stop-timeout", "2s"),
+        ("nodebaton.io/skip", "true"),
+    ] {
+        let later = inject(&annotated(inject(&elaborate()), &[change]));
+        assert_eq!(later, inject(&annotated(elaborate(), &[change])));
+        assert_eq!(pod(&later)["terminationGracePeriodSeconds"], 5);
+    }
+}
+
+#[test]
+fn edits_of_an_injected_manifest_survive() {
+    let edit = |mut set: Value| {
+        set["spec"]["minReadySeconds"] = json!(300);
+        let container = &mut set["spec"]["template"]["spec"]["containers"][0];
+        container["image"] = json!("web:2");
+        container["livenessProbe"] = json!({"tcpSocket": {"port": 81}});
+        container["env"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": "B"}));
+        set
+    };
+    assert_eq!(remove(&edit(inject(&elaborate()))), edit(elaborate()));
+    assert_eq!(
+        inject(&edit(inject(&elaborate()))),
+        inject(&edit(elaborate()))
+    );
+}
+
+#[test]
+fn adoption_differs_only_in_its_strategy() {
+    let adopted = run(&["--adopt"], elaborate().to_string()).json();
+    let delete_first = json!({"maxSurge": 0, "maxUnavailable": "10%"});
+    assert_eq!(
+        adopted["spec"]["updateStrategy"]["rollingUpdate"],
+        delete_first
+    );
+    assert_eq!(
+        adopted["spec"]["template"],
+        inject(&elaborate())["spec"]["template"]
+    );
+    assert_eq!(inject(&adopted), inject(&elaborate()));
+    assert_eq!(remove(&adopted), elaborate());
+}
+
+#[test]
+fn with_no_namespace_the_kubelet_picks_the_directory() {
+    let mut set = plain();
+    set["metadata"] = json!({"name": "web"});
+    let mut set = inject(&set);
+    for list in ["containers", "initContainers"] {
+        let mount = &pod(&set)[list][0]["volumeMounts"][1];
+        assert_eq!(mount["subPathExpr"], "$(NODEBATON_NAMESPACE)/web");
+    }
+    // As it comes back from the cluster. Another template would roll the pods.
+    set["metadata"]["namespace"] = json!("demo");
+    assert_eq!(inject(&set), set);
+}
+
+#[test]
+fn each_container_has_its_own_options_and_one_can_be_left_out() {
+    let logger = json!({"name": "logger", "image": "logger:1"});
+    let set = with_container(plain(), json!({"name": "db", "command": ["db"]}));
+    let set = inject(&annotated(
+        with_container(set, logger.clone()),
+        &[
+            ("nodebaton.io/stop-signal", "QUIT"),
+            ("nodebaton.io/hook-timeout", "1.5s"),
+            ("web.nodebaton.io/needs", "db"),
+            ("web.nodebaton.io/keep-sockets", "true"),
+            ("db.nodebaton.io/stop-signal", "INT"),
+            (
+                "db.nodebaton.io/listen",
+                "sql=tcp:0.0.0.0:5432, unix:/run/db",
+            ),
+            ("db.nodebaton.io/hook-save", "dump > /state\n"),
+            ("logger.nodebaton.io/skip", "true"),
+        ],
+    ));
+    let web = [
+        "--stop-signal=QUIT",
+        "--keep-sockets",
+        "--hook-timeout=1500ms",
+        "--needs=db",
+        "--units=web,db",
+    ];
+    assert_eq!(flags(&set, 0)[2..], web);
+    let db = [
+        "--stop-signal=INT",
+        "--listen=sql=tcp:0.0.0.0:5432",
+        "--listen=unix:/run/db",
+        "--hook-timeout=1500ms",
+        "--hook=save=dump > /state",
+        "--units=web,db",
+    ];
+    assert_eq!(flags(&set, 1)[2..], db);
+    assert_eq!(pod(&set)["containers"][2], logger);
+}

@@ -1,0 +1,188 @@
+//! `nodebaton inject`, with kubectl, Helm and the DaemonSet controller.
+
+#![allow(clippy::unwrap_used)]
+
+use std::{fs, path::Path, process::Command};
+
+use nodebaton_tests::{
+    commands::{feed, inject},
+    lab::{Lab, NODES, nginx_manifest_on},
+    programs, wait,
+};
+use serde_json::Value;
+
+use crate::rollout::{apply_injected, await_reason, complete};
+
+fn template(lab: &Lab) -> Value {
+    lab.get(&["daemonset/nginx"])["spec"]["template"].take()
+}
+
+fn pods(lab: &Lab) -> Vec<String> {
+    let name = |pod: &Value| pod["metadata"]["name"].as_str().unwrap().to_owned();
+    lab.list(&["pods"]).iter().map(name).collect()
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_running_daemon_set_is_adopted_and_given_back() {
+    let lab = Lab::shared();
+    let (node, port) = (NODES[1], lab.unused_port());
+    let live = |format| lab.kubectl(&["get", "daemonset,configmap", format]);
+    let spec = || lab.get(&["daemonset/nginx"])["spec"].take();
+    lab.load_nginx();
+    lab.apply(&nginx_manifest_on(&[node], port, "v1"));
+    complete(&lab);
+    let original = spec();
+
+    apply_injected(&lab, &["--adopt"], &live("--output=yaml"));
+    complete(&lab);
+    let adopted = (template(&lab), pods(&lab));
+    let unit = format!("{}/nginx/nginx", lab.namespace());
+    wait::until("the agent to report the adopted pod", || {
+        lab.annotation(node, "nodebaton.io/handoff")["units"][&unit]["holder"]["pod"]
+            == *adopted.1[0]
+    });
+    apply_injected(&lab, &[], &live("--output=json"));
+    complete(&lab);
+    assert_eq!((template(&lab), pods(&lab)), adopted);
+    assert_eq!(spec()["updateStrategy"]["rollingUpdate"]["maxSurge"], 1);
+
+    apply_injected(&lab, &["--remove"], &live("--output=yaml"));
+    complete(&lab);
+    assert_eq!(spec(), original);
+    assert_eq!(lab.http_get(node, port, "/").unwrap(), "v1");
+    let directory = format!("/run/nodebaton/{}/nginx", lab.namespace());
+    wait::until("the files to go", || {
+        lab.on_node(node, &["ls", "-A", &directory]).is_empty()
+    });
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn forgetting_adopt_holds_the_new_pod_back_until_the_old_one_is_gone() {
+    let lab = Lab::shared();
+    let (nodes, port) = (&NODES[1..], lab.unused_port());
+    let answer = |node| lab.http_get(node, port, "/").unwrap_or_default();
+    lab.load_nginx();
+    lab.apply(&nginx_manifest_on(nodes, port, "v1"));
+    complete(&lab);
+
+    let next = nginx_manifest_on(nodes, port, "v2");
+    apply_injected(&lab, &[], &next);
+    let said = await_reason(&lab, "runs without a shim");
+    let old = pods(&lab)
+        .into_iter()
+        .find(|pod| said.contains(&format!("pod {pod} of this")));
+    let (first, second) = match said.contains(nodes[0]) {
+        true => (nodes[0], nodes[1]),
+        false => (nodes[1], nodes[0]),
+    };
+    assert_eq!([answer(first), answer(second)], ["v1", "v1"]);
+
+    // Deleting the pod frees one node, and the rollout stops again at the next.
+    lab.kubectl(&["delete", "pod", &old.unwrap()]);
+    wait::until("the new pod to start", || answer(first) == "v2");
+    wait::until("the next node to be held back", || {
+        await_reason(&lab, "runs without a shim").contains(second)
+    });
+    assert_eq!(answer(second), "v1");
+
+    // It is not too late for --adopt, which leaves the first node alone.
+    let on_first = || {
+        lab.list(&["pods", &format!("--field-selector=spec.nodeName={first}")])[0]["metadata"]["uid"].take()
+    };
+    let before = on_first();
+    apply_injected(&lab, &["--adopt"], &next);
+    complete(&lab);
+    assert_eq!([answer(first), answer(second)], ["v2", "v2"]);
+    assert_eq!(on_first(), before);
+}
+
+/// Helm 3 runs a program, and Helm 4 a plugin.
+fn post_renderer(lab: &Lab, home: &Path) -> &'static [&'static str] {
+    let run = |arguments: &[&str]| feed(helm(lab, home).args(arguments), "").text();
+    if run(&["version", "--short"]).starts_with("v3.") {
+        return &["--post-renderer=nodebaton", "--post-renderer-args=inject"];
+    }
+    let plugin = programs::repository().join("daemonset/helm-plugin");
+    run(&["plugin", "install", plugin.to_str().unwrap()]);
+    &["--post-renderer=nodebaton"]
+}
+
+fn helm(lab: &Lab, home: &Path) -> Command {
+    let programs = programs::path("");
+    let mut command = lab.client("helm");
+    command.env(
+        "PATH",
+        format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()),
+    );
+    for directory in ["HELM_CACHE_HOME", "HELM_CONFIG_HOME", "HELM_DATA_HOME"] {
+        command.env(directory, home);
+    }
+    command
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn under_helm_pods_roll_with_their_config_map_and_no_other() {
+    let lab = Lab::shared();
+    let (node, port) = (NODES[2], lab.unused_port());
+    let home = tempfile::tempdir().unwrap();
+    let chart = home.path().join("chart");
+    fs::create_dir_all(chart.join("templates")).unwrap();
+    fs::write(
+        chart.join("Chart.yaml"),
+        "{apiVersion: v2, name: web, version: 1.0.0}",
+    )
+    .unwrap();
+    let manifest =
+        nginx_manifest_on(&[node], port, "v1").replace("200 \"v1\"", "200 {{ .Values.page }}");
+    let other = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: other}\ndata:\n  a: {{ .Values.other }}\n";
+    fs::write(chart.join("templates/nginx.yaml"), manifest).unwrap();
+    fs::write(chart.join("templates/other.yaml"), other).unwrap();
+    let post_renderer = post_renderer(&lab, home.path());
+    let upgrade = |values: &str| {
+        let mut command = helm(&lab, home.path());
+        command.args(["upgrade", "--install", "web"]).arg(&chart);
+        feed(command.args(["--set", values]).args(post_renderer), "").text();
+        complete(&lab);
+    };
+    lab.load_nginx();
+
+    upgrade("page=one,other=one");
+    let first = (template(&lab), pods(&lab));
+    // The chart names no namespace, and still the pod has its own directory and no other.
+    let seen = lab.kubectl(&[
+        "exec",
+        &first.1[0],
+        "-c",
+        "nginx",
+        "--",
+        "stat",
+        "-c%i",
+        "/nodebaton/run",
+    ]);
+    let directory = format!("/run/nodebaton/{}/nginx", lab.namespace());
+    assert_eq!(seen, lab.on_node(node, &["stat", "-c%i", &directory]));
+
+    upgrade("page=one,other=two");
+    assert_eq!(lab.get(&["configmap/other"])["data"]["a"], "two");
+    assert_eq!((template(&lab), pods(&lab)), first);
+    upgrade("page=two,other=two");
+    assert_eq!(lab.http_get(node, port, "/").unwrap(), "two");
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn kubectl_reads_the_output_as_it_read_the_input() {
+    let lab = Lab::shared();
+    let manifest = include_str!("inject/dialect.yaml");
+    let as_kubectl_reads = |text: &str| {
+        let unchanged = ["patch", "--local", "-f-", "--type=merge", "-p{}", "-ojson"];
+        feed(lab.client("kubectl").args(unchanged), text).json()
+    };
+    let injected = inject(&[], manifest).text();
+    let removed = inject(&["--remove"], &injected).text();
+    assert_ne!(injected, removed);
+    assert_eq!(as_kubectl_reads(&removed), as_kubectl_reads(manifest));
+}
