@@ -113,6 +113,10 @@ fn parse(Source { name, bytes }: &Source) -> Result<Vec<Parsed>, String> {
             valid.split('\n').count()
         )
     })?;
+    // What a command that failed leaves in a pipe or a file.
+    if text.is_empty() {
+        return Err(format!("{name} is empty"));
+    }
     let documents = stream::split(&text).ok_or_else(|| {
         format!("{name}: more than {MOST_DOCUMENTS} documents; inject them in parts")
     })?;

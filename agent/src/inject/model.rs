@@ -9,23 +9,28 @@ use serde_json::Value;
 /// The error names the field.
 pub(super) fn view<T: DeserializeOwned>(object: &Value) -> Result<T, String> {
     let mut object = object.clone();
-    drop_nulls(&mut object);
+    normalise(&mut object);
     serde_path_to_error::deserialize(object).map_err(|error| {
-        let mend = match error.inner().to_string().ends_with("expected a string") {
-            true => "; put it in quotes",
-            false => "",
-        };
-        format!("{error}{mend}")
+        (error.to_string())
+            .replace("expected a string", "expected text; put it in quotes")
+            .replace("expected u32", "expected a whole number with no quotes")
+            .replace("expected u16", "expected a port's number with no quotes")
     })
 }
 
-fn drop_nulls(value: &mut Value) {
+/// To Kubernetes a null field is a missing one, and `60.0` is `60`.
+fn normalise(value: &mut Value) {
     match value {
         Value::Object(map) => {
             map.retain(|_, inner| !inner.is_null());
-            map.values_mut().for_each(drop_nulls);
+            map.values_mut().for_each(normalise);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(normalise),
+        Value::Number(number) => {
+            if let Some(whole) = number.as_f64().filter(|it| it.fract() == 0.0) {
+                *number = (whole as i64).into();
+            }
+        }
         _ => {}
     }
 }

@@ -87,17 +87,34 @@ fn preamble_length(text: &str) -> usize {
 
 impl Document {
     pub(super) fn parse(&self) -> Result<Value, Malformed> {
-        let parsed = match self.is_json {
-            true => serde_json::from_str(&self.body).map_err(|error| Malformed {
+        let as_json = || {
+            serde_json::from_str(&self.body).map_err(|error| Malformed {
                 line: error.line(),
-                problem: error.to_string(),
-            }),
+                problem: format!("this is not JSON: {error} of the document"),
+            })
+        };
+        let parsed = match self.is_json {
+            true => as_json(),
+            false if self.body.starts_with("{\n") || self.body.starts_with("{\r") => {
+                yaml::read(&self.body).or_else(|_| as_json())
+            }
             false => yaml::read(&self.body),
         };
-        parsed.map_err(|error| Malformed {
-            line: self.line + error.line.saturating_sub(1),
-            ..error
+        parsed.map_err(|Malformed { line, problem }| Malformed {
+            line: self.line + line.saturating_sub(1),
+            problem: problem + self.hidden_cause(),
         })
+    }
+
+    /// Causes of an error that an editor does not show.
+    fn hidden_cause(&self) -> &'static str {
+        if self.body.contains('\r') && !self.body.contains('\n') {
+            "; the lines end in CR alone, so save the file with LF or CRLF"
+        } else if self.body.contains('\u{a0}') {
+            "; there are no-break spaces in it, which may need to be plain ones"
+        } else {
+            ""
+        }
     }
 
     /// What the lines `kind:` say, which can be had even from a document that cannot be parsed.

@@ -63,6 +63,13 @@ fn lists_and_rows_of_json_objects_are_read() {
 }
 
 #[test]
+fn a_whole_number_may_have_a_point() {
+    let mut set = plain();
+    set["spec"]["minReadySeconds"] = json!(60.0);
+    assert_eq!(inject(&set)["spec"]["minReadySeconds"], 60.0);
+}
+
+#[test]
 fn several_files_become_one_stream() {
     let dir = tempfile::tempdir().unwrap();
     let role = dir.path().join("role.yaml");
@@ -90,6 +97,11 @@ fn broken_input_is_refused_with_its_line() {
     run(&[], "kind: DaemonSet\nname: {{ .Values.name }}\n").assert_refused(&[":2:", "render it"]);
     run(&[], b"kind: Role\n# caf\xe9\n").assert_refused(&[":2:", "UTF-8"]);
     run(&[], "Error: chart not found\n").assert_refused(&["no kind"]);
+    run(&[], "").assert_refused(&["standard input is empty"]);
+    run(&[], nginx().replace("---\n", "")).assert_refused(&[":23:", "without a line `---`"]);
+    run(&[], nginx().replace('\n', "\r")).assert_refused(&["CR alone"]);
+    run(&[], nginx().replace(": ", ":\u{a0}")).assert_refused(&["no-break spaces"]);
+    run(&[], "{\n  // ours\n  \"kind\": \"Role\"\n}").assert_refused(&[":2: this is not JSON"]);
 }
 
 #[test]

@@ -20,6 +20,7 @@ pub(in crate::inject) fn read(text: &str) -> Result<Value, Malformed> {
         line: 1,
         anchors: HashMap::new(),
         room: MOST_COPIED,
+        has_kind: false,
     };
     reader.document().map_err(|problem| Malformed {
         line: reader.line,
@@ -32,6 +33,7 @@ struct Reader<'a> {
     line: usize,
     anchors: HashMap<usize, Value>,
     room: usize,
+    has_kind: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -105,6 +107,13 @@ impl<'a> Reader<'a> {
                 event if event.scalar() == Some(("<<", ScalarStyle::Plain)) => None,
                 event => Some(key(self.node(event, depth)?)?),
             };
+            // The later key would win here too, and the first object would be lost without a word.
+            if depth == 1
+                && key.as_deref() == Some("kind")
+                && std::mem::replace(&mut self.has_kind, true)
+            {
+                return Err("a second object begins without a line `---`".into());
+            }
             let event = self.next()?;
             let value = self.node(event, depth)?;
             match key {
