@@ -93,11 +93,11 @@ impl Document {
                 problem: format!("this is not JSON: {error} of the document"),
             })
         };
+        let is_comment = |line: &str| line.trim_start().starts_with("//");
         let parsed = match self.is_json {
             true => as_json(),
-            false if self.body.starts_with("{\n") || self.body.starts_with("{\r") => {
-                yaml::read(&self.body).or_else(|_| as_json())
-            }
+            // YAML would take such a comment for a part of the next key.
+            false if self.body.starts_with('{') && self.body.lines().any(is_comment) => as_json(),
             false => yaml::read(&self.body),
         };
         parsed.map_err(|Malformed { line, problem }| Malformed {
