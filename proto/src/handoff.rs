@@ -12,6 +12,7 @@
 pub mod check;
 pub mod coordinator;
 pub mod format;
+pub mod hook;
 pub mod member;
 pub mod proof;
 pub mod roster;

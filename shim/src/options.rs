@@ -1,19 +1,24 @@
 //! The command line.
 
-use std::{env, ffi::OsString, path::PathBuf, str::FromStr, time::Duration};
+mod given;
+mod values;
 
-use lexopt::{Arg, Parser, ValueExt};
-use nix::{libc, sys::signal::Signal};
+use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf, str::FromStr, time::Duration};
+
+use lexopt::Parser;
 use nodebaton_proto::{
-    duration,
-    handoff::{
-        check::Pace,
-        format::{LONGEST_NAME, is_valid_name},
-    },
+    handoff::{check::Pace, hook::Hook},
     text::one_line,
 };
 
+use self::{
+    given::Given,
+    values::{count, hook, name, names, path, signal, span},
+};
 use crate::{log, run::check::Check, sockets::listen::Listen};
+
+/// A record lists them, and has a bounded size.
+const MOST_NEEDS: usize = 16;
 
 pub(crate) enum Command {
     Run(Box<Run>),
@@ -32,17 +37,30 @@ pub(crate) struct Target {
 pub(crate) struct Run {
     pub(crate) target: Target,
     pub(crate) in_pod: bool,
-    pub(crate) ready: Option<Check>,
-    pub(crate) live: Option<Check>,
+    pub(crate) ready: Option<TimedCheck>,
+    pub(crate) live: Option<TimedCheck>,
     pub(crate) ready_timeout: Duration,
     pub(crate) stop_timeout: Duration,
     pub(crate) stop_signal: Option<i32>,
-    pub(crate) pace: Pace,
-    pub(crate) check_timeout: Duration,
+    pub(crate) hooks: BTreeMap<Hook, HookCommand>,
+    pub(crate) overlaps: bool,
+    pub(crate) needs: Vec<String>,
+    pub(crate) units: Vec<String>,
     pub(crate) listen: Vec<Listen>,
     pub(crate) keep_sockets: bool,
     pub(crate) log_format: log::Format,
     pub(crate) command: Vec<OsString>,
+}
+
+pub(crate) struct TimedCheck {
+    pub(crate) check: Check,
+    pub(crate) pace: Pace,
+    pub(crate) timeout: Duration,
+}
+
+pub(crate) struct HookCommand {
+    pub(crate) words: Vec<String>,
+    pub(crate) timeout: Duration,
 }
 
 pub(crate) struct Probe {
@@ -102,34 +120,31 @@ fn run(given: &mut Given) -> Result<Run, String> {
     if given.command.is_empty() {
         return Err("the daemon's command is missing; put it after --".into());
     }
-    given.optional("mode", |mode| match mode {
-        "exclusive" => Ok(()),
-        _ => Err("the only mode is exclusive".into()),
-    })?;
-    let live = given.optional("live", |text| match text.parse()? {
-        Check::Notify => Err("notify can only tell readiness; use tcp:, http:// or exec:".into()),
-        check => Ok(check),
-    })?;
+    let (ready, live) = checks(given)?;
+    let overlaps = overlaps(given, ready.as_ref(), live.as_ref())?;
+    let needs = given.every("needs", name)?;
+    if needs.contains(&target.unit) || needs.len() > MOST_NEEDS {
+        return Err(format!(
+            "--needs takes other units of the same pod, at most {MOST_NEEDS}"
+        ));
+    }
     let listen = given.every("listen", Listen::from_str)?;
     Listen::check_all(&listen).map_err(|problem| format!("--listen: {problem}"))?;
     let seconds = Duration::from_secs;
     Ok(Run {
         target,
         in_pod,
-        ready: given.optional("ready", Check::from_str)?,
+        ready,
         live,
         ready_timeout: given
             .optional("ready-timeout", span)?
             .unwrap_or(seconds(30)),
         stop_timeout: given.optional("stop-timeout", span)?.unwrap_or(seconds(30)),
         stop_signal: given.optional("stop-signal", signal)?,
-        pace: Pace {
-            interval: given
-                .optional("check-interval", span)?
-                .unwrap_or(seconds(2)),
-            failures: given.optional("check-failures", count)?.unwrap_or(3),
-        },
-        check_timeout: given.optional("check-timeout", span)?.unwrap_or(seconds(2)),
+        hooks: hooks(given)?,
+        overlaps,
+        needs,
+        units: given.optional("units", names)?.unwrap_or_default(),
         listen,
         keep_sockets: given.switch("keep-sockets")?,
         log_format: (given.or_from_env("log-format", "NODEBATON_LOG_FORMAT", str::parse)?)
@@ -138,140 +153,78 @@ fn run(given: &mut Given) -> Result<Run, String> {
     })
 }
 
+fn checks(given: &mut Given) -> Result<(Option<TimedCheck>, Option<TimedCheck>), String> {
+    let (kinds, two_seconds) = (["ready", "live"], Duration::from_secs(2));
+    let interval = given.keyed("check-interval", &kinds, span, two_seconds)?;
+    let timeout = given.keyed("check-timeout", &kinds, span, two_seconds)?;
+    let failures = given.keyed("check-failures", &kinds, count, 3)?;
+    let timed = |kind, check| TimedCheck {
+        check,
+        pace: Pace {
+            interval: interval(kind),
+            failures: failures(kind),
+        },
+        timeout: timeout(kind),
+    };
+    let ready = given.optional("ready", Check::from_str)?;
+    let live = given.optional("live", |text| match text.parse()? {
+        Check::Notify => Err("notify can only tell readiness; use tcp:, http:// or exec:".into()),
+        check => Ok(check),
+    })?;
+    Ok((
+        ready.map(|check| timed("ready", check)),
+        live.map(|check| timed("live", check)),
+    ))
+}
+
+fn overlaps(
+    given: &mut Given,
+    ready: Option<&TimedCheck>,
+    live: Option<&TimedCheck>,
+) -> Result<bool, String> {
+    let overlaps = given.optional("mode", |mode| match mode {
+        "exclusive" | "overlap" => Ok(mode == "overlap"),
+        _ => Err("write exclusive or overlap".into()),
+    })?;
+    let shares_address = !given.switch("own-address")?;
+    let over_network = ready
+        .into_iter()
+        .chain(live)
+        .any(|it| matches!(it.check, Check::Network(_)));
+    match overlaps.unwrap_or(false) {
+        true if shares_address && over_network => Err(
+            "--mode overlap: the old daemon could answer a tcp: or http:// check; use notify or exec:, or add --own-address if the pod is not on the host's network".into(),
+        ),
+        overlaps => Ok(overlaps),
+    }
+}
+
+fn hooks(given: &mut Given) -> Result<BTreeMap<Hook, HookCommand>, String> {
+    let timeout = given.keyed(
+        "hook-timeout",
+        &Hook::ALL.map(Hook::as_str),
+        span,
+        Duration::from_secs(30),
+    )?;
+    let mut hooks = BTreeMap::new();
+    for (when, words) in given.every("hook", hook)? {
+        let command = HookCommand {
+            words,
+            timeout: timeout(when.as_str()),
+        };
+        if hooks.insert(when, command).is_some() {
+            return Err(format!(
+                "--hook {when} is given twice; join the commands with &&"
+            ));
+        }
+    }
+    Ok(hooks)
+}
+
 fn target(given: &mut Given) -> Result<Target, String> {
     Ok(Target {
         dir: given.required("dir", path)?,
         unit: given.required("unit", name)?,
         id: given.or_from_env("id", "NODEBATON_ID", name)?,
     })
-}
-
-/// The flags that take no value.
-const SWITCHES: [&str; 1] = ["keep-sockets"];
-
-/// The command line, sorted but not yet understood.
-#[derive(Default)]
-struct Given {
-    words: Vec<String>,
-    flags: Vec<(String, String)>,
-    command: Vec<OsString>,
-    wants_help: bool,
-    wants_version: bool,
-}
-
-type Reader<T> = fn(&str) -> Result<T, String>;
-
-impl Given {
-    fn read(mut parser: Parser) -> Result<Self, lexopt::Error> {
-        let mut given = Self::default();
-        loop {
-            if let Some(mut rest) = parser.try_raw_args()
-                && rest.next_if(|word| word == "--").is_some()
-            {
-                given.command = rest.collect();
-            }
-            match parser.next()? {
-                None => return Ok(given),
-                Some(Arg::Long("help") | Arg::Short('h')) => given.wants_help = true,
-                Some(Arg::Long("version") | Arg::Short('V')) => given.wants_version = true,
-                Some(Arg::Long(flag)) if SWITCHES.contains(&flag) => {
-                    given.flags.push((flag.into(), String::new()));
-                }
-                Some(Arg::Long(flag)) => given.flags.push((flag.into(), parser.value()?.string()?)),
-                Some(Arg::Value(word)) => given.words.push(word.string()?),
-                Some(Arg::Short(flag)) => {
-                    return Err(format!(
-                        "-{flag} is not an option; put the daemon's command after --"
-                    )
-                    .into());
-                }
-            }
-        }
-    }
-
-    fn optional<T>(&mut self, flag: &str, read: Reader<T>) -> Result<Option<T>, String> {
-        let mut values = self.flags.extract_if(.., |(name, _)| name == flag);
-        match (values.next(), values.next()) {
-            (Some(_), Some(_)) => Err(format!("--{flag} is given twice; keep one")),
-            (value, _) => (value.map(|(_, value)| read(&value)).transpose())
-                .map_err(|problem| format!("--{flag}: {problem}")),
-        }
-    }
-
-    fn every<T>(&mut self, flag: &str, read: Reader<T>) -> Result<Vec<T>, String> {
-        (self.flags.extract_if(.., |(name, _)| name == flag))
-            .map(|(_, value)| {
-                read(&value)
-                    .map_err(|problem| format!("--{flag} {:?}: {problem}", one_line(&value, 80)))
-            })
-            .collect()
-    }
-
-    fn switch(&mut self, flag: &str) -> Result<bool, String> {
-        Ok(self.optional(flag, |_| Ok(()))?.is_some())
-    }
-
-    fn required<T>(&mut self, flag: &str, read: Reader<T>) -> Result<T, String> {
-        self.optional(flag, read)?
-            .ok_or_else(|| format!("--{flag} is required"))
-    }
-
-    fn or_from_env<T>(
-        &mut self,
-        flag: &str,
-        variable: &str,
-        read: Reader<T>,
-    ) -> Result<Option<T>, String> {
-        match (self.optional(flag, read)?, env::var(variable)) {
-            (None, Ok(value)) if !value.is_empty() => read(&value)
-                .map(Some)
-                .map_err(|problem| format!("{variable}: {problem}")),
-            (value, _) => Ok(value),
-        }
-    }
-}
-
-fn path(text: &str) -> Result<PathBuf, String> {
-    match text {
-        "" => Err("the path is empty".into()),
-        _ => Ok(text.into()),
-    }
-}
-
-fn name(text: &str) -> Result<String, String> {
-    match is_valid_name(text) {
-        true => Ok(text.into()),
-        false => Err(format!(
-            "{:?} is not a name; use up to {LONGEST_NAME} letters, digits, '-', '_' and '.', starting with a letter or digit",
-            one_line(text, 80)
-        )),
-    }
-}
-
-fn span(text: &str) -> Result<Duration, String> {
-    match duration::parse(text).map_err(|error| error.to_string())? {
-        span if span < Duration::from_millis(1) => Err("it must be at least 1ms".into()),
-        span => Ok(span),
-    }
-}
-
-fn count(text: &str) -> Result<u32, String> {
-    (text.parse().ok().filter(|count| *count > 0))
-        .ok_or_else(|| "write a whole number from 1 up".into())
-}
-
-fn signal(text: &str) -> Result<i32, String> {
-    let upper = text.to_ascii_uppercase();
-    let bare = upper.strip_prefix("SIG").unwrap_or(&upper);
-    let real_time = |offset: &str| libc::SIGRTMIN().checked_add(offset.parse::<u8>().ok()?.into());
-    (bare.parse().ok())
-        .or_else(|| Some(Signal::from_str(&format!("SIG{bare}")).ok()? as i32))
-        .or_else(|| real_time(bare.strip_prefix("RTMIN+")?))
-        .filter(|number| (1..=libc::SIGRTMAX()).contains(number))
-        .ok_or_else(|| {
-            format!(
-                "{:?} is not a signal; write TERM, SIGQUIT, RTMIN+3 or a number",
-                one_line(text, 32)
-            )
-        })
 }

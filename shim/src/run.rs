@@ -2,6 +2,7 @@
 
 pub(crate) mod check;
 mod children;
+mod hooks;
 mod monitor;
 mod seat;
 mod signals;
@@ -23,7 +24,8 @@ use nix::{
 };
 use nodebaton_proto::{
     handoff::{
-        format::{Holder, Identity},
+        format::{Holder, Identity, Phase},
+        hook::Why,
         member::{Action, Exit, Member, Observation, Settings},
         proof::Look,
         roster::Lock,
@@ -60,6 +62,7 @@ struct Supervisor {
     children: Children,
     /// The checks, while a daemon runs.
     monitor: Option<Monitor>,
+    hook: Option<hooks::Running>,
     sockets: Sockets,
     log: Log,
 }
@@ -103,6 +106,14 @@ impl Supervisor {
             pid_namespace: holder.pid_namespace,
             ready_timeout: options.ready_timeout,
             stop_timeout: options.stop_timeout,
+            hooks: options
+                .hooks
+                .iter()
+                .map(|(hook, command)| (*hook, command.timeout))
+                .collect(),
+            overlaps: options.overlaps,
+            needs: options.needs.clone(),
+            units: options.units.clone(),
         };
         let (mut seat, earlier) = Seat::join(&options.target.dir, holder)?;
         let member = Member::new(settings, earlier.as_ref(), clock::now());
@@ -111,6 +122,7 @@ impl Supervisor {
             children: Children::new(signals.original_mask()),
             survey: Survey::default(),
             monitor: None,
+            hook: None,
             sockets,
             options,
             member,
@@ -126,6 +138,7 @@ impl Supervisor {
         loop {
             let action = self.decide();
             self.publish();
+            self.drop_what_is_unwanted();
             match action? {
                 Action::Exit(exit) => return Some(exit),
                 Action::Acquire => {
@@ -136,7 +149,16 @@ impl Supervisor {
                         Err(error) => self.log.trouble(format!("cannot take the lock: {error}")),
                     }
                 }
-                Action::Start => self.start_daemon(),
+                Action::Start(why) => self.start_daemon(why),
+                Action::RunHook(call) => self.start_hook(call),
+                Action::KeepState(id) => self.keep_state(id),
+                Action::DropState => self.drop_state(),
+                Action::Recheck => {
+                    if let Some(monitor) = &mut self.monitor {
+                        monitor.forgive(&mut self.children, clock::now());
+                    }
+                }
+                Action::Reread => {}
                 Action::Stop => {
                     self.monitor = None;
                     self.children.signal_daemon(self.signals.stop_signal());
@@ -146,7 +168,6 @@ impl Supervisor {
                     self.children.kill_all();
                 }
                 Action::Release(baton) => {
-                    self.monitor = None;
                     self.sockets.hand_over(self.seat.mesh());
                     if let Err(error) = self.seat.release(baton) {
                         self.log
@@ -164,6 +185,7 @@ impl Supervisor {
             self.children.signal_daemon(Some(signal));
         }
         self.children.reap();
+        self.collect_hook();
         if let Some(monitor) = &mut self.monitor {
             monitor.advance(&mut self.children, clock::now());
         }
@@ -193,6 +215,7 @@ impl Supervisor {
             daemon: &self
                 .children
                 .daemon(self.monitor.as_ref().map(Monitor::health)),
+            hook: self.hook.as_ref().and_then(hooks::Running::result),
             terminating: self.signals.terminating(),
             now: clock::now(),
         })
@@ -213,9 +236,22 @@ impl Supervisor {
         }
     }
 
-    fn start_daemon(&mut self) {
+    fn drop_what_is_unwanted(&mut self) {
+        if !self.member.awaits_hook() {
+            self.end_hook();
+        }
+        if matches!(
+            self.member.record().phase,
+            Phase::Candidate | Phase::Parked | Phase::Failed
+        ) {
+            self.monitor = None;
+        }
+    }
+
+    fn start_daemon(&mut self, why: Why) {
         let started = Monitor::new(&self.options, clock::now()).and_then(|monitor| {
-            let environment = monitor.environment();
+            let reason = (hooks::REASON, why.as_str().to_owned());
+            let environment = monitor.environment().into_iter().chain([reason]);
             self.monitor = Some(monitor);
             let lock = self.seat.lock().map(|lock| lock.as_fd().as_raw_fd());
             self.children

@@ -29,7 +29,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nodebaton_proto::{
     handoff::{
         format::{Identity, Phase},
-        member::PATIENCE,
+        roster::PATIENCE,
         roster::Roster,
     },
     time::Moment,

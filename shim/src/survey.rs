@@ -105,6 +105,7 @@ impl Survey {
                         survey.roster.departed.push(stored.content);
                     }
                 }
+                Entry::Saved(unit, id) => survey.roster.saved.push((unit.clone(), *id)),
                 _ => {}
             }
         }

@@ -28,8 +28,9 @@ const RESULTS: [HandoffResult; 4] = [
     HandoffResult::TakenOver,
     HandoffResult::Aborted,
 ];
-const PHASES: [Phase; 7] = [
+const PHASES: [Phase; 8] = [
     Phase::Candidate,
+    Phase::Overlapping,
     Phase::Starting,
     Phase::Holding,
     Phase::HandingOver,

@@ -10,10 +10,9 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 
 use super::{
-    format::{Orders, Phase, Reason, Record, Sighting, Token},
-    member::PATIENCE,
+    format::{Holder, Orders, Phase, Reason, Record, Sighting, Token},
     proof::Look,
-    roster::{Lock, Roster},
+    roster::{Lock, Roster, patience_for},
 };
 use crate::time::Moment;
 
@@ -161,8 +160,8 @@ impl Coordinator {
         if self.line.first() != had_turn.as_ref() {
             // A rollback, or a hand-off that began without this agent, is waited for like any other.
             self.line.sort_by_key(|name| !in_motion(name));
-            self.turn_ends =
-                (self.line.first()).map(|name| now + turn_length(&workloads[name].roster));
+            self.turn_ends = (self.line.first())
+                .map(|name| now + patience_for(&workloads[name].roster.members).min(LONGEST_TURN));
         }
     }
 
@@ -220,7 +219,9 @@ fn successor<'a>(roster: &'a Roster, around: &Surroundings) -> Option<&'a str> {
             .max_by_key(|(pod, id)| (pod.created, roster.seniority(id)))
             .map(|(_, id)| id),
     };
-    newest.filter(|id| roster.of_pod(id).any(|member| is_asking(member, roster)))
+    newest.filter(|id| {
+        roster.is_prepared(id) && roster.of_pod(id).any(|member| is_asking(member, roster))
+    })
 }
 
 fn is_asking(member: &Record, roster: &Roster) -> bool {
@@ -230,19 +231,14 @@ fn is_asking(member: &Record, roster: &Roster) -> bool {
 /// Whether the duty of some unit is on its way from one member to another.
 fn is_in_motion(roster: &Roster) -> bool {
     roster.members.iter().any(|member| match member.phase {
-        Phase::HandingOver => true,
+        Phase::HandingOver | Phase::Overlapping => true,
         Phase::Starting | Phase::Stopping => member.handoff.is_some(),
-        Phase::Parked => !matches!(roster.lock(&member.who.unit), Lock::Held(_)),
+        Phase::Parked => {
+            !matches!(roster.lock(&member.who.unit), Lock::Held(_))
+                && roster.unmet_need(member).is_none()
+        }
         _ => false,
     })
-}
-
-/// Enough for the old daemons to stop, the new ones to fail, and the old ones to start again.
-fn turn_length(roster: &Roster) -> Duration {
-    (roster.members.iter())
-        .map(|member| Duration::from_millis(member.budget_ms).saturating_add(PATIENCE))
-        .fold(PATIENCE, Duration::saturating_add)
-        .min(LONGEST_TURN)
 }
 
 /// A pod of the same DaemonSet whose daemon takes no lock.
@@ -255,7 +251,7 @@ fn bare_pod<'a>(workload: &str, around: &'a Surroundings) -> Option<&'a Pod> {
 }
 
 fn sightings(workload: &Workload, around: &Surroundings) -> Vec<Sighting> {
-    let sighting = |dead: &super::format::Holder| {
+    let sighting = |dead: &Holder| {
         let token = dead.who.token;
         let known = Sighting { token, gone: true };
         let gone = workload

@@ -141,6 +141,16 @@ pub struct Record {
     pub ready: bool,
     /// It has been told to terminate.
     pub leaving: bool,
+    /// It is stopping because its own daemon has failed.
+    pub at_fault: bool,
+    /// Its `check` hook has passed, and all the units of its pod are present.
+    pub prepared: bool,
+    /// It lets an old and a new daemon run side by side.
+    pub overlaps: bool,
+    /// How far its part of an overlap has come.
+    pub overlap: Option<Overlap>,
+    /// The units of its pod that start before it and stop after it.
+    pub needs: Vec<String>,
     /// Why it is in this phase.
     pub detail: Option<Reason>,
     /// What keeps it from the lock.
@@ -165,6 +175,8 @@ pub struct Record {
 pub enum Phase {
     /// It wants the duty.
     Candidate,
+    /// It runs its daemon beside the holder's, without the lock.
+    Overlapping,
     /// It has the lock, and its daemon has not been ready yet.
     Starting,
     /// Its daemon has been ready.
@@ -187,6 +199,7 @@ impl Phase {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Candidate => "candidate",
+            Self::Overlapping => "overlapping",
             Self::Starting => "starting",
             Self::Holding => "holding",
             Self::HandingOver => "handingOver",
@@ -196,6 +209,19 @@ impl Phase {
             Self::Unknown => "unknown",
         }
     }
+}
+
+/// A step of a hand-off in overlap mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Overlap {
+    /// The holder lets its successor start.
+    Invited,
+    /// The successor's daemon is ready.
+    Proven,
+    /// A step of a later release.
+    #[serde(other)]
+    Unknown,
 }
 
 /// Tells a candidate that its hand-off has failed.
@@ -302,7 +328,7 @@ pub struct Orders {
 mod tests {
     use super::*;
 
-    const RECORD: &str = r#"{"v":1,"boot":"b","unit":"web","id":"pod-1","token":"00000000002a","born":7,"phase":"handingOver","ready":true,"leaving":false,"detail":"to pod-2","waiting":null,"handoff":"00000000002b","budgetMs":60000,"failures":0,"refused":[{"token":"00000000002c","reason":"late"}],"sighting":{"token":"00000000002d","gone":true},"last":{"id":"00000000002a","result":"HandedOver","gapMs":12,"reason":null,"at":9}}"#;
+    const RECORD: &str = r#"{"v":1,"boot":"b","unit":"web","id":"pod-1","token":"00000000002a","born":7,"phase":"handingOver","ready":true,"leaving":false,"atFault":false,"prepared":true,"overlaps":true,"overlap":"invited","needs":["db"],"detail":"to pod-2","waiting":null,"handoff":"00000000002b","budgetMs":60000,"failures":0,"refused":[{"token":"00000000002c","reason":"late"}],"sighting":{"token":"00000000002d","gone":true},"last":{"id":"00000000002a","result":"HandedOver","gapMs":12,"reason":null,"at":9}}"#;
     const LOCK: &str = r#"{"v":1,"boot":"b","holder":{"unit":"web","id":"pod-1","token":"00000000002a","pid":1,"pidNamespace":4026532000,"marked":true,"inPod":true},"baton":{"from":{"unit":"web","id":"pod-0","token":"000000000029"},"to":"00000000002a","reason":null,"downSince":5,"at":6}}"#;
     const ORDERS: &str = r#"{"v":1,"boot":"b","grant":"pod-2","waiting":null,"paused":"by hand","heldBack":null,"sightings":[{"token":"00000000002d","gone":false}]}"#;
 

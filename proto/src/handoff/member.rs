@@ -1,26 +1,29 @@
 //! One shim's decisions.
 //!
-//! - Its daemon runs only between [`Action::Acquire`] and [`Action::Release`], and it releases only
-//!   when every process of the daemon is reaped.
+//! - In exclusive mode its daemon runs only between [`Action::Acquire`] and [`Action::Release`]. In
+//!   either mode it releases only when every process of the daemon is reaped.
 //! - It is Ready from its daemon's first readiness until it fails or leaves, also while it hands
 //!   over, is parked and takes the duty back.
-//! - With no other member of its unit it sets no deadline and does not outlive its daemon.
+//! - With no other member of its unit, only its hooks have deadlines, and it does not outlive its daemon.
+//! - A saved state exists only from the moment the daemon that it describes has stopped, or has been
+//!   joined by its successor, until another daemon is ready.
 
-mod serving;
+mod holding;
+mod line;
+mod starting;
+mod stopping;
 mod waiting;
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     check::Health,
-    format::{Baton, Identity, Phase, Reason, Record, Token},
+    format::{Baton, Identity, Outcome, Phase, Reason, Record, Refusal, Token},
+    hook::{Call, Hook, Why},
     proof::Look,
     roster::Roster,
 };
-use crate::time::Moment;
-
-/// How long a member that ought to act at once is given, before the others take it for frozen.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+use crate::{report::HandoffResult, time::Moment};
 
 /// What a shim was started with.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +36,14 @@ pub struct Settings {
     pub ready_timeout: Duration,
     /// How long its daemon may take to stop.
     pub stop_timeout: Duration,
+    /// The hooks that it has, and how long each may take.
+    pub hooks: BTreeMap<Hook, Duration>,
+    /// Whether it allows overlap.
+    pub overlaps: bool,
+    /// The units that start before it and stop after it.
+    pub needs: Vec<String>,
+    /// The units of its pod, as far as it was told.
+    pub units: Vec<String>,
 }
 
 /// All that a shim knows at one moment.
@@ -46,6 +57,8 @@ pub struct Observation<'a> {
     pub look: Look,
     /// Its daemon.
     pub daemon: &'a Daemon,
+    /// How the last hook that it started ended, if it has.
+    pub hook: Option<&'a Result<(), Reason>>,
     /// Whether it has been told to terminate.
     pub terminating: bool,
     /// The time.
@@ -69,7 +82,15 @@ pub enum Action {
     /// Try the lock without waiting, and keep it only if its file is still as the roster shows it.
     Acquire,
     /// Start the daemon.
-    Start,
+    Start(Why),
+    /// Start a hook, after killing one that still runs.
+    RunHook(Call),
+    /// Make what `save` wrote the state of this hand-off.
+    KeepState(Token),
+    /// Remove every saved state of the unit.
+    DropState,
+    /// Forget the checks that failed while the daemon was drained.
+    Recheck,
     /// Ask the daemon to stop.
     Stop,
     /// Kill the daemon's processes until none is left.
@@ -81,6 +102,8 @@ pub enum Action {
         /// Kill them.
         by_force: bool,
     },
+    /// Read the directory again, now that the record is published.
+    Reread,
     /// End the shim.
     Exit(Exit),
 }
@@ -94,37 +117,50 @@ pub enum Exit {
     Terminated,
     /// Its daemon ended, and there is no other member.
     DaemonEnded,
-    /// Its daemon failed a check, and there is no other member.
+    /// A check or a hook failed, and there is no other member.
     CheckFailed,
 }
 
 /// The state machine of one shim.
 ///
 /// Call [`step`](Self::step) whenever anything in the [`Observation`] may have changed, and at
-/// [`wake_at`](Self::wake_at). After each call publish [`record`](Self::record) if it changed, then
-/// perform the action, if any, and step again.
+/// [`wake_at`](Self::wake_at). After each call publish [`record`](Self::record) if it changed, kill
+/// the hook unless it is still [`awaited`](Self::awaits_hook), perform the action, if any, and step again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Member {
     settings: Settings,
     record: Record,
     state: State,
+    wait: line::Wait,
+    hook: Option<(Hook, Moment)>,
+    /// Its `check` hook has passed.
+    checked: bool,
     wake_at: Option<Moment>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum State {
     /// A candidate, parked or failed.
-    Waiting(waiting::Wait),
-    Starting(serving::Start),
-    Holding(serving::Hold),
-    Stopping(serving::Stop),
+    Waiting,
+    Starting(starting::Start),
+    Holding(holding::Hold),
+    Stopping(stopping::Stop),
     Exiting(Exit),
+}
+
+/// Where one step of starting or stopping stands.
+enum Progress {
+    /// It is not over, and needs this done, or only time.
+    Pending(Option<Action>),
+    /// It is over once this is done.
+    Done(Option<Action>),
+    Failed(Reason),
 }
 
 impl Member {
     /// A shim that has just started. `earlier` is the record of its container's last run.
     pub fn new(settings: Settings, earlier: Option<&Record>, now: Moment) -> Self {
-        let budget = settings.ready_timeout + settings.stop_timeout;
+        let hooks: Duration = settings.hooks.values().sum();
         let mut member = Self {
             record: Record {
                 who: settings.who.clone(),
@@ -132,25 +168,35 @@ impl Member {
                 phase: Phase::Candidate,
                 ready: false,
                 leaving: false,
+                at_fault: false,
+                prepared: false,
+                overlaps: settings.overlaps,
+                overlap: None,
+                needs: settings.needs.clone(),
                 detail: None,
                 waiting: None,
                 handoff: None,
-                budget_ms: millis(budget),
+                budget_ms: millis(settings.ready_timeout + settings.stop_timeout + hooks),
                 failures: earlier.map_or(0, |earlier| earlier.failures),
                 refused: Vec::new(),
                 sighting: None,
                 last: earlier.and_then(|earlier| earlier.last.clone()),
             },
             settings,
-            state: State::Waiting(waiting::Wait::default()),
+            state: State::Waiting,
+            wait: line::Wait::Idle,
+            hook: None,
+            checked: false,
             wake_at: None,
         };
         match earlier.map(|earlier| (earlier.phase, earlier)) {
             None | Some((Phase::Candidate | Phase::Unknown, _)) => {}
             Some((Phase::HandingOver | Phase::Parked, _)) => member.park(),
-            Some((Phase::Failed, earlier)) => member.enter(Phase::Failed, earlier.detail.clone()),
-            Some((Phase::Starting | Phase::Holding | Phase::Stopping, _)) => {
-                member.fail("its shim was killed while it had the lock".into());
+            Some((Phase::Failed, earlier)) => {
+                member.stand_down(earlier.detail.clone().unwrap_or_default());
+            }
+            Some((Phase::Overlapping | Phase::Starting | Phase::Holding | Phase::Stopping, _)) => {
+                member.fail("its shim was killed while its daemon ran".into());
             }
         }
         member
@@ -166,20 +212,50 @@ impl Member {
         self.wake_at
     }
 
+    /// Whether the hook that was last started is still wanted.
+    pub fn awaits_hook(&self) -> bool {
+        self.hook.is_some()
+    }
+
     /// Decides what to do next.
     pub fn step(&mut self, seen: &Observation<'_>) -> Option<Action> {
         self.wake_at = None;
         self.record.leaving = seen.terminating;
-        self.record.refused.retain(|refusal| {
-            (seen.roster.member(refusal.token)).is_some_and(|other| other.phase == Phase::Candidate)
-        });
+        self.record.waiting = None;
+        self.record.sighting = None;
+        (self.record.refused)
+            .retain(|it| seen.roster.member(it.token).is_some_and(Record::is_seeking));
         match self.state.clone() {
-            State::Waiting(wait) => self.wait(wait, seen),
+            State::Waiting => self.stand_by(seen),
             State::Starting(start) => self.start(start, seen),
             State::Holding(hold) => self.hold(hold, seen),
             State::Stopping(stop) => self.stop(stop, seen),
             State::Exiting(exit) => Some(Action::Exit(exit)),
         }
+    }
+
+    /// Runs a hook, if there is one, to its end or its deadline.
+    fn run_hook(&mut self, hook: Hook, why: Why, seen: &Observation<'_>) -> Progress {
+        let Some(&limit) = self.settings.hooks.get(&hook) else {
+            return Progress::Done(None);
+        };
+        let Some((_, since)) = self.hook.filter(|(running, _)| *running == hook) else {
+            self.hook = Some((hook, seen.now));
+            let handoff = self.record.handoff;
+            return Progress::Pending(Some(Action::RunHook(Call { hook, why, handoff })));
+        };
+        // Running jobs get all of a terminating pod's grace period, and the kubelet keeps that deadline.
+        let is_unlimited = hook == Hook::Drain && seen.terminating;
+        let progress = match seen.hook {
+            Some(Ok(())) => Progress::Done(None),
+            Some(Err(how)) => Progress::Failed(format!("the {hook} hook {how}").into()),
+            None if is_unlimited || !self.reached(since + limit, seen.now) => {
+                return Progress::Pending(None);
+            }
+            None => Progress::Failed(format!("the {hook} hook took longer than {limit:?}").into()),
+        };
+        self.hook = None;
+        progress
     }
 
     /// Whether `deadline` has come. If not, the member wakes for it.
@@ -190,13 +266,37 @@ impl Member {
         now >= deadline
     }
 
-    fn others<'a>(&'a self, roster: &'a Roster) -> impl Iterator<Item = &'a Record> {
-        let me = &self.record.who;
-        (roster.of_unit(&me.unit)).filter(|other| other.who.token != me.token)
+    fn others<'a>(&self, roster: &'a Roster) -> impl Iterator<Item = &'a Record> + use<'a> {
+        let me = self.record.who.clone();
+        (roster.members.iter()).filter(move |other| other.who.unit == me.unit && other.who != me)
     }
 
     fn is_alone(&self, roster: &Roster) -> bool {
         self.others(roster).next().is_none()
+    }
+
+    fn has_parked_peer(&self, roster: &Roster) -> bool {
+        self.others(roster)
+            .any(|other| other.phase == Phase::Parked && !other.leaving)
+    }
+
+    /// Why this member must give up though its own daemon is well. A pod goes back whole, so that a
+    /// node does not run half of each release.
+    fn setback(&self, roster: &Roster) -> Option<Reason> {
+        if let Some(reason) = roster.refusal(&self.record) {
+            return Some(reason.clone());
+        }
+        let id = &self.record.who.id;
+        let yields = match self.record.is_seeking() {
+            true => roster
+                .members
+                .iter()
+                .any(|it| it.who.id != *id && !it.leaving),
+            false => roster.has_fallback(id),
+        };
+        let failed = roster.failed_sibling(&self.record).filter(|_| yields)?;
+        let why = failed.detail.clone().unwrap_or_default();
+        Some(format!("unit {} of its pod failed: {why}", failed.who.unit).into())
     }
 
     fn token(&self) -> Token {
@@ -207,17 +307,48 @@ impl Member {
         self.record.phase = phase;
         self.record.detail = detail;
         self.record.waiting = None;
+        self.record.overlap = None;
+        self.record.at_fault = false;
+        self.wait = line::Wait::Idle;
+        self.hook = None;
+    }
+
+    fn explain(&mut self, handoff: Token, reason: Reason) {
+        self.record.handoff = Some(handoff);
+        self.record.waiting = Some(reason);
     }
 
     fn park(&mut self) {
         self.enter(Phase::Parked, None);
         self.record.ready = true;
+        self.checked = true;
     }
 
     fn fail(&mut self, reason: Reason) {
+        self.record.failures = self.record.failures.saturating_add(1);
+        self.stand_down(reason);
+    }
+
+    /// Fails without counting, since the fault is another unit's or has been counted.
+    fn stand_down(&mut self, reason: Reason) {
         self.enter(Phase::Failed, Some(reason));
         self.record.ready = false;
-        self.record.failures = self.record.failures.saturating_add(1);
+        // A pod whose every unit only stood down would look as good as one that never failed.
+        self.record.failures = self.record.failures.max(1);
+    }
+
+    fn refuse(&mut self, token: Token, reason: Reason) {
+        self.record.refused.push(Refusal { token, reason });
+    }
+
+    fn note_abort(&mut self, id: Token, reason: Reason, at: Moment) {
+        self.record.last = Some(Outcome {
+            id,
+            result: HandoffResult::Aborted,
+            gap_ms: 0,
+            reason: Some(reason),
+            at,
+        });
     }
 }
 

@@ -1,9 +1,26 @@
 //! What a workload's directory shows, and the rules of order that shims and agent share.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+mod pod;
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use super::format::{Baton, Holder, LockFile, Orders, Phase, Reason, Record, Token};
 use crate::time::Moment;
+
+/// How long a member that ought to act at once is given, before the others take it for frozen.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+
+/// How long `members` may take if each uses all its time, one after another.
+pub fn patience_for<'a>(members: impl IntoIterator<Item = &'a Record>) -> Duration {
+    (members.into_iter())
+        .map(|member| member.budget().saturating_add(PATIENCE))
+        .fold(Duration::ZERO, Duration::saturating_add)
+}
+
+/// When a pod's first shim started, and its id to break a tie.
+pub type Seniority<'a> = (Option<Moment>, &'a str);
+/// A pod's count of failures, and its seniority.
+pub type Standing<'a> = (u32, Seniority<'a>);
 
 /// One reading of a workload's directory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -14,6 +31,8 @@ pub struct Roster {
     pub departed: Vec<Record>,
     /// The lock files, by unit.
     pub locks: BTreeMap<String, LockFile>,
+    /// The saved states that are complete, each with its unit and its hand-off.
+    pub saved: Vec<(String, Token)>,
     /// The agent's orders, or the default if there are none.
     pub orders: Orders,
     /// Whether an agent is running.
@@ -68,14 +87,12 @@ impl Roster {
     pub fn refusal(&self, candidate: &Record) -> Option<&Reason> {
         (self.members.iter())
             .flat_map(|member| &member.refused)
-            .find(|refusal| {
-                refusal.token == candidate.who.token && candidate.phase == Phase::Candidate
-            })
+            .find(|refusal| refusal.token == candidate.who.token && candidate.is_seeking())
             .map(|refusal| &refusal.reason)
     }
 
     /// Orders pods from oldest to newest, by when the first of their shims started.
-    pub fn seniority<'a>(&self, id: &'a str) -> (Option<Moment>, &'a str) {
+    pub fn seniority<'a>(&self, id: &'a str) -> Seniority<'a> {
         (self.of_pod(id).map(|member| member.born).min(), id)
     }
 
@@ -101,6 +118,9 @@ impl Roster {
         if !self.contenders().any(|contender| contender == id) {
             return Err("a unit of this pod has failed or is terminating".into());
         }
+        if !self.is_prepared(id) {
+            return Err("waiting for the pod's other units to ask".into());
+        }
         if self.agent_present {
             return match self.orders.grant.as_deref() == Some(id) {
                 true => Ok(()),
@@ -114,32 +134,48 @@ impl Roster {
         }
     }
 
-    /// How many members may take a free lock before `me`.
-    pub fn place_in_line(&self, me: &Record, named: Option<Token>) -> usize {
+    /// Whether every unit of the pod that wants the duty is fit to take it.
+    pub fn is_prepared(&self, id: &str) -> bool {
+        (self.of_pod(id)).all(|member| member.prepared || member.phase != Phase::Candidate)
+    }
+
+    /// The members that may take a free lock before `me`.
+    pub fn ahead_of<'a>(&'a self, me: &'a Record, named: Option<Token>) -> Vec<&'a Record> {
         let mine = self.claim(me, named);
         self.of_unit(&me.who.unit)
             .filter(|other| other.who.token != me.who.token && !other.leaving)
             .filter(|other| self.claim(other, named) < mine)
-            .count()
+            .collect()
     }
 
     fn claim<'a>(&self, member: &'a Record, named: Option<Token>) -> Claim<'a> {
         let seniority = self.seniority(&member.who.id);
+        let is_blocked = self.unmet_need(member).is_some();
         match member.phase {
-            Phase::Candidate if self.refusal(member).is_some() => Claim::None,
+            Phase::Candidate if self.refusal(member).is_some() || !member.prepared => Claim::None,
             Phase::Candidate if named == Some(member.who.token) => Claim::Named,
+            Phase::Candidate if is_blocked => Claim::None,
             Phase::Parked => Claim::Parked(Reverse(seniority)),
             Phase::Candidate => Claim::Candidate {
                 lacks_grant: self.orders.grant.as_ref() != Some(&member.who.id),
                 newest: Reverse(seniority),
             },
-            Phase::Failed => Claim::Failed {
-                failures: member.failures,
-                oldest: seniority,
-            },
-            // It took the lock since that was read, or it cannot publish. Either way, do not race it.
+            Phase::Failed => Claim::Failed(self.standing(&member.who.id)),
+            // Its daemon runs already, or it took the lock since that was read. Do not race it.
             _ => Claim::Named,
         }
+    }
+}
+
+impl Record {
+    /// Whether it is asking for a duty that it has never had.
+    pub fn is_seeking(&self) -> bool {
+        matches!(self.phase, Phase::Candidate | Phase::Overlapping)
+    }
+
+    /// The longest that it may keep the lock from a successor.
+    pub fn budget(&self) -> Duration {
+        Duration::from_millis(self.budget_ms)
     }
 }
 
@@ -148,15 +184,12 @@ impl Roster {
 enum Claim<'a> {
     Named,
     /// Known to work, so it goes before a candidate, which can still ask afterwards.
-    Parked(Reverse<(Option<Moment>, &'a str)>),
+    Parked(Reverse<Seniority<'a>>),
     Candidate {
         lacks_grant: bool,
-        newest: Reverse<(Option<Moment>, &'a str)>,
+        newest: Reverse<Seniority<'a>>,
     },
     /// When all have failed they take turns, starting with the release that worked before.
-    Failed {
-        failures: u32,
-        oldest: (Option<Moment>, &'a str),
-    },
+    Failed(Standing<'a>),
     None,
 }

@@ -66,7 +66,8 @@ fn describe(record: &Record) -> Option<String> {
     let text = match record.phase {
         Phase::Starting if record.ready => "taking the duty back",
         Phase::Starting => "starting the daemon",
-        Phase::HandingOver => "stopping the daemon to hand over",
+        Phase::Overlapping => "starting the daemon beside the old one",
+        Phase::HandingOver => "handing over",
         Phase::Stopping => "stopping the daemon",
         Phase::Parked => "parked",
         Phase::Failed => "failed",
@@ -120,8 +121,8 @@ fn unit_report(roster: &Roster, unit: &str, around: &Surroundings) -> UnitReport
         pod: around.pod(&record.who.id).map(|pod| pod.name.clone()),
         reason: (record.waiting.as_ref().or(record.detail.as_ref())).map(Reason::to_string),
     };
-    let listed = |phase| {
-        let members = roster.of_unit(unit).filter(|record| record.phase == phase);
+    let listed = |is_one: fn(&Record) -> bool| {
+        let members = roster.of_unit(unit).filter(|record| is_one(record));
         members.take(MOST_LISTED).map(member).collect()
     };
     let holder = match roster.lock(unit) {
@@ -138,15 +139,17 @@ fn unit_report(roster: &Roster, unit: &str, around: &Surroundings) -> UnitReport
             Some((Phase::Holding, true)) => UnitPhase::Serving,
             Some((Phase::Holding, false)) => UnitPhase::Unready,
             Some((Phase::Starting, true)) => UnitPhase::RollingBack,
-            Some((Phase::Starting | Phase::Candidate, _)) => UnitPhase::Starting,
+            Some((Phase::Starting | Phase::Candidate | Phase::Overlapping, _)) => {
+                UnitPhase::Starting
+            }
             Some((Phase::HandingOver | Phase::Parked, _)) => UnitPhase::HandingOver,
             Some((Phase::Stopping | Phase::Failed, _)) => UnitPhase::Stopping,
             Some((Phase::Unknown, _)) => UnitPhase::Unknown,
         },
         holder: holder.map(member),
-        candidates: listed(Phase::Candidate),
-        parked: listed(Phase::Parked),
-        failed: listed(Phase::Failed),
+        candidates: listed(Record::is_seeking),
+        parked: listed(|record| record.phase == Phase::Parked),
+        failed: listed(|record| record.phase == Phase::Failed),
         last: last.map(|outcome| LastHandoff {
             id: outcome.id.to_string(),
             result: outcome.result,

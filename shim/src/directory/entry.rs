@@ -23,6 +23,10 @@ pub enum Entry {
     Socket(Party),
     /// `PARTY.json`: a member's record, or the agent's orders.
     State(Party),
+    /// `UNIT.nodebaton-saving`, which the `save` hook of the lock's holder is writing.
+    Saving(String),
+    /// `UNIT@ID.saved`, the complete state of the hand-off with that id.
+    Saved(String, Token),
     /// `TOKEN.nodebaton-tmp`, which is about to be given its real name.
     Scratch(Token),
 }
@@ -35,6 +39,13 @@ impl Entry {
             "lock" if is_valid_name(stem) => Self::Lock(stem.into()),
             "sock" => Self::Socket(Party::parse(stem)?),
             "json" => Self::State(Party::parse(stem)?),
+            "nodebaton-saving" if is_valid_name(stem) => Self::Saving(stem.into()),
+            "saved" => {
+                let (unit, id) = stem
+                    .split_once('@')
+                    .filter(|(unit, _)| is_valid_name(unit))?;
+                Self::Saved(unit.into(), id.parse().ok()?)
+            }
             "nodebaton-tmp" => Self::Scratch(stem.parse().ok()?),
             _ => return None,
         };
@@ -64,6 +75,8 @@ impl fmt::Display for Entry {
             Self::Lock(unit) => write!(out, "{unit}.lock"),
             Self::Socket(party) => write!(out, "{party}.sock"),
             Self::State(party) => write!(out, "{party}.json"),
+            Self::Saving(unit) => write!(out, "{unit}.nodebaton-saving"),
+            Self::Saved(unit, id) => write!(out, "{unit}@{id}.saved"),
             Self::Scratch(token) => write!(out, "{token}.nodebaton-tmp"),
         }
     }

@@ -62,7 +62,7 @@ impl FromStr for Check {
 }
 
 /// A command as a Dockerfile spells it. The JSON form serves images that have no shell.
-fn command_line(text: &str) -> Result<Vec<String>, String> {
+pub(crate) fn command_line(text: &str) -> Result<Vec<String>, String> {
     let text = text.trim();
     // `[ -e /ready ]` is a shell command.
     let is_json = text

@@ -49,7 +49,7 @@ impl Children {
     pub(super) fn start_daemon(
         &mut self,
         words: &[OsString],
-        environment: Option<(&str, String)>,
+        environment: impl IntoIterator<Item = (&'static str, String)>,
         lock: Option<RawFd>,
         add_sockets: impl FnOnce(&mut Command) -> io::Result<()>,
     ) -> io::Result<()> {
@@ -72,14 +72,18 @@ impl Children {
         self.ending = (ExitStatus::from_raw(code << 8), message.into());
     }
 
-    /// Starts a command in a process group of its own, with no input or output.
-    pub(super) fn start_helper(&mut self, words: &[String]) -> io::Result<u32> {
+    /// Starts a command in a process group of its own, with no input.
+    pub(super) fn start_helper(
+        &mut self,
+        words: &[String],
+        set_up: impl FnOnce(&mut Command),
+    ) -> io::Result<u32> {
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).process_group(0);
         command
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
+            .args(&words[1..])
+            .process_group(0)
+            .stdin(Stdio::null());
+        set_up(&mut command);
         sys::prepare_child(&mut command, self.signal_mask, None);
         let pid = self.spawn(command)?;
         self.helpers.insert(pid, None);
@@ -103,6 +107,10 @@ impl Children {
         if self.helpers.remove(&pid) == Some(None) {
             let _ = killpg(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL);
         }
+    }
+
+    pub(super) fn daemon_pid(&self) -> Option<u32> {
+        self.daemon
     }
 
     pub(super) fn signal_daemon(&self, signal: Option<i32>) {

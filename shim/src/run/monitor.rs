@@ -8,6 +8,7 @@ use std::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixDatagram},
     },
+    process::Stdio,
     thread,
     time::Duration,
 };
@@ -18,7 +19,7 @@ use nix::{
 };
 use nodebaton_proto::{
     handoff::{
-        check::{Health, Tally},
+        check::{Health, Pace, Tally},
         format::Reason,
     },
     time::Moment,
@@ -28,7 +29,7 @@ use super::{
     check::{Check, Endpoint, Unaccepted},
     children::{self, Children},
 };
-use crate::options::Run;
+use crate::options::{Run, TimedCheck};
 
 /// How long a daemon with no readiness check must stay up.
 const A_MOMENT: Duration = Duration::from_secs(1);
@@ -54,7 +55,12 @@ enum Readiness {
 
 impl Monitor {
     pub(super) fn new(options: &Run, now: Moment) -> io::Result<Self> {
-        let repeater = |check: &Check, tally| Repeater {
+        let repeater = |TimedCheck {
+                            check,
+                            pace,
+                            timeout,
+                        }: &TimedCheck,
+                        tally: fn(Pace, Moment) -> Tally| Repeater {
             check: check.clone(),
             unaccepted: (options.keep_sockets
                 || options
@@ -62,13 +68,16 @@ impl Monitor {
                     .iter()
                     .any(|it| it.tcp_port() == check.port()))
             .then(Unaccepted::default),
-            timeout: options.check_timeout,
-            tally,
+            timeout: *timeout,
+            tally: tally(*pace, now),
             running: None,
         };
         let readiness = match &options.ready {
             None => Readiness::StayingUp,
-            Some(Check::Notify) => {
+            Some(TimedCheck {
+                check: Check::Notify,
+                ..
+            }) => {
                 // An abstract name needs no writable directory, and is gone with the socket.
                 let name = format!("nodebaton-{}", nodebaton_shim::new_token());
                 let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
@@ -79,14 +88,13 @@ impl Monitor {
                     at: None,
                 }
             }
-            Some(check) => Readiness::Checked(repeater(check, Tally::failing(options.pace, now))),
+            Some(check) => Readiness::Checked(repeater(check, Tally::failing)),
         };
         Ok(Self {
             started: now,
             now,
             readiness,
-            liveness: (options.live.as_ref())
-                .map(|check| repeater(check, Tally::passing(options.pace, now))),
+            liveness: (options.live.as_ref()).map(|check| repeater(check, Tally::passing)),
             has_been_ready: false,
         })
     }
@@ -118,6 +126,20 @@ impl Monitor {
 
     pub(super) fn has_been_ready(&self) -> bool {
         self.has_been_ready
+    }
+
+    /// Forgets the failures so far, and a check that is under way.
+    pub(super) fn forgive(&mut self, children: &mut Children, now: Moment) {
+        let readiness = match &mut self.readiness {
+            Readiness::Checked(repeater) => Some(repeater),
+            _ => None,
+        };
+        for repeater in readiness.into_iter().chain(&mut self.liveness) {
+            if let Some((Attempt::Process(pid), _)) = repeater.running.take() {
+                children.kill_helper(pid);
+            }
+            repeater.tally.add(Ok(()), now);
+        }
     }
 
     pub(super) fn health(&self) -> Health {
@@ -246,7 +268,11 @@ impl Repeater {
 
     fn begin(&self, children: &mut Children) -> io::Result<Attempt> {
         match &self.check {
-            Check::Exec(words) => children.start_helper(words).map(Attempt::Process),
+            Check::Exec(words) => children
+                .start_helper(words, |command| {
+                    command.stdout(Stdio::null()).stderr(Stdio::null());
+                })
+                .map(Attempt::Process),
             Check::Network(endpoint) => {
                 in_background(endpoint.clone(), self.timeout, self.unaccepted.clone())
                     .map(Attempt::Thread)

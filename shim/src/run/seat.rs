@@ -145,6 +145,10 @@ impl Seat {
         written.inspect(|()| self.mesh.announce())
     }
 
+    pub(super) fn directory(&self) -> &Directory {
+        &self.dir
+    }
+
     pub(super) fn lock(&self) -> Option<&UnitLock> {
         self.lock.as_ref()
     }

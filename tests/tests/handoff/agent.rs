@@ -53,7 +53,7 @@ fn one_id_follows_a_hand_off_and_its_rollback_through_every_log() {
     );
     for (lines, first) in [
         (agent.log(), "granted the hand-off"),
-        (by_old, "stopping the daemon"),
+        (by_old, "handing over"),
     ] {
         let story = Vec::from_iter(lines.iter().filter(|line: &&Value| line["unit"] == "web"));
         let has = |words: &str| {

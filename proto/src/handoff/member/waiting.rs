@@ -1,73 +1,107 @@
-//! A member without the lock: a candidate, parked or failed.
+//! A member with no daemon: a candidate, parked or failed.
 
-use std::time::Duration;
-
-use super::{Action, Exit, Member, Observation, PATIENCE, State};
-use crate::{
-    handoff::{
-        check::retry_delay,
-        format::{Baton, Holder, Outcome, Phase, Reason, Record, Sighting, Token},
-        proof::{self, Look, NAMESPACE_TEARDOWN, Verdict},
-        roster::Lock,
-    },
-    report::HandoffResult,
-    time::Moment,
+use super::{Action, Exit, Member, Observation, Progress, State, line::Wait};
+use crate::handoff::{
+    format::{Overlap, Phase, Reason, Record},
+    hook::{Hook, Why},
+    roster::{Lock, patience_for},
 };
 
-const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) enum Wait {
-    #[default]
-    Idle,
-    /// This holder has been asked to hand over since then.
-    Asking(Token, Moment),
-    /// This holder was found dead, and its processes may live.
-    Proving {
-        dead: Token,
-        since: Moment,
-        asked_to_stop: bool,
-        look_at: Moment,
-    },
-    /// The lock may be taken.
-    InLine {
-        baton: Option<Baton>,
-        since: Moment,
-        try_at: Moment,
-    },
-}
-
 impl Member {
-    pub(super) fn wait(&mut self, wait: Wait, seen: &Observation<'_>) -> Option<Action> {
-        if let (true, Wait::InLine { baton, .. }) = (seen.has_lock, &wait) {
-            return self.begin_start(baton.clone(), seen);
+    pub(super) fn stand_by(&mut self, seen: &Observation<'_>) -> Option<Action> {
+        if seen.has_lock {
+            return self.begin_start(seen);
         }
         if seen.terminating {
+            self.hook = None;
             return Some(Action::Exit(Exit::Dismissed));
         }
-        if let Some(reason) = seen.roster.refusal(&self.record) {
-            self.fail(reason.clone());
-        }
-        self.state = State::Waiting(Wait::Idle);
-        self.record.sighting = None;
-        self.record.waiting = None;
-        match seen.roster.lock(&self.record.who.unit) {
-            Lock::Held(holder) => {
-                self.ask(holder, &wait, seen);
-                None
+        if self.record.phase == Phase::Candidate {
+            if let Some(reason) = self.setback(seen.roster) {
+                self.record.handoff = Some(self.token());
+                self.fail(reason);
+            } else if let Err(action) = self.check(seen) {
+                return action;
+            } else {
+                self.gather(seen);
             }
-            Lock::Abandoned(dead) => self.prove(dead, wait, seen),
-            Lock::Free(baton) => self.queue(baton.cloned(), &wait, seen),
+        }
+        match seen.roster.lock(&self.record.who.unit) {
+            Lock::Held(holder) if self.record.phase == Phase::Candidate => self.ask(holder, seen),
+            _ => self.seek_lock(seen),
         }
     }
 
-    fn ask(&mut self, holder: &Record, wait: &Wait, seen: &Observation<'_>) {
-        if self.record.phase != Phase::Candidate {
-            return;
+    /// Passes once the `check` hook has. Until then, the error is what to do.
+    pub(super) fn check(&mut self, seen: &Observation<'_>) -> Result<(), Option<Action>> {
+        if self.checked {
+            return Ok(());
         }
+        let is_handoff = matches!(seen.roster.lock(&self.record.who.unit), Lock::Held(_));
+        if is_handoff {
+            self.record.handoff = Some(self.token());
+        }
+        let why = if is_handoff {
+            Why::Handoff
+        } else {
+            Why::ColdStart
+        };
+        match self.run_hook(Hook::Check, why, seen) {
+            Progress::Pending(action) => Err(action),
+            Progress::Done(_) => {
+                self.checked = true;
+                Ok(())
+            }
+            Progress::Failed(reason) => {
+                self.record.handoff = Some(self.token());
+                if is_handoff {
+                    self.note_abort(self.token(), reason.clone(), seen.now);
+                }
+                self.fail(reason);
+                if self.is_alone(seen.roster) {
+                    self.state = State::Exiting(Exit::CheckFailed);
+                }
+                Err(Some(Action::Reread))
+            }
+        }
+    }
+
+    /// A pod asks as a whole, so that no old daemon stops while a new container's image is being pulled.
+    /// With no older pod there is nothing to protect.
+    fn gather(&mut self, seen: &Observation<'_>) {
+        let id = &self.record.who.id;
+        let is_absent = |unit: &&String| seen.roster.of_pod(id).all(|it| it.who.unit != **unit);
+        let absent = self
+            .settings
+            .units
+            .iter()
+            .chain(&self.settings.needs)
+            .find(is_absent);
+        let absent = absent.filter(|_| seen.roster.members.iter().any(|it| it.who.id != *id));
+        self.record.prepared = absent.is_none();
+        if let Some(unit) = absent {
+            self.explain(
+                self.token(),
+                format!("waiting for unit {unit} of its pod to start").into(),
+            );
+        }
+    }
+
+    fn ask(&mut self, holder: &Record, seen: &Observation<'_>) -> Option<Action> {
+        let wait = std::mem::replace(&mut self.wait, Wait::Idle);
         let under_way = holder.phase == Phase::HandingOver && holder.handoff == Some(self.token());
-        if !under_way && let Err(reason) = seen.roster.permission(&self.record) {
-            return self.explain(self.token(), reason);
+        if !under_way {
+            if !self.record.prepared {
+                return None;
+            }
+            if let Err(reason) = seen.roster.permission(&self.record) {
+                self.explain(self.token(), reason);
+                return None;
+            }
+        }
+        let is_invited = under_way && holder.overlap == Some(Overlap::Invited);
+        if is_invited && seen.roster.unmet_need(&self.record).is_none() {
+            return self.begin_overlap(holder.who.token, seen);
         }
         self.explain(
             self.token(),
@@ -75,135 +109,27 @@ impl Member {
         );
         // A terminating holder has its pod's grace period, and the kubelet keeps that deadline.
         if holder.leaving {
-            return;
+            return None;
         }
-        let since = match *wait {
+        let since = match wait {
             Wait::Asking(asked, since) if asked == holder.who.token => since,
             _ => seen.now,
         };
-        self.state = State::Waiting(Wait::Asking(holder.who.token, since));
-        let limit = Duration::from_millis(holder.budget_ms).saturating_add(PATIENCE);
+        self.wait = Wait::Asking(holder.who.token, since);
+        // The holder may have to wait for its own dependants, and for this pod's other units.
+        let siblings = seen
+            .roster
+            .of_pod(&self.record.who.id)
+            .filter(|it| it.who != self.record.who);
+        let limit = patience_for(seen.roster.of_pod(&holder.who.id).chain(siblings));
         if self.reached(since + limit, seen.now) {
             let reason = Reason::from(format!(
                 "{} did not release the lock within {limit:?}",
                 holder.who.id
             ));
-            self.record.last = Some(Outcome {
-                id: self.token(),
-                result: HandoffResult::Aborted,
-                gap_ms: 0,
-                reason: Some(reason.clone()),
-                at: seen.now,
-            });
+            self.note_abort(self.token(), reason.clone(), seen.now);
             self.fail(reason);
         }
-    }
-
-    fn prove(&mut self, dead: &Holder, wait: Wait, seen: &Observation<'_>) -> Option<Action> {
-        let (token, now) = (dead.who.token, seen.now);
-        self.record.sighting = seen.look.gone().map(|gone| Sighting { token, gone });
-        let (since, asked_to_stop, look_at) = match wait {
-            Wait::Proving {
-                dead,
-                since,
-                asked_to_stop,
-                look_at,
-            } if dead == token => (since, asked_to_stop, look_at),
-            Wait::InLine {
-                baton: Some(ref baton),
-                ..
-            } if baton.from.token == token => (baton.down_since, false, now),
-            _ => (now, false, now),
-        };
-        let me = &self.settings;
-        let verdict = proof::judge(dead, seen.look, seen.roster, &me.who, me.pid_namespace);
-        let (id, unit) = (&dead.who.id, &dead.who.unit);
-        let reason = match verdict {
-            Verdict::Present => format!("the shim of {id} died; waiting for its processes to end"),
-            Verdict::Killed if !self.reached(since + NAMESPACE_TEARDOWN, now) => {
-                format!("the container of {id} was killed; waiting for its processes to end")
-            }
-            Verdict::Unknown => format!(
-                "the shim of {id} died unseen; once its processes have ended, delete {unit}.lock"
-            ),
-            Verdict::Gone | Verdict::Killed => {
-                let baton = Baton {
-                    from: dead.who.clone(),
-                    to: None,
-                    reason: Some(format!("the shim of {id} died").into()),
-                    down_since: since,
-                    at: since,
-                };
-                return self.queue(Some(baton), &wait, seen);
-            }
-        };
-        self.explain(token, reason.into());
-
-        let due = self.reached(look_at, now);
-        let look_at = if due {
-            now + retry_delay(now.since(since))
-        } else {
-            look_at
-        };
-        self.reached(look_at, now);
-        let by_force = self.reached(since + self.settings.stop_timeout, now);
-        let signal = seen.look == Look::Present && due && (by_force || !asked_to_stop);
-        self.state = State::Waiting(Wait::Proving {
-            dead: token,
-            since,
-            asked_to_stop: asked_to_stop || signal,
-            look_at,
-        });
-        signal.then_some(Action::EndStrays { by_force })
-    }
-
-    /// Takes a free lock once those with a better claim have had their chance.
-    fn queue(
-        &mut self,
-        baton: Option<Baton>,
-        wait: &Wait,
-        seen: &Observation<'_>,
-    ) -> Option<Action> {
-        if let Some(reason) = &seen.roster.orders.held_back {
-            self.explain(self.token(), reason.clone());
-            return None;
-        }
-        let (since, mut try_at) = match wait {
-            Wait::InLine {
-                baton: known,
-                since,
-                try_at,
-            } if *known == baton => (*since, *try_at),
-            _ => (seen.now, seen.now),
-        };
-        let named = baton.as_ref().and_then(|baton| baton.to);
-        let place = seen.roster.place_in_line(&self.record, named);
-        let turn = since + PATIENCE * u32::try_from(place).unwrap_or(u32::MAX) + self.backoff(seen);
-        let due = self.reached(turn.max(try_at), seen.now);
-        if due {
-            // The lock can be busy for a moment though its file says free.
-            try_at = seen.now + retry_delay(seen.now.since(turn));
-        }
-        self.state = State::Waiting(Wait::InLine {
-            baton,
-            since,
-            try_at,
-        });
-        due.then_some(Action::Acquire)
-    }
-
-    /// A member that is alone exits when it fails, and its container's restarts have their own delay.
-    fn backoff(&self, seen: &Observation<'_>) -> Duration {
-        match self.record.failures.checked_sub(2) {
-            Some(more) if self.record.phase == Phase::Failed && !self.is_alone(seen.roster) => {
-                Duration::from_secs(1 << more.min(8)).min(LONGEST_BACKOFF)
-            }
-            _ => Duration::ZERO,
-        }
-    }
-
-    fn explain(&mut self, handoff: Token, reason: Reason) {
-        self.record.handoff = Some(handoff);
-        self.record.waiting = Some(reason);
+        None
     }
 }

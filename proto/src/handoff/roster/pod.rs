@@ -1,0 +1,100 @@
+//! How the units of one pod bear on each other.
+
+use super::{Roster, Standing};
+use crate::handoff::format::{Overlap, Phase, Record};
+
+impl Roster {
+    /// The running shims that `member` needs.
+    pub fn needed_by<'a>(&'a self, member: &'a Record) -> impl Iterator<Item = &'a Record> {
+        (self.of_pod(&member.who.id)).filter(|other| member.needs.contains(&other.who.unit))
+    }
+
+    /// A unit that must be ready before `member` may start, and is not.
+    pub fn unmet_need<'a>(&self, member: &'a Record) -> Option<&'a String> {
+        member.needs.iter().find(|unit| {
+            !self.needed_by(member).any(|needed| {
+                needed.who.unit == **unit
+                    && (needed.phase == Phase::Holding || needed.overlap == Some(Overlap::Proven))
+            })
+        })
+    }
+
+    /// The shims that need `member` and still run their daemons.
+    pub fn running_dependants<'a>(
+        &'a self,
+        member: &'a Record,
+    ) -> impl Iterator<Item = &'a Record> {
+        self.of_pod(&member.who.id).filter(|other| {
+            other.needs.contains(&member.who.unit)
+                && !matches!(
+                    other.phase,
+                    Phase::Candidate | Phase::Parked | Phase::Failed
+                )
+        })
+    }
+
+    /// Another unit of `member`'s pod that has failed, or whose shim was killed and is not back.
+    pub fn failed_sibling<'a>(&'a self, member: &'a Record) -> Option<&'a Record> {
+        let failed = self
+            .of_pod(&member.who.id)
+            .filter(|it| it.phase == Phase::Failed || it.at_fault || self.refusal(it).is_some());
+        (failed.chain(self.missing(&member.who.id))).find(|it| it.who.unit != member.who.unit)
+    }
+
+    fn missing<'a>(&'a self, id: &'a str) -> impl Iterator<Item = &'a Record> {
+        self.departed.iter().filter(move |departed| {
+            departed.who.id == id
+                && !matches!(
+                    departed.phase,
+                    Phase::Candidate | Phase::Parked | Phase::HandingOver
+                )
+                && self
+                    .of_pod(id)
+                    .all(|member| member.who.unit != departed.who.unit)
+        })
+    }
+
+    /// Orders pods by how much they are trusted after failures, the best first: by how often one of
+    /// their units has failed, and then by age, since the older release worked before.
+    pub fn standing<'a>(&self, id: &'a str) -> Standing<'a> {
+        let running = self
+            .of_pod(id)
+            .map(|it| it.failures.saturating_add(it.at_fault.into()));
+        let missing = self.missing(id).map(|it| {
+            it.failures
+                .saturating_add((it.phase != Phase::Failed).into())
+        });
+        (
+            running.chain(missing).max().unwrap_or(0),
+            self.seniority(id),
+        )
+    }
+
+    /// Whether the duty of the pod `id`, if that has a failed unit, should go back to another pod:
+    /// one that is whole, is not a newer one that still asks in the usual way, and has a better standing.
+    pub fn has_fallback(&self, id: &str) -> bool {
+        self.members
+            .iter()
+            .map(|member| member.who.id.as_str())
+            .any(|other| {
+                let is_older = self.seniority(other) < self.seniority(id);
+                self.of_pod(other)
+                    .all(|it| !it.leaving && (is_older || !it.is_seeking()))
+                    && self.is_prepared(other)
+                    && self.missing(other).next().is_none()
+                    && self.standing(other) < self.standing(id)
+            })
+    }
+
+    /// Whether `holder` and `successor` both allow overlap. A daemon cannot start early if what it
+    /// needs does not, so with any need every unit of both pods must allow it.
+    pub fn can_overlap(&self, holder: &Record, successor: &Record) -> bool {
+        let mut both_pods = self
+            .of_pod(&holder.who.id)
+            .chain(self.of_pod(&successor.who.id));
+        holder.overlaps
+            && successor.overlaps
+            && ((holder.needs.is_empty() && successor.needs.is_empty())
+                || both_pods.all(|it| it.overlaps))
+    }
+}

@@ -1,0 +1,8 @@
+//! The real member and coordinator machines, on a simulated node with a virtual clock.
+
+mod coordinator;
+mod invariants;
+mod model;
+mod random;
+mod shim;
+mod world;

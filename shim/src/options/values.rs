@@ -1,0 +1,69 @@
+//! Reading the value of one flag. An error says how to write it.
+
+use std::{path::PathBuf, str::FromStr, time::Duration};
+
+use nix::{libc, sys::signal::Signal};
+use nodebaton_proto::{
+    duration,
+    handoff::{
+        format::{LONGEST_NAME, is_valid_name},
+        hook::Hook,
+    },
+    text::one_line,
+};
+
+use crate::run::check::command_line;
+
+pub(super) fn path(text: &str) -> Result<PathBuf, String> {
+    match text {
+        "" => Err("the path is empty".into()),
+        _ => Ok(text.into()),
+    }
+}
+
+pub(super) fn name(text: &str) -> Result<String, String> {
+    match is_valid_name(text) {
+        true => Ok(text.into()),
+        false => Err(format!(
+            "{:?} is not a name; use up to {LONGEST_NAME} letters, digits, '-', '_' and '.', starting with a letter or digit",
+            one_line(text, 80)
+        )),
+    }
+}
+
+pub(super) fn span(text: &str) -> Result<Duration, String> {
+    match duration::parse(text).map_err(|error| error.to_string())? {
+        span if span < Duration::from_millis(1) => Err("it must be at least 1ms".into()),
+        span => Ok(span),
+    }
+}
+
+pub(super) fn count(text: &str) -> Result<u32, String> {
+    (text.parse().ok().filter(|count| *count > 0))
+        .ok_or_else(|| "write a whole number from 1 up".into())
+}
+
+pub(super) fn signal(text: &str) -> Result<i32, String> {
+    let upper = text.to_ascii_uppercase();
+    let bare = upper.strip_prefix("SIG").unwrap_or(&upper);
+    let real_time = |offset: &str| libc::SIGRTMIN().checked_add(offset.parse::<u8>().ok()?.into());
+    (bare.parse().ok())
+        .or_else(|| Some(Signal::from_str(&format!("SIG{bare}")).ok()? as i32))
+        .or_else(|| real_time(bare.strip_prefix("RTMIN+")?))
+        .filter(|number| (1..=libc::SIGRTMAX()).contains(number))
+        .ok_or_else(|| {
+            format!(
+                "{:?} is not a signal; write TERM, SIGQUIT, RTMIN+3 or a number",
+                one_line(text, 32)
+            )
+        })
+}
+
+pub(super) fn names(text: &str) -> Result<Vec<String>, String> {
+    text.split(',').map(|it| name(it.trim())).collect()
+}
+
+pub(super) fn hook(text: &str) -> Result<(Hook, Vec<String>), String> {
+    let (when, command) = text.split_once('=').ok_or("write WHEN=COMMAND")?;
+    Ok((when.parse()?, command_line(command)?))
+}
