@@ -30,8 +30,7 @@ pub const UNIT: &str = "web";
 /// Dropping it fails the test if two daemons of a unit were ever alive at once.
 pub struct Rig {
     scratch: TempDir,
-    /// Set by tests of overlap mode.
-    pub allows_overlap: bool,
+    allows_overlap: bool,
 }
 
 impl Default for Rig {
@@ -44,6 +43,13 @@ impl Default for Rig {
 }
 
 impl Rig {
+    /// For tests of overlap mode.
+    pub fn allowing_overlap() -> Self {
+        let mut rig = Self::default();
+        rig.allows_overlap = true;
+        rig
+    }
+
     /// A file in the daemons' working directory.
     pub fn path(&self, name: &str) -> PathBuf {
         self.scratch.path().join(name)
@@ -68,7 +74,11 @@ impl Rig {
     }
 
     pub fn touch(&self, name: &str) {
-        fs::write(self.path(name), "").unwrap();
+        self.write(name, "");
+    }
+
+    pub fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
     }
 
     pub fn remove(&self, name: &str) {
@@ -83,6 +93,17 @@ impl Rig {
     /// What the daemons have done: `start NAME`, `stop NAME` and so on.
     pub fn journal(&self) -> Vec<String> {
         self.read("journal").lines().map(String::from).collect()
+    }
+
+    /// The journal since the last call, on one line.
+    pub fn take_journal(&self) -> String {
+        let journal = self.journal().join(", ");
+        assert!(
+            self.allows_overlap || !journal.contains("overlap"),
+            "{journal}"
+        );
+        self.write("journal", "");
+        journal
     }
 
     /// The process whose number a daemon wrote to this file.
@@ -260,12 +281,16 @@ impl Shim {
         self.until_record("a record", |_| true)
     }
 
+    /// Its record, if it has published one.
+    pub fn latest(&self) -> Option<Record> {
+        records(&self.dir, &self.unit, &self.id)
+            .find(|record| !self.earlier.contains(&record.who.token))
+    }
+
     #[track_caller]
     pub fn until_record(&self, what: &str, holds: impl Fn(&Record) -> bool) -> Record {
         wait::for_value(&format!("{what} from {}", self.id), || {
-            records(&self.dir, &self.unit, &self.id)
-                .find(|record| !self.earlier.contains(&record.who.token))
-                .filter(&holds)
+            self.latest().filter(&holds)
         })
     }
 

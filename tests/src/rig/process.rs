@@ -46,6 +46,11 @@ impl Process {
         child_of(self.pid())
     }
 
+    /// Lets go of a process that has ended, without killing what it left.
+    pub fn abandon(self) {
+        std::mem::forget(self);
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }

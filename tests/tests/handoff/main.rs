@@ -4,8 +4,12 @@ mod agent;
 mod alone;
 mod checks;
 mod exclusion;
+mod hooks;
 mod leftovers;
+mod overlap;
 mod rollback;
+mod soak;
+mod units;
 mod usage;
 
 use std::time::Duration;

@@ -157,7 +157,8 @@ impl Member {
                 return false;
             }
             // Its pod has been rolled back, and it would only have to stop again.
-            if me.phase == Phase::Failed && self.setback(roster).is_some() {
+            let would_yield = self.is_alone(roster) || roster.failed_sibling(&me).is_some();
+            if me.phase == Phase::Failed && would_yield && roster.has_fallback(&me.who.id) {
                 return false;
             }
             // Its daemon runs, so it is waited for as a holder would be.
