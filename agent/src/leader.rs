@@ -164,8 +164,12 @@ impl Candidate {
                 self.lease = Some(written);
             }
             Err(error) if error.is_outdated() => {
-                let lease = call(self.leases.get_opt(LEASE)).await?;
-                self.observe(lease);
+                let current = call(self.leases.get_opt(LEASE)).await?;
+                // No rival, then: the namespace may be missing.
+                if current == self.lease {
+                    return Err(error);
+                }
+                self.observe(current);
             }
             Err(error) => return Err(error),
         }

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams, runtime::watcher};
 use nodebaton_proto::{
     fence::{
-        admission::{Admission, Case, Policy, Step},
+        admission::{Admission, Case, Policy, Step, without_ledger},
         record::job_id,
         resources::{FenceJob, FencePolicy},
         taints::Vigil,
@@ -115,10 +115,17 @@ async fn round(
     open: &[OpenJob],
     executors: &[String],
 ) -> Option<Duration> {
-    let read = duty.ledger.read().await;
-    let ledger = (read.inspect_err(|error| tracing::warn!(%error, "cannot admit fence jobs")))
-        .ok()?
-        .ledger;
+    let ledger = match duty.ledger.read().await {
+        Ok(read) => read.ledger,
+        Err(error) => {
+            tracing::warn!(%error, "cannot admit fence jobs");
+            if matches!(error, Trouble::Ledger(_)) {
+                // The warning above stands, and the next round tries again.
+                let _ = explain_to(duty, open, &error.to_string()).await;
+            }
+            return None;
+        }
+    };
     let admitted = ledger.entries().iter().map(|job| (&job.name, &job.uid));
     let waiting = (open.iter())
         .filter(|job| ledger.entry(&job.uid).is_none())
@@ -144,6 +151,17 @@ async fn round(
         true => IDLE_TICK,
         false => TICK,
     })
+}
+
+async fn explain_to(duty: &Duty, open: &[OpenJob], why: &str) -> Result<(), Trouble> {
+    for job in open {
+        if let Some(job) = duty.objects.job(&job.name, &job.uid).await?
+            && let Some(record) = without_ledger(&job.facts(), why)
+        {
+            (duty.reporter.store(&duty.objects, &job, None, &record)).await?;
+        }
+    }
+    Ok(())
 }
 
 /// Reads everything about one job and makes one write. Returns whether there was one to make.

@@ -29,6 +29,9 @@ use crate::{clock, cluster::Backoff};
 
 /// A failed renewal is repeated well within the claim's term.
 const RETRY_RENEWAL: Duration = Duration::from_millis(500);
+/// Controllers write to a Node and its pods as soon as it is tainted, so some writes lose to theirs.
+/// That many are repeated at once and in silence.
+const USUAL_RACES: u32 = 10;
 
 pub(super) async fn run(duty: &Duty, entry: &Entry) {
     let name = format!("{:016x}", fastrand::u64(..));
@@ -104,6 +107,8 @@ struct Work {
 }
 
 enum Flow {
+    /// Apart from `Continue`, because storing a hindrance must not clear it.
+    Stored,
     Continue,
     Ended,
     Lost,
@@ -159,12 +164,18 @@ impl Turn<'_> {
             volumes: Volumes::default(),
         };
         let mut backoff = Backoff::default();
+        let mut races = 0;
         loop {
-            match self.step(&mut work, &mut backoff).await {
-                Ok(Flow::Continue) => {}
+            match self.step(&mut work).await {
+                Ok(Flow::Stored) => {}
+                Ok(Flow::Continue) => {
+                    work.execution.hindered(None);
+                    backoff.reset();
+                    races = 0;
+                }
                 Ok(Flow::Ended) => return true,
                 Ok(Flow::Lost) => return false,
-                Err(error) if error.is_outdated() => {}
+                Err(error) if error.is_outdated() && races < USUAL_RACES => races += 1,
                 Err(error) => {
                     tracing::warn!(id = self.id, %error, "a step of a fence job failed; retrying");
                     work.execution.hindered(Some(error.to_string()));
@@ -174,7 +185,7 @@ impl Turn<'_> {
         }
     }
 
-    async fn step(&self, work: &mut Work, backoff: &mut Backoff) -> Result<Flow, Trouble> {
+    async fn step(&self, work: &mut Work) -> Result<Flow, Trouble> {
         let (objects, entry) = (&self.duty.objects, self.entry);
         let asked_at = clock::now();
         let (job, node, heartbeat) = tokio::try_join!(
@@ -198,16 +209,7 @@ impl Turn<'_> {
         };
         let claim = *self.claim.borrow();
         let order = work.execution.next(view, claim, now());
-        // Storing a hindrance must not clear it.
-        let is_effect = !matches!(order, Order::Store(_));
-        let flow = self
-            .obey(order, work, (&job, &facts), node.as_ref())
-            .await?;
-        if is_effect {
-            work.execution.hindered(None);
-            backoff.reset();
-        }
-        Ok(flow)
+        self.obey(order, work, (&job, &facts), node.as_ref()).await
     }
 
     async fn obey(
@@ -221,9 +223,8 @@ impl Turn<'_> {
         let client = &duty.context.clients.calls;
         match order {
             Order::Store(record) => {
-                duty.reporter
-                    .store(&duty.objects, job, node, &record)
-                    .await?
+                (duty.reporter.store(&duty.objects, job, node, &record)).await?;
+                return Ok(Flow::Stored);
             }
             Order::Taint(taints) => {
                 let node = node.expect("taints are only ordered for a Node in the view");
@@ -250,9 +251,10 @@ impl Turn<'_> {
             } => self.run_agent(work, operation, timeout, cancellable).await,
             Order::DeletePods => {
                 work.volumes = Volumes::default();
-                if release::delete_pods(client, target, &self.id, &|| self.holds_claim()).await? {
-                    work.execution.pods_are_gone(Timestamp::now());
+                if !release::delete_pods(client, target, &self.id, &|| self.holds_claim()).await? {
+                    return Ok(Flow::Lost);
                 }
+                work.execution.pods_are_gone(Timestamp::now());
             }
             Order::ListVolumes => {
                 let attached = work.volumes.still_attached(client, target).await?;

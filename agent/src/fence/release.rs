@@ -21,7 +21,7 @@ const PAGE: u32 = 200;
 
 /// Deletes, with no grace period, the node's pods that do not tolerate the out-of-service taint.
 /// Kubernetes would do the same, but only on a 20 s tick, and only once the node is not Ready.
-/// Returns whether none was missed.
+/// Returns false if `may_act` stopped it.
 pub(super) async fn delete_pods(
     client: &Client,
     node: &str,
@@ -59,14 +59,9 @@ async fn delete_pod(
         uid: pod.uid,
     });
     let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
-    match call(pods.delete_opt(&name, &options)).await {
-        Ok(_) => {
-            tracing::info!(id, pod = format!("{namespace}/{name}"), "released a pod");
-            Ok(true)
-        }
-        Err(error) if error.is_outdated() => Ok(false),
-        Err(error) => Err(error),
-    }
+    call(pods.delete_opt(&name, &options)).await?;
+    tracing::info!(id, pod = format!("{namespace}/{name}"), "released a pod");
+    Ok(true)
 }
 
 /// The attachments that a job waits for. They cannot be selected by node, so the cluster's are listed

@@ -37,12 +37,13 @@ const ENDINGS: [Phase; 4] = [
     Phase::TimedOut,
     Phase::Cancelled,
 ];
-const OBSTACLES: [Reason; 6] = [
+const OBSTACLES: [Reason; 7] = [
     Reason::NoPolicy,
     Reason::SeveralPolicies,
     Reason::NodeBusy,
     Reason::NodeIsExecutor,
     Reason::TooManyJobs,
+    Reason::LedgerUnreadable,
     Reason::NoExecutor,
 ];
 const MOST_WAITING_SHOWN: usize = 32;

@@ -199,6 +199,14 @@ impl Admission {
     }
 }
 
+/// What to store in a job while the ledger cannot be read, if that is news. Once an executor has
+/// begun, the status is its own.
+pub fn without_ledger(job: &Job, why: &str) -> Option<Record> {
+    let mut record = job.record.clone();
+    record.say(Reason::LedgerUnreadable, why);
+    (record.phase == Phase::Pending && record != job.record).then_some(record)
+}
+
 /// How a job that no executor holds ends here and now, if it does.
 fn ending(job: &Job, node: Option<&Node>, now: Now) -> Option<Ending> {
     let record = &job.record;

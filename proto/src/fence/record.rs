@@ -216,6 +216,8 @@ reasons! {
     NodeIsExecutor,
     /// The ledger is full.
     TooManyJobs,
+    /// The ledger is damaged, or from a later release.
+    LedgerUnreadable,
     /// No agent may run the job.
     NoExecutor,
     /// The leader has named an executor.

@@ -241,6 +241,7 @@ impl Turn {
             self.claim
                 .get_or_insert(Claim::taken(sent))
                 .renew(sent, now.moment);
+            cluster.histories.get_mut(&self.uid).unwrap().renewed = true;
             self.renew_now = false;
         }
         let due = self

@@ -55,6 +55,8 @@ pub(crate) struct History {
     /// Those that changed the power.
     pub(crate) switches: Vec<Operation>,
     pub(crate) executors: Vec<String>,
+    /// Whether the claim was renewed after the last attempt was stored.
+    pub(crate) renewed: bool,
 }
 
 /// A command on its way to a BMC.
@@ -244,7 +246,9 @@ impl Cluster {
             "an ended job changed"
         );
         assert!(before.phase == Phase::Pending || record.phase != Phase::Pending);
-        self.histories.get_mut(uid).unwrap().record = record;
+        let history = self.histories.get_mut(uid).unwrap();
+        history.renewed &= before.attempts == record.attempts;
+        history.record = record;
         if cancelled && !has_finalizer {
             self.jobs.remove(uid);
         }
@@ -342,6 +346,7 @@ impl Cluster {
             history.executors.push(executor.into());
         }
         if operation != Operation::Status {
+            assert!(history.renewed, "F2: the claim is not freshly renewed");
             let last = history.record.attempts.last().unwrap();
             assert_eq!(
                 (last.action, last.result),

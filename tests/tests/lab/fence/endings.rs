@@ -1,0 +1,205 @@
+//! Jobs that end without proof. None may release a pod.
+
+use nix::sys::signal::Signal;
+use nodebaton_proto::names::FENCE_ANNOTATION;
+use nodebaton_tests::{
+    lab::{Bmc, Lab, TRUSTED_NODES},
+    wait,
+};
+use serde_json::{Value, json};
+
+use super::{
+    FENCING, Job, WORKER, Workload, fence_taints, policy, set_up_fencing, text, wait_for_taints,
+};
+
+const NOTHING: [&str; 0] = [];
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_bmc_that_never_answers_leaves_no_process_and_releases_no_pod() {
+    let lab = Lab::exclusive();
+    set_up_fencing(&lab, patient_device("10m"));
+    let web = Workload::start(&lab, "web", WORKER, json!({}));
+    lab.bmc(WORKER, Bmc::Silent);
+    let assert_no_trace = |phase: &str| {
+        assert_eq!(fence_processes(&lab), NOTHING);
+        assert_eq!(fence_taints(&lab, WORKER), NOTHING);
+        assert_eq!(lab.annotation(WORKER, FENCE_ANNOTATION)["phase"], phase);
+        web.assert_stayed();
+    };
+    let ipmitool_runs = || {
+        fence_processes(&lab)
+            .iter()
+            .any(|command| command.contains("ipmitool"))
+    };
+
+    let job = Job::create(
+        &lab,
+        "overdue",
+        json!({"nodeName": WORKER, "deadline": "8s"}),
+    );
+    job.ends("TimedOut", "DeadlineExceeded");
+    assert_no_trace("TimedOut");
+
+    let job = Job::create(&lab, "cancelled", json!({"nodeName": WORKER}));
+    wait::until("ipmitool to run", ipmitool_runs);
+    assert_eq!(fence_taints(&lab, WORKER), [FENCING]);
+    job.delete();
+    assert_no_trace("Cancelled");
+
+    let job = Job::create(&lab, "frozen", json!({"nodeName": WORKER}));
+    wait::until("ipmitool to run", ipmitool_runs);
+    let executor = text(&job.status()["executor"]).to_owned();
+    lab.signal_agent(&executor, Signal::SIGSTOP);
+    let mut impatient = patient_device("1s");
+    impatient["attempts"] = json!(2);
+    lab.apply(&policy("rack", impatient).to_string());
+    let status = job.status_when("a takeover", |status| status["executor"] != executor);
+    assert_eq!(fence_processes_on(&lab, &executor), NOTHING, "{status:#}");
+    let status = job.ends("TimedOut", "DeviceFailed");
+    assert_eq!(results(&status), ["TimedOut", "TimedOut"]);
+    assert_no_trace("TimedOut");
+    assert_eq!(lab.bmc_record(WORKER), NOTHING);
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_reboot_that_ends_between_power_off_and_proof_powers_on_again() {
+    let lab = Lab::exclusive();
+    set_up_fencing(&lab, json!({}));
+    let web = Workload::start(&lab, "web", WORKER, json!({}));
+    let _never_proved = NeverSilent::unplug(&lab, WORKER);
+
+    let job = Job::create(&lab, "cancelled", json!({"nodeName": WORKER}));
+    job.reaches("AwaitingSilence");
+    job.delete();
+    assert_eq!(lab.bmc_record(WORKER), ["off", "on"]);
+    assert_eq!(
+        lab.annotation(WORKER, FENCE_ANNOTATION)["phase"],
+        "Cancelled"
+    );
+    assert_eq!(fence_taints(&lab, WORKER), [FENCING]);
+
+    let job = Job::create(
+        &lab,
+        "overdue",
+        json!({"nodeName": WORKER, "deadline": "20s"}),
+    );
+    job.ends("TimedOut", "DeadlineExceeded");
+    assert_eq!(lab.bmc_record(WORKER), ["off", "on", "off", "on"]);
+    assert_eq!(fence_taints(&lab, WORKER), [FENCING]);
+
+    lab.plug(WORKER);
+    wait_for_taints(&lab, WORKER, &[]);
+    web.assert_stayed();
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_mistyped_address_releases_nothing() {
+    let lab = Lab::exclusive();
+    let target = TRUSTED_NODES[1];
+    let bystanders_bmc = json!({"parameters": {"ipport": "6233"}});
+    set_up_fencing(&lab, json!({"nodes": {target: bystanders_bmc}}));
+    let web = Workload::start(&lab, "web", target, json!({}));
+
+    // The first job switches the wrong machine off, and the second finds it off.
+    for (name, action) in [("first", "PowerOff"), ("second", "Reboot")] {
+        let job = Job::create(&lab, name, json!({"nodeName": target, "action": action}));
+        let status = job.ends("Failed", "NodeStillAlive");
+        assert!(text(&status["message"]).contains("another machine"));
+        assert_eq!(status["provedAt"], Value::Null);
+        assert_eq!(lab.bmc_record(WORKER), ["off"]);
+        wait_for_taints(&lab, target, &[]);
+        web.assert_stayed();
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_job_whose_node_is_deleted_ends_and_lets_go() {
+    let lab = Lab::exclusive();
+    set_up_fencing(&lab, json!({}));
+    let _never_proved = NeverSilent::unplug(&lab, WORKER);
+    let job = Job::create(&lab, WORKER, json!({}));
+    job.reaches("AwaitingSilence");
+
+    lab.kubectl(&["delete", "node", WORKER]);
+    let status = job.ends("Failed", "NodeGone");
+    assert!(text(&status["message"]).contains("may be off"));
+    wait::until("the finalizer to go", || {
+        job.get()["metadata"]["finalizers"].is_null()
+    });
+    assert_eq!(lab.bmc_record(WORKER), ["off"]);
+}
+
+/// Neither the fence agent nor ipmitool gives up by itself within the test.
+fn patient_device(timeout: &str) -> Value {
+    let mut parameters =
+        policy("", json!({}))["spec"]["levels"][0]["devices"][0]["parameters"].take();
+    parameters["power_timeout"] = json!("600");
+    parameters["ipmitool_timeout"] = json!("200");
+    json!({"timeout": timeout, "parameters": parameters})
+}
+
+fn results(status: &Value) -> Vec<&str> {
+    let attempts = status["attempts"].as_array().unwrap();
+    attempts
+        .iter()
+        .map(|attempt| text(&attempt["result"]))
+        .collect()
+}
+
+fn fence_processes(lab: &Lab) -> Vec<String> {
+    TRUSTED_NODES
+        .map(|node| fence_processes_on(lab, node))
+        .concat()
+}
+
+/// Zombies are listed under their names too.
+fn fence_processes_on(lab: &Lab, node: &str) -> Vec<String> {
+    let commands = lab.processes(node).into_iter().map(|(_, command)| command);
+    (commands.filter(|command| command.contains("fence_ipmilan") || command.contains("ipmitool")))
+        .collect()
+}
+
+/// Holds jobs between power-off and proof, by giving a node's Lease a duration of hours.
+struct NeverSilent<'a> {
+    lab: &'a Lab,
+    node: &'a str,
+    usual: Value,
+}
+
+impl<'a> NeverSilent<'a> {
+    fn unplug(lab: &'a Lab, node: &'a str) -> Self {
+        lab.unplug(node);
+        let mut lease = lab.get(&["lease", node, "-n", "kube-node-lease"]);
+        let usual = lease["spec"]["leaseDurationSeconds"].take();
+        let held = Self { lab, node, usual };
+        held.set_duration(&json!(36_000)).unwrap();
+        held
+    }
+
+    fn set_duration(&self, seconds: &Value) -> Result<String, String> {
+        let patch = format!(
+            "--patch={}",
+            json!({"spec": {"leaseDurationSeconds": seconds}})
+        );
+        (self.lab).try_kubectl(&[
+            "patch",
+            "lease",
+            self.node,
+            "-n",
+            "kube-node-lease",
+            "--type=merge",
+            &patch,
+        ])
+    }
+}
+
+impl Drop for NeverSilent<'_> {
+    /// A kubelet keeps the duration that it finds. The Lease of a deleted Node is gone with it.
+    fn drop(&mut self) {
+        let _ = self.set_duration(&self.usual);
+    }
+}
