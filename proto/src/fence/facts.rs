@@ -11,6 +11,9 @@ use super::{
 };
 use crate::time::Moment;
 
+/// A kubelet's renewals are compare-and-swaps, so at most one was in flight when its power went.
+pub(super) const RENEWALS_IN_FLIGHT: u8 = 1;
+
 /// Both clocks. Safety rests on the monotonic one; the wall clock serves deadlines and reports.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {

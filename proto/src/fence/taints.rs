@@ -10,7 +10,7 @@ use std::fmt;
 use jiff::Timestamp;
 
 use super::{
-    facts::{Heartbeat, Node},
+    facts::{Heartbeat, Node, RENEWALS_IN_FLIGHT},
     record::Record,
 };
 
@@ -174,8 +174,9 @@ impl Taints {
 /// Watches one tainted node for its return. It needs no job: the taint says all.
 #[derive(Clone, Debug, Default)]
 pub struct Vigil {
-    /// The node's Lease, as first read while no job was active.
-    first_seen: Option<Option<Timestamp>>,
+    last_seen: Option<Option<Timestamp>>,
+    /// Those seen while no job was active.
+    renewals: u8,
 }
 
 impl Vigil {
@@ -195,11 +196,14 @@ impl Vigil {
             return may_be_back;
         }
         if job_is_active || !may_be_back {
-            self.first_seen = None;
+            *self = Self::default();
             return false;
         }
         // A Node stays Ready for most of a minute after its power is cut.
-        *self.first_seen.get_or_insert(heartbeat.renewed_at) != heartbeat.renewed_at
+        let earlier = self.last_seen.replace(heartbeat.renewed_at);
+        let renewed = earlier.is_some_and(|earlier| earlier != heartbeat.renewed_at);
+        self.renewals = self.renewals.saturating_add(renewed.into());
+        self.renewals > RENEWALS_IN_FLIGHT
     }
 }
 

@@ -51,7 +51,7 @@ impl World {
         let now = self.cluster.now;
         self.machine(WORKER).switch(true, now);
         self.machine(WORKER).plugged = true;
-        self.run(BOOT + 20 * SECOND);
+        self.run(BOOT + 30 * SECOND);
         assert_eq!(*self.machine(WORKER).taints(), Taints::default());
     }
 }
@@ -150,6 +150,17 @@ fn a_reboot_that_ends_without_proof_undoes_even_a_late_power_off() {
 }
 
 #[test]
+fn a_renewal_that_outlives_the_job_does_not_lift_the_taint() {
+    let mut world = World::new();
+    world.machine(WORKER).renewal_in_flight = Some(9 * SECOND);
+    let job = world.order(WORKER, PowerOff, DEADLINE);
+    world.reach(&job, Reason::AwaitingSilence);
+    world.cancel(&job);
+    world.assert_ends(&job, Phase::Cancelled, Reason::Deleted);
+    world.assert_taints_go_when_it_returns(Stage::Held);
+}
+
+#[test]
 fn a_cancellation_after_proof_keeps_the_taints_until_the_next_boot() {
     for (action, moment, released) in [
         (Reboot, Reason::ReleasingPods, false),
@@ -182,7 +193,7 @@ fn a_mistyped_address_releases_nothing_and_restores_the_other_machine() {
         world.assert_ends(&job, Phase::Failed, Reason::NodeStillAlive);
         assert!(world.machine(WORKER).has_pods);
         assert_eq!(world.machine(WORKER).bmc, Bmc::Mistyped { on });
-        world.run(20 * SECOND);
+        world.run(30 * SECOND);
         assert_eq!(world.stage(), None);
     }
 }
@@ -216,7 +227,7 @@ fn a_node_that_someone_switches_on_is_not_switched_off_again() {
     world.machine(WORKER).plugged = true;
     world.assert_ends(&job, Phase::Failed, Reason::NodeRestarted);
     assert_eq!(world.history(&job).commands, [Off]);
-    world.run(20 * SECOND);
+    world.run(30 * SECOND);
     assert_eq!(*world.machine(WORKER).taints(), Taints::default());
 }
 

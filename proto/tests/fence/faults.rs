@@ -6,7 +6,7 @@ use nodebaton_proto::fence::{
         Operation::{Off, On},
         Phase, Reason,
     },
-    taints::Taints,
+    taints::{Stage, Taints},
 };
 use proptest::{
     prelude::*,
@@ -226,6 +226,10 @@ proptest! {
         script in script(prop_oneof![6 => fault(), 1 => Just(Event::Cancel(0))]),
     ) {
         let targets = [target.clone()];
+        // An executor that thaws after the job has ended may still send the NoSchedule taint that it
+        // had decided on. That one goes when the node is Ready.
+        let stalls = |(_, event): &(_, Event)| matches!(event, Event::Fault(_, Fault::Freeze(_) | Fault::CutOff(_)));
+        let stray = script.iter().any(stalls).then_some(Stage::Held);
         let mut world = play(&targets, &[vec![(0, order)], script].concat());
         let (history, now) = (world.history("job0").clone(), world.cluster.now);
         let (record, machine) = (&history.record, world.machine(target.node));
@@ -236,7 +240,8 @@ proptest! {
         prop_assert!(record.proved_at.is_some() || machine.has_pods);
         if !may_have_acted {
             prop_assert_eq!(&history.commands, &[]);
-            prop_assert!(record.proof.is_some() || machine.taints().mark.is_none());
+            let stage = machine.taints().mark.as_ref().map(|mark| mark.stage);
+            prop_assert!(record.proof.is_some() || stage.is_none() || stage == stray);
         } else if record.action == Some(Reboot) {
             prop_assert!(machine.bmc_says_on(), "{record:#?}");
         }

@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use super::{DeviceRules, Execution, LOOK_EVERY, Order, RETRY_AFTER, Release, View};
 use crate::fence::{
-    facts::{Node, Now},
+    facts::{Node, Now, RENEWALS_IN_FLIGHT},
     record::{Attempt, Ending, Operation, Phase, Proof, Reason, RunResult},
     taints::Taints,
 };
 
 /// No taint or deletion rests on an answer older than this.
 const READING_KEEPS: Duration = Duration::from_secs(10);
-/// A kubelet's renewals are compare-and-swaps, so at most one was in flight when its power went.
-const RENEWALS_IN_FLIGHT: u8 = 1;
 const VOLUMES_NAMED: usize = 3;
 
 impl Execution {
