@@ -1,13 +1,19 @@
-//! Fencing. [`admission`] is the leader's machine and [`execution`] the executor's. They meet in the
-//! [`ledger`], and both write a job's [`record`].
+//! Fencing. `admission` is the leader's machine and `execution` the executor's. They meet in the
+//! `ledger`, and both write a job's [`record`].
 
+#[doc(hidden)]
 pub mod admission;
+#[doc(hidden)]
 pub mod execution;
+#[doc(hidden)]
 pub mod facts;
+#[doc(hidden)]
 pub mod ledger;
+#[doc(hidden)]
 pub mod protocol;
 pub mod record;
 pub mod report;
 #[cfg(feature = "crd")]
 pub mod resources;
+#[doc(hidden)]
 pub mod taints;
