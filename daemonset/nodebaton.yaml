@@ -659,9 +659,12 @@ spec:
     matchLabels:
       app.kubernetes.io/name: nodebaton
       app.kubernetes.io/component: trusted
+  # The agent is handed over like any daemon, so a release that does not work goes back to the old pod.
+  minReadySeconds: 5
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: 1
+      maxSurge: 1
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -686,10 +689,24 @@ spec:
                   - key: "node-role.kubernetes.io/control-plane"
                     operator: Exists
       containers:
-        # No port is declared: it would become a hostPort, and keep the other agent Pending when a node's trust changes.
+        # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
           image: "localhost/nodebaton-fence:0.1.0"
           imagePullPolicy: IfNotPresent
+          command:
+            - /usr/local/bin/nodebaton-shim
+            - run
+            - --dir=/run/nodebaton/nodebaton/nodebaton
+            - --unit=agent
+            - --ready=http://127.0.0.1:9847/readyz
+            - --live=http://127.0.0.1:9847/healthz
+            - --check-interval=10s
+            - --check-timeout=5s
+            - --check-failures=6
+            - --stop-timeout=15s
+            - --log-format=text
+            - --
+            - /usr/local/bin/nodebaton
           args:
             - agent
             - --listen=0.0.0.0:9847
@@ -697,24 +714,22 @@ spec:
             - --log-level=info
             - --trusted
           env:
+            - name: NODEBATON_ID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: NODEBATON_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODEBATON_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-          # Its short period has the pod Ready within a second, while an idle agent is rarely woken.
-          startupProbe:
-            httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
-            periodSeconds: 1
-            failureThreshold: 300
+          # The shim answers, since the port may be the other pod's.
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
+            exec: {command: [/usr/local/bin/nodebaton-shim, probe, ready, --dir=/run/nodebaton/nodebaton/nodebaton, --unit=agent]}
             periodSeconds: 5
-            timeoutSeconds: 3
+            failureThreshold: 1
+            timeoutSeconds: 6
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
+            exec: {command: [/usr/local/bin/nodebaton-shim, probe, live, --dir=/run/nodebaton/nodebaton/nodebaton, --unit=agent]}
+            periodSeconds: 30
+            timeoutSeconds: 6
           resources:
             requests: {cpu: 10m, memory: 64Mi}
           securityContext:
@@ -747,9 +762,12 @@ spec:
     matchLabels:
       app.kubernetes.io/name: nodebaton
       app.kubernetes.io/component: agent
+  # The agent is handed over like any daemon, so a release that does not work goes back to the old pod.
+  minReadySeconds: 5
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: 10%
+      maxSurge: 10%
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -774,34 +792,46 @@ spec:
                   - key: "node-role.kubernetes.io/control-plane"
                     operator: DoesNotExist
       containers:
-        # No port is declared: it would become a hostPort, and keep the other agent Pending when a node's trust changes.
+        # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
           image: "localhost/nodebaton:0.1.0"
           imagePullPolicy: IfNotPresent
+          command:
+            - /usr/local/bin/nodebaton-shim
+            - run
+            - --dir=/run/nodebaton/nodebaton/nodebaton
+            - --unit=agent
+            - --ready=http://127.0.0.1:9847/readyz
+            - --live=http://127.0.0.1:9847/healthz
+            - --check-interval=10s
+            - --check-timeout=5s
+            - --check-failures=6
+            - --stop-timeout=15s
+            - --log-format=text
+            - --
+            - /usr/local/bin/nodebaton
           args:
             - agent
             - --listen=0.0.0.0:9847
             - --log-format=text
             - --log-level=info
           env:
+            - name: NODEBATON_ID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: NODEBATON_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODEBATON_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-          # Its short period has the pod Ready within a second, while an idle agent is rarely woken.
-          startupProbe:
-            httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
-            periodSeconds: 1
-            failureThreshold: 300
+          # The shim answers, since the port may be the other pod's.
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 9847, path: /readyz}
+            exec: {command: [/usr/local/bin/nodebaton-shim, probe, ready, --dir=/run/nodebaton/nodebaton/nodebaton, --unit=agent]}
             periodSeconds: 5
-            timeoutSeconds: 3
+            failureThreshold: 1
+            timeoutSeconds: 6
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 9847, path: /healthz}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
+            exec: {command: [/usr/local/bin/nodebaton-shim, probe, live, --dir=/run/nodebaton/nodebaton/nodebaton, --unit=agent]}
+            periodSeconds: 30
+            timeoutSeconds: 6
           resources:
             requests: {cpu: 10m, memory: 16Mi}
           securityContext:

@@ -109,6 +109,9 @@ async fn serve(options: Options) -> anyhow::Result<()> {
     }
     tracing::info!("agent stopping");
     let _ = tokio::time::timeout(SHUTDOWN_LIMIT, fencing.join_next()).await;
+    // Every duty has ended before the lock is free for the next agent.
+    fencing.shutdown().await;
+    duties.shutdown().await;
     Ok(())
 }
 

@@ -109,7 +109,9 @@ impl Survey {
                 _ => {}
             }
         }
-        survey.roster.agent_present = survey.living.contains(&Party::Agent);
+        let is_expected =
+            (survey.roster.orders.back_by).is_some_and(|end| crate::clock::now() < end);
+        survey.roster.agent_present = is_expected || survey.living.contains(&Party::Agent);
         Ok(survey)
     }
 }

@@ -33,12 +33,16 @@ use crate::clock;
 /// Nothing announces the end of a dead shim's last process, so it is looked for.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
+/// How long shims wait for the next agent before they go on by themselves.
+const REPLACEMENT_TIME: Duration = Duration::from_secs(10);
+
 pub(super) struct Attendance {
     dir: Directory,
     token: Token,
     mesh: Mesh,
     janitor: Janitor,
     survey: Survey,
+    given: Option<Orders>,
     workload: Workload,
 }
 
@@ -50,6 +54,7 @@ impl Attendance {
             mesh: Mesh::new(Party::Agent)?,
             janitor: Janitor::default(),
             survey: Survey::default(),
+            given: None,
             workload: Workload::default(),
         })
     }
@@ -119,19 +124,42 @@ impl Attendance {
         }
         // The orders go first, so that no shim takes an earlier agent's grant for this one's.
         if *orders != self.survey.roster.orders {
-            let bytes = format::encode(processes::boot_id(), orders);
-            (self.dir).replace(
-                &Entry::State(Party::Agent),
-                &Entry::Scratch(self.token),
-                &bytes,
-            )?;
-            self.mesh.announce();
+            self.write(orders)?;
         }
+        self.given = Some(orders.clone());
         if !self.mesh.is_listening(&self.dir) {
             self.mesh.listen(&self.dir, self.token)?;
             self.mesh.announce();
         }
         Ok(())
+    }
+
+    fn write(&self, orders: &Orders) -> io::Result<()> {
+        let bytes = format::encode(processes::boot_id(), orders);
+        (self.dir).replace(
+            &Entry::State(Party::Agent),
+            &Entry::Scratch(self.token),
+            &bytes,
+        )?;
+        self.mesh.announce();
+        Ok(())
+    }
+}
+
+/// An agent that stops is most likely being upgraded. Without this notice, every waiting workload
+/// would hand over at once in the moment before the next agent arrives.
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        if let Some(orders) = self
+            .given
+            .take()
+            .filter(|_| self.mesh.is_listening(&self.dir))
+        {
+            let _ = self.write(&Orders {
+                back_by: Some(clock::now() + REPLACEMENT_TIME),
+                ..orders
+            });
+        }
     }
 }
 

@@ -6,6 +6,8 @@ opposite, so that each node runs exactly one agent.
 {{- $values := .root.Values -}}
 {{- $name := ternary "nodebaton-trusted" "nodebaton-agent" .trusted -}}
 {{- $trust := include "nodebaton.trust" .root | fromJson -}}
+{{- /* Both DaemonSets share it, so the duty also passes between them when a node's trust changes. */ -}}
+{{- $dir := printf "--dir=/run/nodebaton/%s/nodebaton" .root.Release.Namespace -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -17,9 +19,12 @@ spec:
   selector:
     matchLabels:
       {{- include "nodebaton.labels" $name | nindent 6 }}
+  # The agent is handed over like any daemon, so a release that does not work goes back to the old pod.
+  minReadySeconds: 5
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: {{ ternary "1" "10%" .trusted }}
+      maxSurge: {{ ternary "1" "10%" .trusted }}
+      maxUnavailable: 0
   template:
     metadata:
       labels:
@@ -58,10 +63,24 @@ spec:
                     {{- end }}
       {{- end }}
       containers:
-        # No port is declared: it would become a hostPort, and keep the other agent Pending when a node's trust changes.
+        # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
           image: {{ printf "%s/%s:%s" (trimSuffix "/" $values.image.registry) (ternary "nodebaton-fence" "nodebaton" .trusted) ($values.image.tag | default .root.Chart.AppVersion | toString) | quote }}
           imagePullPolicy: {{ $values.image.pullPolicy }}
+          command:
+            - /usr/local/bin/nodebaton-shim
+            - run
+            - {{ $dir }}
+            - --unit=agent
+            - --ready=http://127.0.0.1:{{ $values.port }}/readyz
+            - --live=http://127.0.0.1:{{ $values.port }}/healthz
+            - --check-interval=10s
+            - --check-timeout=5s
+            - --check-failures=6
+            - --stop-timeout=15s
+            - --log-format={{ $values.log.format }}
+            - --
+            - /usr/local/bin/nodebaton
           args:
             - agent
             - --listen=0.0.0.0:{{ $values.port }}
@@ -74,6 +93,8 @@ spec:
             {{- end }}
             {{- end }}
           env:
+            - name: NODEBATON_ID
+              valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             - name: NODEBATON_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODEBATON_NAMESPACE
@@ -81,20 +102,16 @@ spec:
             {{- with $values.apiServer }}
             {{- include "nodebaton.apiServerEnv" . | nindent 12 }}
             {{- end }}
-          # Its short period has the pod Ready within a second, while an idle agent is rarely woken.
-          startupProbe:
-            httpGet: {host: 127.0.0.1, port: {{ $values.port }}, path: /healthz}
-            periodSeconds: 1
-            failureThreshold: 300
+          # The shim answers, since the port may be the other pod's.
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: {{ $values.port }}, path: /readyz}
+            exec: {command: [/usr/local/bin/nodebaton-shim, probe, ready, {{ $dir }}, --unit=agent]}
             periodSeconds: 5
-            timeoutSeconds: 3
+            failureThreshold: 1
+            timeoutSeconds: 6
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: {{ $values.port }}, path: /healthz}
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 6
+            exec: {command: [/usr/local/bin/nodebaton-shim, probe, live, {{ $dir }}, --unit=agent]}
+            periodSeconds: 30
+            timeoutSeconds: 6
           resources:
             requests: {cpu: 10m, memory: {{ ternary "64Mi" "16Mi" .trusted }}}
           securityContext:

@@ -171,6 +171,7 @@ impl Coordinator {
         if *around == Surroundings::Unknown {
             return Orders {
                 grant: None,
+                back_by: None,
                 waiting: Some("the agent has not read its Node and pods yet".into()),
                 sightings,
                 ..roster.orders.clone()
@@ -194,6 +195,7 @@ impl Coordinator {
                 .map(String::from),
             waiting,
             paused: around.paused().cloned(),
+            back_by: None,
             held_back: bare_pod(name, around).map(|pod| {
                 format!(
                     "pod {} of this workload runs without a shim; delete it to go on",

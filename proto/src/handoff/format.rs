@@ -320,6 +320,8 @@ pub struct Orders {
     pub paused: Option<Reason>,
     /// No daemon starts, whether the agent lives or not.
     pub held_back: Option<Reason>,
+    /// The agent has stopped to be replaced, and counts as present until then.
+    pub back_by: Option<Moment>,
     /// What the agent can see of dead holders' processes.
     pub sightings: Vec<Sighting>,
 }
@@ -330,7 +332,7 @@ mod tests {
 
     const RECORD: &str = r#"{"v":1,"boot":"b","unit":"web","id":"pod-1","token":"00000000002a","born":7,"phase":"handingOver","ready":true,"leaving":false,"atFault":false,"prepared":true,"overlaps":true,"overlap":"invited","needs":["db"],"detail":"to pod-2","waiting":null,"handoff":"00000000002b","budgetMs":60000,"failures":0,"refused":[{"token":"00000000002c","reason":"late"}],"sighting":{"token":"00000000002d","gone":true},"last":{"id":"00000000002a","result":"HandedOver","gapMs":12,"reason":null,"at":9}}"#;
     const LOCK: &str = r#"{"v":1,"boot":"b","holder":{"unit":"web","id":"pod-1","token":"00000000002a","pid":1,"pidNamespace":4026532000,"marked":true,"inPod":true},"baton":{"from":{"unit":"web","id":"pod-0","token":"000000000029"},"to":"00000000002a","reason":null,"downSince":5,"at":6}}"#;
-    const ORDERS: &str = r#"{"v":1,"boot":"b","grant":"pod-2","waiting":null,"paused":"by hand","heldBack":null,"sightings":[{"token":"00000000002d","gone":false}]}"#;
+    const ORDERS: &str = r#"{"v":1,"boot":"b","grant":"pod-2","waiting":null,"paused":"by hand","heldBack":null,"backBy":9,"sightings":[{"token":"00000000002d","gone":false}]}"#;
 
     fn rewritten<T: Serialize + DeserializeOwned>(text: &str) -> String {
         let stored = decode::<T>(text.as_bytes()).unwrap();

@@ -35,7 +35,7 @@ pub struct Roster {
     pub saved: Vec<(String, Token)>,
     /// The agent's orders, or the default if there are none.
     pub orders: Orders,
-    /// Whether an agent is running.
+    /// Whether an agent is running, or is about to be replaced by one that will.
     pub agent_present: bool,
 }
 

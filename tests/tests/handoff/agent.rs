@@ -11,7 +11,7 @@ use nix::{
     unistd::mkfifo,
 };
 use nodebaton_proto::handoff::format::Phase;
-use nodebaton_tests::{rig::Rig, wait};
+use nodebaton_tests::{programs, rig::Rig, wait};
 use serde_json::Value;
 
 use crate::A_WHILE;
@@ -229,4 +229,63 @@ fn odd_files_in_one_workloads_directory_harm_no_other() {
     agent.reports("/last/result", "HandedOver");
     assert_eq!(rig.read("private"), "unchanged");
     assert!(elsewhere.accept().is_err());
+}
+
+#[test]
+fn the_agent_is_upgraded_in_mid_hand_off_and_the_order_holds() {
+    let rig = Rig::default();
+    let port = std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap();
+    let (program, root) = (programs::path("nodebaton"), rig.root());
+    let agent = |id: &str, flag: &str| {
+        let (listen, ready) = (
+            format!("--listen={port}"),
+            format!("--ready=http://{port}/readyz"),
+        );
+        let command = [
+            program.to_str().unwrap(),
+            "agent",
+            flag,
+            &listen,
+            "--root",
+            root.to_str().unwrap(),
+        ];
+        rig.member(id)
+            .workload("nodebaton/nodebaton")
+            .with(&[&ready])
+            .running(&command)
+            .start()
+    };
+    let mut first = agent("a1", "--standalone").until(Phase::Holding);
+    let second = agent("a2", "--standalone").until(Phase::Holding);
+    let _broken = agent("a3", "--no-such-flag").until(Phase::Failed);
+    second.reaches(Phase::Holding);
+
+    let _web = rig.holder("v1");
+    let _dns = rig
+        .member("d1")
+        .workload("test/dns")
+        .start()
+        .until(Phase::Holding);
+    wait::until("the agent's socket", || {
+        ["web", "dns"]
+            .iter()
+            .all(|it| root.join("test").join(it).join("agent.sock").exists())
+    });
+    rig.touch("v2.unready");
+    let slow = rig.member("v2").start().until(Phase::Starting);
+    let next = rig.member("d2").workload("test/dns").start();
+    next.waits_for("the hand-off of test/web");
+    // The new agent's pod is deleted, and the parked one takes the node back.
+    second.process.signal(Signal::SIGTERM);
+    first.reaches(Phase::Holding);
+    wait::throughout(A_WHILE, "d1 serves", || {
+        !rig.journal().contains(&"stop d1".into())
+    });
+    rig.remove("v2.unready");
+    slow.reaches(Phase::Holding);
+    next.reaches(Phase::Holding);
+    assert!(first.process.is_running());
 }

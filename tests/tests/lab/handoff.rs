@@ -5,7 +5,7 @@ use std::{fs, time::Duration};
 use nix::sys::signal::Signal;
 use nodebaton_proto::names::{HANDOFF_ANNOTATION, PAUSE_HANDOFFS};
 use nodebaton_tests::{
-    lab::{AGENT_PORT, Lab, NODES, has_condition},
+    lab::{AGENT_NAMESPACE, AGENT_PORT, Lab, NODES, has_condition},
     programs, wait,
 };
 use serde_json::Value;
@@ -355,4 +355,57 @@ fn a_pause_holds_across_an_agent_restart_with_no_api_server() {
     lab.kubectl(&["annotate", "node/node-3", &format!("{PAUSE_HANDOFFS}-")]);
     web.reported("/last/result", "HandedOver");
     assert_eq!(web.served_by("node-3").as_deref(), Some("v2"));
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn the_agent_hands_itself_over_and_a_bad_one_is_rolled_back() {
+    let lab = Lab::exclusive();
+    let own_unit = || {
+        lab.annotation("node-3", HANDOFF_ANNOTATION)["units"]["nodebaton/nodebaton/agent"].take()
+    };
+    let agents = ["daemonset/nodebaton-agent", "--namespace", AGENT_NAMESPACE];
+    let old = own_unit()["holder"].take();
+    lab.kubectl(&[&["set", "env"][..], &agents, &["NODEBATON_NODE_NAME-"]].concat());
+    let unit = wait::for_value_within(ROLLOUT_LIMIT, "a rollback", || {
+        Some(own_unit()).filter(|unit| unit["failed"].is_array() && unit["phase"] == "Serving")
+    });
+    lab.kubectl(&[&["rollout", "undo"][..], &agents].concat());
+    assert_eq!(
+        (&unit["holder"], &unit["last"]["result"]),
+        (&old, &"RolledBack".into())
+    );
+    lab.wait_for_agent("node-3");
+
+    // A workload's hand-off is in its drain while the agent changes.
+    let drain = "- --unit=web\n            - --hook=drain=until test -e /www/go; do sleep 0.1; done\n            - --hook-timeout=10m\n";
+    let web = Web::deploy(
+        &lab,
+        &[
+            ONE_NODE,
+            ("- --unit=web\n", drain),
+            ("minReadySeconds: 10", "minReadySeconds: 1"),
+        ],
+    );
+    web.release(&["VERSION=v2"]);
+    let (_, draining) = web.reported("/phase", "HandingOver");
+    lab.restart_agent("node-3");
+    assert_ne!(own_unit()["holder"], old);
+    let pod = draining["holder"]["pod"].as_str().unwrap();
+    lab.kubectl(&["exec", pod, "--container=web", "--", "touch", "/www/go"]);
+    let (_, unit) = web.reported("/last/result", "HandedOver");
+    lab.kubectl(&[
+        "exec",
+        unit["holder"]["pod"].as_str().unwrap(),
+        "--container=web",
+        "--",
+        "touch",
+        "/www/go",
+    ]);
+
+    lab.kubectl(&[&["rollout", "restart"][..], &agents].concat());
+    wait::for_value_within(ROLLOUT_LIMIT, "the agent's hand-off", || {
+        (own_unit()["last"]["result"] == "HandedOver").then_some(())
+    });
+    lab.wait_for_agent("node-3");
 }

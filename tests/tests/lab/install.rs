@@ -30,17 +30,20 @@ fn agents_have_no_privileges_on_their_nodes() {
     for node in NODES {
         let processes = lab.processes(node);
         let (pid, _) = (processes.iter())
-            .find(|(_, command)| command.contains("/nodebaton agent "))
+            .find(|(_, command)| command.starts_with("/usr/local/bin/nodebaton agent "))
             .unwrap();
         let status = lab.on_node(node, &["cat", &format!("/proc/{pid}/status")]);
-        let own_pid_namespace = format!("NSpid:\t{pid}\t1");
+        let own_pid_namespace = format!("NSpid:\t{pid}\t");
         for line in [
             "CapBnd:\t0000000000000000",
             "NoNewPrivs:\t1",
             "Seccomp:\t2",
             &own_pid_namespace,
         ] {
-            assert!(status.lines().any(|l| l == line), "no {line} in {status}");
+            assert!(
+                status.lines().any(|l| l.starts_with(line)),
+                "no {line} in {status}"
+            );
         }
     }
 }
