@@ -93,12 +93,12 @@ manifest_value() { sed -n "s/^$1 = \"\(.*\)\"/\1/p" "$REPOSITORY/Cargo.toml"; }
 
 need_programs() { [[ ${NODEBATON_BIN_DIR:-} ]] || build_programs --bins; }
 
-# build_programs --bins|--all-targets: builds the workspace, and sets NODEBATON_BIN_DIR to where its programs are.
+# build_programs CARGO_OPTION...: builds the workspace, and sets NODEBATON_BIN_DIR to where its programs are.
 build_programs() {
   need_packages "${BUILD_PACKAGES[@]}"
   need_rust
   NODEBATON_BIN_DIR=$(cd "$REPOSITORY" &&
-    cargo build --locked --workspace "$1" --message-format json-render-diagnostics |
+    cargo build --locked --workspace "$@" --message-format json-render-diagnostics |
     sed -n 's|.*"executable":"\([^"]*\)/nodebaton".*|\1|p')
   export NODEBATON_BIN_DIR
 }

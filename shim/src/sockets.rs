@@ -14,14 +14,15 @@ mod filter;
 mod keeper;
 mod kept;
 pub(crate) mod listen;
+mod notices;
 mod settings;
+mod start;
 mod store;
 
 use std::{
-    collections::BTreeSet,
-    io,
+    collections::BTreeMap,
+    io, mem,
     os::fd::{AsFd, BorrowedFd},
-    process::Command,
     time::Duration,
 };
 
@@ -44,12 +45,13 @@ use nodebaton_shim::{
 };
 
 use self::{
-    caller::{Census, Task},
+    caller::{Census, Memory, Task},
     calls::Interview,
     file::Unlinks,
     keeper::Keeper,
     kept::{Kept, LONGEST_QUEUE, Usage},
     listen::Listen,
+    notices::Notices,
     settings::Recent,
     store::Store,
 };
@@ -87,6 +89,7 @@ pub(crate) struct Sockets {
     installation: Option<Installation>,
     notifier: Option<Notifier>,
     recent: Recent,
+    binders: BTreeMap<u32, Memory>,
     unlinks: Option<Unlinks>,
 }
 
@@ -119,80 +122,9 @@ impl Sockets {
             installation: None,
             notifier: None,
             recent: Recent::default(),
+            binders: BTreeMap::new(),
             unlinks: None,
         })
-    }
-
-    /// Readies the sockets for a daemon. It is the last thing done to `command` before it is spawned.
-    pub(crate) fn prepare(
-        &mut self,
-        command: &mut Command,
-        mesh: &mut Mesh,
-        has_lock: bool,
-    ) -> io::Result<()> {
-        self.enter(Stage::Absent);
-        self.has_lock = has_lock;
-        self.store.catch_up(mesh, &mut self.notices);
-        self.store
-            .sockets
-            .iter_mut()
-            .for_each(|kept| kept.is_inherited = true);
-        let (network, listens, is_filtered) =
-            (self.network, self.listens.clone(), self.filter.is_some());
-        let mut keeper = self.keeper(mesh);
-        keeper.give_up("the last daemon shut it down", Kept::is_spoilt);
-        // Another namespace's listeners are in nobody's way, and may be serving still.
-        if has_lock {
-            keeper.give_up("it is in another network namespace", |kept| {
-                kept.about.file.is_none() && kept.about.network != network
-            });
-        }
-        let passed = listens
-            .iter()
-            .map(|listen| listen.open(&listens, &mut keeper));
-        let passed = passed.collect::<io::Result<Vec<_>>>();
-        if !is_filtered && passed.is_ok() {
-            keeper.give_up(
-                "this daemon has no --listen for it, and its own binds are not answered",
-                |kept| !kept.is_in_use(),
-            );
-        }
-        if !listens.is_empty() {
-            self.store.touch();
-        }
-        self.enter(Stage::Starting);
-        self.installation = self
-            .filter
-            .as_ref()
-            .map(|it| it.install_in(command))
-            .transpose()?;
-        self.pass(command, &passed?)
-    }
-
-    fn pass(&self, command: &mut Command, inodes: &[u64]) -> io::Result<()> {
-        if inodes.is_empty() {
-            return Ok(());
-        }
-        let mut sockets = Vec::new();
-        for inode in inodes {
-            let kept = self.store.sockets.iter().find(|kept| kept.inode == *inode);
-            let socket = &kept.ok_or(io::ErrorKind::NotFound)?.socket;
-            // systemd passes blocking sockets, but all copies share the flag with a running daemon's.
-            if self.has_lock {
-                socket.set_nonblocking(false)?;
-            }
-            sockets.push(socket.as_fd());
-        }
-        command.env(
-            "LISTEN_FDNAMES",
-            Vec::from_iter(self.listens.iter().map(Listen::name)).join(":"),
-        );
-        sys::activation::pass_sockets(command, &sockets)
-    }
-
-    /// Follows [`prepare`](Self::prepare), whether or not the daemon could be spawned.
-    pub(crate) fn spawned(&mut self) {
-        self.notifier = self.installation.take().and_then(Installation::notifier);
     }
 
     /// Does what is due, given all that the shim knows.
@@ -208,7 +140,7 @@ impl Sockets {
             .of_unit(&self.me.unit)
             .filter(|it| it.who.token != self.me.token)
             .any(|it| !matches!(it.phase, Phase::Candidate | Phase::Parked | Phase::Failed));
-        if self.effective_stage() == Stage::Serving && has_lock && !another_runs {
+        if stage == Stage::Serving && self.settles_at.is_none() && has_lock && !another_runs {
             self.close("the daemon does not use it", |kept| !kept.is_in_use());
         }
         let is_vacant = stage == Stage::Absent && !another_runs && !self.store.sockets.is_empty();
@@ -239,15 +171,16 @@ impl Sockets {
         match stage {
             Stage::Absent => {
                 (self.notifier, self.recent) = (None, Recent::default());
+                self.binders.clear();
                 self.store
                     .sockets
                     .iter_mut()
-                    .for_each(|kept| kept.usage = Usage::Spare);
+                    .for_each(|kept| (kept.usage, kept.stand_in) = (Usage::Spare, None));
                 self.store.close(false, |kept| {
                     !kept.is_shared || kept.socket.peer_addr().is_ok()
                 });
             }
-            Stage::Starting => self.notices.said.clear(),
+            Stage::Starting => self.notices.start_afresh(),
             Stage::Serving => {}
             Stage::Stopping => self.lengthen_queues(),
         }
@@ -264,11 +197,6 @@ impl Sockets {
         } else {
             self.unlinks = None;
         }
-    }
-
-    /// A daemon that has only just become ready counts as starting.
-    fn effective_stage(&self) -> Stage {
-        self.settles_at.map_or(self.stage, |_| Stage::Starting)
     }
 
     /// A daemon's backlog is meant for one that is accepting. The next daemon sets its own.
@@ -304,7 +232,7 @@ impl Sockets {
             let Usage::Bound { pid, fd, missed } = kept.usage else {
                 continue;
             };
-            let place = census.locate(kept.inode, pid, fd);
+            let place = census.locate(kept.stand_in.unwrap_or(kept.inode), pid, fd);
             // A process that cannot be looked into may have it, and shows that by serving it.
             let is_missing = place.is_none() && (!census.has_gaps || kept.has_clients_waiting());
             let (pid, fd) = place.unwrap_or((pid, fd));
@@ -333,7 +261,7 @@ impl Sockets {
         if !closed.is_empty() {
             self.notices
                 .lines
-                .push((false, format!("closed {}: {why}", list(&closed))));
+                .push((false, format!("closed {}: {why}", notices::list(&closed))));
         }
     }
 
@@ -390,16 +318,19 @@ impl Sockets {
         if state.contains(PollFlags::POLLIN)
             && let Ok(call) = notifier.receive()
         {
-            let (stage, mut recent) = (self.effective_stage(), std::mem::take(&mut self.recent));
+            let (mut recent, mut binders) =
+                (mem::take(&mut self.recent), mem::take(&mut self.binders));
             let interview = Interview {
                 call: &call,
                 notifier: &notifier,
+                stage: self.stage,
+                is_starting: self.stage == Stage::Starting || self.settles_at.is_some(),
                 keeper: &mut self.keeper(mesh),
                 recent: &mut recent,
-                stage,
+                binders: &mut binders,
             };
             interview.conduct();
-            self.recent = recent;
+            (self.recent, self.binders) = (recent, binders);
         }
         // It hangs up when the daemon's last process has gone.
         self.notifier = (!state.contains(PollFlags::POLLHUP)).then_some(notifier);
@@ -425,7 +356,7 @@ impl Sockets {
 
     /// Lines for the log, and whether each is a warning.
     pub(crate) fn take_notices(&mut self) -> Vec<(bool, String)> {
-        std::mem::take(&mut self.notices.lines)
+        mem::take(&mut self.notices.lines)
     }
 
     fn keeper<'a>(&'a mut self, mesh: &'a mut Mesh) -> Keeper<'a> {
@@ -436,46 +367,5 @@ impl Sockets {
             network: self.network,
             has_lock: self.has_lock,
         }
-    }
-}
-
-/// Lines for the log. Each thing is said once for each start of the daemon.
-#[derive(Default)]
-struct Notices {
-    lines: Vec<(bool, String)>,
-    said: BTreeSet<(String, String)>,
-}
-
-impl Notices {
-    const MOST: usize = 256;
-    const MOST_ON_A_TOPIC: usize = 8;
-
-    fn tell(&mut self, line: String) {
-        self.add(false, line.clone(), line);
-    }
-
-    fn warn(&mut self, line: String) {
-        self.add(true, line.clone(), line);
-    }
-
-    /// Warns of one of what may be thousands of like cases.
-    fn warn_of(&mut self, topic: &str, line: String) {
-        match self.said.iter().filter(|(it, _)| it == topic).count() {
-            ..Self::MOST_ON_A_TOPIC => self.add(true, topic.into(), line),
-            _ => self.warn(format!("more sockets cannot be kept: {topic}")),
-        }
-    }
-
-    fn add(&mut self, warning: bool, topic: String, line: String) {
-        if self.said.len() < Self::MOST && self.said.insert((topic, line.clone())) {
-            self.lines.push((warning, line));
-        }
-    }
-}
-
-fn list(addresses: &[String]) -> String {
-    match addresses.split_at_checked(4) {
-        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => addresses.join(", "),
     }
 }

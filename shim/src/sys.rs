@@ -51,9 +51,6 @@ pub fn prepare_child(command: &mut Command, mask: SigSet, lock: Option<RawFd>) {
             // like one that closes what it inherits.
             unsafe { libc::fcntl(lock, libc::F_DUPFD, INHERITED_LOCK) };
         }
-        if let Some((soft, hard)) = ORIGINAL_FILE_LIMIT.get() {
-            setrlimit(Resource::RLIMIT_NOFILE, *soft, *hard)?;
-        }
         Ok(mask.thread_set_mask()?)
     };
     // SAFETY: the closure makes only system calls, and neither allocates nor takes a lock.
@@ -107,9 +104,22 @@ pub fn signal_thread(process: u32, thread: u32, signal: i32) {
     unsafe { libc::syscall(libc::SYS_tgkill, process, thread, signal) };
 }
 
-/// Lets this process, but not its children, open as many files as it may. Returns how many that is.
+/// Lets this process open as many files as it may. Returns how many that is.
 pub fn raise_file_limit() -> io::Result<u64> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     ORIGINAL_FILE_LIMIT.get_or_init(|| (soft, hard));
     Ok(setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard))
+}
+
+/// Undoes [`raise_file_limit`] for `command`'s process, after the steps that open descriptors there.
+pub fn restore_file_limit_in(command: &mut Command) {
+    // SAFETY: the function makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(restore_file_limit) };
+}
+
+fn restore_file_limit() -> io::Result<()> {
+    match ORIGINAL_FILE_LIMIT.get() {
+        Some((soft, hard)) => Ok(setrlimit(Resource::RLIMIT_NOFILE, *soft, *hard)?),
+        None => Ok(()),
+    }
 }

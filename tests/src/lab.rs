@@ -6,7 +6,6 @@
 mod agents;
 mod diagnostics;
 mod kubectl;
-mod load;
 mod network;
 mod nginx;
 mod nodes;
@@ -27,7 +26,6 @@ use std::{
 pub use self::{
     agents::{AGENT_NAMESPACE, AGENT_PORT},
     kubectl::has_condition,
-    load::Traffic,
     network::node_address,
     nginx::{NGINX_IMAGE, nginx_manifest, nginx_manifest_on},
     nodes::Bmc,

@@ -3,6 +3,8 @@
 pub mod commands;
 pub mod csi;
 pub mod lab;
+pub mod load;
+pub mod ports;
 pub mod programs;
 pub mod rig;
 pub mod wait;

@@ -1,6 +1,7 @@
 //! One node with no cluster: real shims, a real agent, and daemons that keep a journal.
 
 mod agent;
+mod nginx;
 mod process;
 
 use std::{

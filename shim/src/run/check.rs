@@ -1,16 +1,15 @@
 //! The kinds of check, and those that go over the network.
 
+mod acceptance;
+
 use std::{
-    fs::File,
     io::{self, BufRead, BufReader, Read, Write},
     net::{Ipv4Addr, Shutdown, TcpStream, ToSocketAddrs},
-    os::fd::AsFd,
     str::FromStr,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use nix::poll::{PollFd, PollFlags, ppoll};
 use nodebaton_proto::time::Moment;
 use nodebaton_shim::clock;
 
@@ -157,7 +156,7 @@ impl Endpoint {
                     // Most daemons answer this by closing, which is the quickest sign of them.
                     let _ = connection.shutdown(Shutdown::Write);
                 }
-                if !await_acceptance(&connection, deadline) {
+                if !acceptance::wait(&connection, time_until(deadline)) {
                     *slot = Some(connection);
                     return Err(io::Error::other("the daemon does not accept connections"));
                 }
@@ -184,51 +183,6 @@ impl Endpoint {
 /// A timeout of zero would be refused.
 fn time_until(deadline: Moment) -> Duration {
     deadline.since(clock::now()).max(Duration::from_millis(1))
-}
-
-/// Waits until the other end speaks or closes, or the kernel shows that a process has it.
-fn await_acceptance(connection: &TcpStream, deadline: Moment) -> bool {
-    // Ending a little early lets the reason be heard before the check counts as overdue.
-    let mut left = time_until(deadline) * 9 / 10;
-    let mut pause = Duration::from_millis(25);
-    while !left.is_zero() {
-        pause = left.min(pause * 2);
-        left -= pause;
-        let mut reply = [PollFd::new(connection.as_fd(), PollFlags::POLLIN)];
-        if ppoll(&mut reply, Some(pause.into()), None) == Ok(1)
-            || is_accepted(connection).unwrap_or(false)
-        {
-            return true;
-        }
-    }
-    false
-}
-
-/// The other end of a connection has no inode until it is accepted.
-fn is_accepted(connection: &TcpStream) -> io::Result<bool> {
-    let (near, far) = (connection.local_addr()?, connection.peer_addr()?);
-    if near.ip() != far.ip() && !far.ip().is_loopback() {
-        // That is another host's listener, not a kept one.
-        return Ok(true);
-    }
-    let (near, far) = (
-        format!(":{:04X}", near.port()),
-        format!(":{:04X}", far.port()),
-    );
-    for table in ["/proc/self/net/tcp", "/proc/self/net/tcp6"] {
-        for line in BufReader::new(File::open(table)?).lines() {
-            let line = line?;
-            if let [_, local, remote, _, _, _, _, _, _, inode, ..] =
-                Vec::from_iter(line.split_whitespace())[..]
-                && local.ends_with(&far)
-                && remote.ends_with(&near)
-                && inode != "0"
-            {
-                return Ok(true);
-            }
-        }
-    }
-    Ok(false)
 }
 
 #[cfg(test)]

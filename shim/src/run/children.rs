@@ -91,6 +91,7 @@ impl Children {
     }
 
     fn spawn(&mut self, mut command: Command) -> io::Result<u32> {
+        sys::restore_file_limit_in(&mut command);
         let pid = command.spawn()?.id();
         self.childless = false;
         Ok(pid)

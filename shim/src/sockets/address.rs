@@ -108,6 +108,11 @@ impl Address {
         }
     }
 
+    /// Whether the two are the same, or have the same port.
+    pub(super) fn is_near(&self, other: &Self) -> bool {
+        self == other || (self.port().is_some() && self.port() == other.port())
+    }
+
     pub(super) fn path(&self) -> Option<&str> {
         match self {
             Self::Path(path) => Some(path),

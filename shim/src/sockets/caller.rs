@@ -37,6 +37,18 @@ pub(super) struct Flags {
 /// A task's `status` file.
 pub(super) struct Status(String);
 
+/// A process's memory. It stays readable when the process changes its user.
+pub(super) struct Memory(File);
+
+impl Memory {
+    pub(super) fn read(&self, at: u64, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        // Arm keeps a tag in a pointer's top byte.
+        self.0.read_exact_at(&mut bytes, at & (u64::MAX >> 8))?;
+        Ok(bytes)
+    }
+}
+
 impl Task {
     pub(super) fn shim() -> Self {
         Self(process::id())
@@ -50,11 +62,8 @@ impl Task {
         Ok(String::from_utf8_lossy(&fs::read(self.path(file))?).into())
     }
 
-    pub(super) fn memory(self, at: u64, length: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; length];
-        // Arm keeps a tag in a pointer's top byte.
-        File::open(self.path("mem"))?.read_exact_at(&mut bytes, at & (u64::MAX >> 8))?;
-        Ok(bytes)
+    pub(super) fn memory(self) -> io::Result<Memory> {
+        File::open(self.path("mem")).map(Memory)
     }
 
     pub(super) fn status(self) -> io::Result<Status> {

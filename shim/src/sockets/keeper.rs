@@ -6,10 +6,10 @@ use nodebaton_shim::mesh::Mesh;
 use socket2::Socket;
 
 use super::{
-    Notices,
     address::Binding,
     caller::Census,
     kept::{Kept, Usage},
+    notices::{self, Notices},
     store::Store,
 };
 
@@ -50,10 +50,9 @@ impl Keeper<'_> {
     ) -> io::Result<&mut Kept> {
         let capacity = self.store.capacity;
         if self.store.sockets.len() >= capacity {
-            return Err(io::Error::new(
-                ErrorKind::QuotaExceeded,
-                format!("this shim has room for {capacity} sockets"),
-            ));
+            return Err(io::Error::other(format!(
+                "this shim has room for {capacity} sockets"
+            )));
         }
         let network = self.network;
         let attempt = || Kept::bind(open()?, wanted.clone(), network);
@@ -112,7 +111,7 @@ impl Keeper<'_> {
         let lost = self.store.close(self.has_lock, is_loss);
         if !lost.is_empty() {
             self.notices
-                .warn(format!("closed {}: {why}", super::list(&lost)));
+                .warn(format!("closed {}: {why}", notices::list(&lost)));
         }
         !(self.store.close(self.has_lock, unwanted).is_empty() && lost.is_empty())
     }

@@ -40,6 +40,8 @@ pub(super) struct Kept {
     /// It was there before this member's daemon started.
     pub(super) is_inherited: bool,
     pub(super) usage: Usage,
+    /// The inode of the dead socket that the daemon got in its place when it shut it down.
+    pub(super) stand_in: Option<u64>,
 }
 
 /// What this member's daemon has to do with a socket.
@@ -64,6 +66,7 @@ impl Kept {
             is_shared: true,
             is_inherited: false,
             usage: Usage::Spare,
+            stand_in: None,
         })
     }
 
@@ -71,7 +74,10 @@ impl Kept {
     pub(super) fn bind(socket: Socket, binding: Binding, network: u64) -> io::Result<Self> {
         socket.bind(&binding.address.for_kernel()?)?;
         let file = binding.address.path().map(|path| {
-            SocketFile::preserve(path).inspect_err(|_| drop(std::fs::remove_file(path)))
+            SocketFile::preserve(path).map_err(|error| {
+                let _ = std::fs::remove_file(path);
+                io::Error::other(format!("its file cannot be given a second name: {error}"))
+            })
         });
         let about = Description {
             file: file.transpose()?,

@@ -19,8 +19,8 @@ use nodebaton_shim::{clock, mesh::Mesh};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Notices,
     kept::{Description, Kept, Usage},
+    notices::Notices,
 };
 
 /// The most sockets of one unit.
@@ -56,6 +56,7 @@ struct Peer {
 struct Arrival {
     version: Moment,
     announced: usize,
+    known: BTreeSet<u64>,
     /// Nothing stands for a socket of which there is a copy already.
     sockets: Vec<(u64, Option<Kept>)>,
 }
@@ -278,6 +279,7 @@ impl Store {
             peer.arriving = Some(Arrival {
                 version: message.version,
                 announced: 0,
+                known: self.sockets.iter().map(|kept| kept.inode).collect(),
                 sockets: Vec::new(),
             });
         }
@@ -290,7 +292,7 @@ impl Store {
         let room = self.capacity.saturating_sub(arrival.sockets.len());
         for (about, descriptor) in part.sockets.into_iter().zip(descriptors).take(room) {
             if let Ok(kept) = Kept::new(descriptor.into(), about) {
-                let is_new = self.sockets.iter().all(|mine| mine.inode != kept.inode);
+                let is_new = !arrival.known.contains(&kept.inode);
                 arrival.sockets.push((kept.inode, is_new.then_some(kept)));
             }
         }

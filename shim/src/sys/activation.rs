@@ -21,7 +21,7 @@ use nix::{
 
 const FIRST: RawFd = 3;
 
-/// Gives `command`'s process `sockets`. Nothing may be added to `command` afterwards.
+/// Gives `command`'s process `sockets`. Later changes to `command` have no effect.
 ///
 /// `LISTEN_PID` is known only in the child, where `Command` has fixed the environment already. So
 /// the last step before its `exec` does the `exec`.
@@ -65,6 +65,7 @@ pub fn pass_sockets(command: &mut Command, sockets: &[BorrowedFd<'_>]) -> io::Re
             // SAFETY: the process is about to be replaced, so no owner of `number` will use it.
             Errno::result(unsafe { libc::dup2(source.as_raw_fd(), number) })?;
         }
+        super::restore_file_limit()?;
         let mut own_pid = [0_u8; 32];
         write!(&mut own_pid[..], "LISTEN_PID={}", process::id())?;
         let pointers = (words.iter().map(|word| word.as_ptr()))

@@ -2,10 +2,10 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read as _, Write as _},
-    net::{Ipv4Addr, SocketAddr, TcpStream},
+    io,
+    net::{Ipv4Addr, SocketAddr},
     panic, process,
-    sync::atomic::{AtomicU16, Ordering},
+    sync::atomic::{AtomicBool, AtomicU16, Ordering},
     thread,
     time::Duration,
 };
@@ -13,6 +13,7 @@ use std::{
 use nix::sched::{CloneFlags, setns};
 
 use super::{DIRECTORY, Lab, NODES};
+use crate::load::{self, Failure, Traffic};
 
 const HTTP_LIMIT: Duration = Duration::from_secs(5);
 
@@ -33,8 +34,18 @@ impl Lab {
     /// The body of a 200 answer from a port of a node. Any other answer is an error.
     pub fn http_get(&self, node: &str, port: u16, path: &str) -> io::Result<String> {
         let address = SocketAddr::from((node_address(node), port));
-        let stream = self.in_network(|| TcpStream::connect_timeout(&address, HTTP_LIMIT))?;
-        http_exchange(stream, path)
+        (self.in_network(|| load::http_within(HTTP_LIMIT, address, path)))
+            .map_err(|(Failure::Refused(error) | Failure::Lost(error))| error)
+    }
+
+    /// Runs `work` with one client for each of `nodes`, and returns their traffic in that order.
+    pub fn under_load(&self, nodes: &[&str], port: u16, work: impl FnOnce()) -> Vec<Traffic> {
+        let clients = nodes.iter().map(|node| {
+            let address = SocketAddr::from((node_address(node), port));
+            let ask = move || load::http_within(HTTP_LIMIT, address, "/");
+            move |done: &AtomicBool| self.in_network(|| load::keep_asking(ask, done))
+        });
+        load::alongside(clients, work)
     }
 
     /// A port for a host-network pod, which no test beside this one uses.
@@ -43,18 +54,6 @@ impl Lab {
         // Above the kubelet's ports and below the ephemeral ones, with a block for each test process.
         let block = u16::try_from(process::id() % 200).unwrap();
         11_000 + block * 100 + COUNT.fetch_add(1, Ordering::Relaxed) % 100
-    }
-}
-
-pub(super) fn http_exchange(mut stream: TcpStream, path: &str) -> io::Result<String> {
-    let address = stream.peer_addr()?;
-    stream.set_read_timeout(Some(HTTP_LIMIT))?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
-    let mut answer = String::new();
-    stream.read_to_string(&mut answer)?;
-    match answer.split_once("\r\n\r\n") {
-        Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
-        _ => Err(io::Error::other(format!("{address}{path}: {answer:?}"))),
     }
 }
 

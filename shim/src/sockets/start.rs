@@ -1,0 +1,84 @@
+//! Readying the sockets for a daemon that is about to start.
+
+use std::{io, os::fd::AsFd, process::Command};
+
+use nodebaton_shim::{
+    mesh::Mesh,
+    sys::{self, seccomp::Installation},
+};
+
+use super::{Sockets, Stage, kept::Kept, listen::Listen};
+
+impl Sockets {
+    /// Readies the sockets for a daemon. It is the last thing done to `command` before it is spawned.
+    pub(crate) fn prepare(
+        &mut self,
+        command: &mut Command,
+        mesh: &mut Mesh,
+        has_lock: bool,
+    ) -> io::Result<()> {
+        self.enter(Stage::Absent);
+        self.has_lock = has_lock;
+        self.store.catch_up(mesh, &mut self.notices);
+        self.store
+            .sockets
+            .iter_mut()
+            .for_each(|kept| kept.is_inherited = true);
+        let (network, listens, is_filtered) =
+            (self.network, self.listens.clone(), self.filter.is_some());
+        let mut keeper = self.keeper(mesh);
+        keeper.give_up("the last daemon shut it down", Kept::is_spoilt);
+        // Another namespace's listeners are in nobody's way, and may be serving still.
+        if has_lock {
+            keeper.give_up("it is in another network namespace", |kept| {
+                kept.about.file.is_none() && kept.about.network != network
+            });
+        }
+        let passed = listens
+            .iter()
+            .map(|listen| listen.open(&listens, &mut keeper));
+        let passed = passed.collect::<io::Result<Vec<_>>>();
+        if !is_filtered && passed.is_ok() {
+            keeper.give_up(
+                "this daemon has no --listen for it, and its own binds are not answered",
+                |kept| !kept.is_in_use(),
+            );
+        }
+        if !listens.is_empty() {
+            self.store.touch();
+        }
+        self.enter(Stage::Starting);
+        self.installation = self
+            .filter
+            .as_ref()
+            .map(|it| it.install_in(command))
+            .transpose()?;
+        self.pass(command, &passed?)
+    }
+
+    fn pass(&self, command: &mut Command, inodes: &[u64]) -> io::Result<()> {
+        if inodes.is_empty() {
+            return Ok(());
+        }
+        let mut sockets = Vec::new();
+        for inode in inodes {
+            let kept = self.store.sockets.iter().find(|kept| kept.inode == *inode);
+            let socket = &kept.ok_or(io::ErrorKind::NotFound)?.socket;
+            // systemd passes blocking sockets, but all copies share the flag with a running daemon's.
+            if self.has_lock {
+                socket.set_nonblocking(false)?;
+            }
+            sockets.push(socket.as_fd());
+        }
+        command.env(
+            "LISTEN_FDNAMES",
+            Vec::from_iter(self.listens.iter().map(Listen::name)).join(":"),
+        );
+        sys::activation::pass_sockets(command, &sockets)
+    }
+
+    /// Follows [`prepare`](Self::prepare), whether or not the daemon could be spawned.
+    pub(crate) fn spawned(&mut self) {
+        self.notifier = self.installation.take().and_then(Installation::notifier);
+    }
+}

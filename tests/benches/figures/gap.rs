@@ -1,0 +1,122 @@
+//! From the old daemon's last step to the new daemon's first.
+
+use std::{
+    env,
+    fs::File,
+    io::Write,
+    net::TcpListener,
+    os::{
+        linux::net::SocketAddrExt,
+        unix::net::{SocketAddr, UnixDatagram},
+    },
+    process::{self, Command},
+    time::Duration,
+};
+
+use nix::{
+    sys::signal::{SigSet, Signal, kill},
+    time::{ClockId, clock_gettime},
+    unistd::Pid,
+};
+use nodebaton_proto::handoff::format::Phase;
+use nodebaton_tests::{ports, rig::Rig, wait};
+
+use crate::{Row, Target, quantile};
+
+/// The argument that makes this program the daemon.
+pub(crate) const DAEMON: &str = "--be-the-daemon";
+const HANDOFFS: usize = 100;
+
+pub(crate) fn measure() -> Vec<Row> {
+    let (program, port) = (env::current_exe().unwrap(), ports::free().to_string());
+    let command = [program.to_str().unwrap(), DAEMON, &port];
+    let (mut shim, mut bare) = (under_the_shim(&command), restarted_directly(&command));
+    let row = |(what, share, target)| Row {
+        what: format!("{what} of {HANDOFFS} gaps from exit to exec"),
+        unit: "ms",
+        measured: quantile(&mut shim, share),
+        baseline: (
+            "a parent that only waits and spawns",
+            quantile(&mut bare, share),
+        ),
+        target,
+    };
+    let rows = [
+        ("median", 0.5, Target::AtMost(2.0)),
+        ("95th percentile", 0.95, Target::None),
+    ];
+    rows.map(row).into()
+}
+
+fn under_the_shim(command: &[&str]) -> Vec<f64> {
+    let rig = Rig::default();
+    let _agent = rig.agent();
+    let start = |version: usize| {
+        let member = rig.member(&format!("v{version}")).running(command);
+        member.with(&["--keep-sockets", "--ready=notify"]).start()
+    };
+    let mut holder = start(0).until(Phase::Holding);
+    for version in 1..=HANDOFFS {
+        let next = start(version).until(Phase::Holding);
+        holder.process.end_with(Signal::SIGTERM);
+        holder = next;
+    }
+    gaps(&rig)
+}
+
+fn restarted_directly(command: &[&str]) -> Vec<f64> {
+    let rig = Rig::default();
+    for round in 0..=HANDOFFS {
+        let mut daemon = Command::new(command[0]);
+        let mut daemon = daemon
+            .args(&command[1..])
+            .current_dir(rig.path(""))
+            .spawn()
+            .unwrap();
+        wait::until("the daemon", || rig.journal().len() > 2 * round);
+        kill(Pid::from_raw(daemon.id().cast_signed()), Signal::SIGTERM).unwrap();
+        daemon.wait().unwrap();
+    }
+    gaps(&rig)
+}
+
+/// The journal has each daemon's first moment and then its last.
+fn gaps(rig: &Rig) -> Vec<f64> {
+    let moments = Vec::from_iter(
+        rig.journal()
+            .iter()
+            .map(|line| line.parse::<u64>().unwrap()),
+    );
+    let gaps = moments[1..]
+        .chunks_exact(2)
+        .map(|pair| (pair[1] - pair[0]) as f64 / 1e6);
+    Some(Vec::from_iter(gaps))
+        .filter(|gaps| gaps.len() == HANDOFFS)
+        .unwrap()
+}
+
+pub(crate) fn daemon(port: &str) -> ! {
+    let now = || Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_nanos();
+    let born = now();
+    let stop = SigSet::from(Signal::SIGTERM);
+    stop.thread_block().unwrap();
+    let _listener = TcpListener::bind(format!("127.0.0.1:{port}")).unwrap();
+    let mut journal = File::options()
+        .create(true)
+        .append(true)
+        .open("journal")
+        .unwrap();
+    journal.write_all(format!("{born}\n").as_bytes()).unwrap();
+    if let Ok(name) = env::var("NOTIFY_SOCKET") {
+        let shim = SocketAddr::from_abstract_name(&name[1..]).unwrap();
+        UnixDatagram::unbound()
+            .unwrap()
+            .send_to_addr(b"READY=1", &shim)
+            .unwrap();
+    }
+    stop.wait().unwrap();
+    journal
+        .write_all(format!("{}\n", now()).as_bytes())
+        .unwrap();
+    process::exit(0)
+}

@@ -1,0 +1,135 @@
+//! The figures of docs/performance.md. Run them with scripts/bench.
+//!
+//! A figure is a function that measures nodebaton and a baseline, one after the other. To add one,
+//! put it in [`FIGURES`].
+
+#![allow(clippy::unwrap_used)]
+
+mod gap;
+mod idle;
+mod loss;
+mod rollout;
+
+use std::{env, process::ExitCode};
+
+struct Figure {
+    name: &'static str,
+    needs_lab: bool,
+    measure: fn() -> Vec<Row>,
+}
+
+const FIGURES: [Figure; 4] = [
+    Figure {
+        name: "gap",
+        needs_lab: false,
+        measure: gap::measure,
+    },
+    Figure {
+        name: "idle",
+        needs_lab: false,
+        measure: idle::measure,
+    },
+    Figure {
+        name: "loss",
+        needs_lab: false,
+        measure: loss::measure,
+    },
+    Figure {
+        name: "rollout",
+        needs_lab: true,
+        measure: rollout::measure,
+    },
+];
+
+/// One measured quantity, of which less is better.
+struct Row {
+    what: String,
+    unit: &'static str,
+    measured: f64,
+    baseline: (&'static str, f64),
+    target: Target,
+}
+
+enum Target {
+    AtMost(f64),
+    AtMostOneIn(f64),
+    None,
+}
+
+impl Row {
+    /// Prints it, and returns whether it meets its target.
+    fn report(&self) -> bool {
+        let Self {
+            what,
+            unit,
+            measured,
+            baseline: (rival, baseline),
+            ..
+        } = self;
+        let amount = |value: &f64| {
+            format!("{} {unit}", (value * 100.0).round() / 100.0)
+                .trim()
+                .to_owned()
+        };
+        let ratio = match measured / baseline {
+            ratio if !ratio.is_finite() => "none".into(),
+            ratio if ratio > 0.0 && ratio < 0.5 => format!("1/{:.1}", ratio.recip()),
+            ratio => format!("{ratio:.2}"),
+        };
+        println!("  {what}: {}", amount(measured));
+        println!("    {rival}: {}; ratio {ratio}", amount(baseline));
+        let (is_met, limit) = match self.target {
+            Target::AtMost(limit) => (*measured <= limit, amount(&limit)),
+            Target::AtMostOneIn(parts) => (measured * parts <= *baseline, format!("1/{parts}")),
+            Target::None => return true,
+        };
+        println!(
+            "    target, at most {limit}: {}",
+            if is_met { "met" } else { "MISSED" }
+        );
+        is_met
+    }
+}
+
+fn main() -> ExitCode {
+    let words = Vec::from_iter(env::args().skip(1).filter(|word| word != "--bench"));
+    if words.first().is_some_and(|word| word == gap::DAEMON) {
+        gap::daemon(&words[1]);
+    }
+    let names = Vec::from_iter(words.iter().filter(|word| !word.starts_with("--")));
+    if let Some(name) = names
+        .iter()
+        .find(|name| FIGURES.iter().all(|it| it.name != **name))
+    {
+        eprintln!(
+            "there is no figure {name:?}; choose from {}",
+            FIGURES.map(|it| it.name).join(", ")
+        );
+        return ExitCode::from(2);
+    }
+    let mut all_are_met = true;
+    for figure in FIGURES
+        .iter()
+        .filter(|it| names.is_empty() || names.iter().any(|name| *name == it.name))
+    {
+        if words.iter().any(|word| word == "--list") {
+            println!(
+                "{} {}",
+                figure.name,
+                if figure.needs_lab { "lab" } else { "host" }
+            );
+            continue;
+        }
+        println!("{}", figure.name);
+        (figure.measure)()
+            .iter()
+            .for_each(|row| all_are_met &= row.report());
+    }
+    ExitCode::from(u8::from(!all_are_met))
+}
+
+/// The value that this share of `values` does not exceed.
+fn quantile(values: &mut [f64], share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * share).round() as usize]
+}

@@ -1,0 +1,13 @@
+//! Listeners that pass between real processes. Every shim runs as uid 1000 with no capability.
+
+#![allow(clippy::unwrap_used)]
+
+mod activation;
+mod daemons;
+mod handover;
+mod lifetime;
+mod readiness;
+mod support;
+mod tricks;
+mod unix;
+mod unkept;
