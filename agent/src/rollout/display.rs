@@ -1,6 +1,6 @@
 //! One line for each change on a node, and on a terminal a bar below them.
 
-use std::{collections::BTreeMap, env, io, time::Duration};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use nodebaton_proto::text::one_line;
@@ -10,8 +10,8 @@ use crate::terminal;
 
 const LONGEST_LINE: usize = 600;
 const MOST_NODES_EXPLAINED: usize = 10;
-const PLAIN: &str = "[{bar:30}] {pos}/{len} nodes {elapsed} {wide_msg}";
-const COLOURED: &str = "[{bar:30.green}] {pos}/{len} nodes {elapsed:.dim} {wide_msg}";
+/// indicatif leaves the colours out under NO_COLOR.
+const BAR: &str = "[{bar:30.green}] {prefix} nodes {elapsed:.dim} {wide_msg}";
 
 pub(super) struct Display {
     /// It hides itself unless standard output is a terminal that can move its cursor.
@@ -25,9 +25,8 @@ pub(super) struct Display {
 
 impl Display {
     pub(super) fn new(name: &str, namespace: &str, context: Option<&str>) -> Self {
-        let no_colour = env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-        let style = ProgressStyle::with_template(if no_colour { PLAIN } else { COLOURED });
-        let bar = ProgressBar::with_draw_target(Some(0), ProgressDrawTarget::stdout())
+        let style = ProgressStyle::with_template(BAR);
+        let bar = ProgressBar::with_draw_target(Some(1), ProgressDrawTarget::stdout())
             .with_style(
                 style
                     .unwrap_or_else(|_| ProgressStyle::default_bar())
@@ -49,7 +48,9 @@ impl Display {
 
     pub(super) fn show(&mut self, progress: &Progress) -> io::Result<()> {
         let (done, total) = (progress.done(), progress.total);
-        self.bar.set_length(total as u64);
+        self.bar.set_prefix(format!("{done}/{total}"));
+        // A bar of no length would be drawn full.
+        self.bar.set_length(total.max(1) as u64);
         self.bar.set_position(done as u64);
         let now = wait(progress)
             .map(String::from)

@@ -7,4 +7,5 @@ mod documents;
 mod probes;
 mod refusals;
 mod rewriting;
+mod shim;
 mod support;

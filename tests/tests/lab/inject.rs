@@ -64,7 +64,9 @@ fn forgetting_adopt_holds_the_new_pod_back_until_the_old_one_is_gone() {
     let (nodes, port) = (&NODES[1..], lab.unused_port());
     let answer = |node| lab.http_get(node, port, "/").unwrap_or_default();
     lab.load_nginx();
-    lab.apply(&nginx_manifest_on(nodes, port, "v1"));
+    // Pods that the new minReadySeconds found too young would all be replaced at once.
+    let settled = "spec:\n  minReadySeconds: 11\n  selector";
+    lab.apply(&nginx_manifest_on(nodes, port, "v1").replace("spec:\n  selector", settled));
     complete(&lab);
 
     let next = nginx_manifest_on(nodes, port, "v2");

@@ -141,16 +141,23 @@ fn pods_alone_tell_of_a_daemon_set_with_no_shim() {
         "{said}"
     );
 
-    let on_terminal = |no_colour: &str| {
+    let on_terminal = |variables: &[(&str, &str)]| {
         let mut command = lab.client("script");
         let line = r#"stty cols 200 rows 24; "$NODEBATON" rollout status nginx --timeout=3s"#;
         command.args(["--quiet", "--command", line, "/dev/null"]);
         command
             .env("NODEBATON", programs::path("nodebaton"))
             .env("SHELL", "/bin/sh");
-        feed(command.env("TERM", "xterm").env("NO_COLOR", no_colour), "").stdout
+        feed(
+            command
+                .env("TERM", "xterm")
+                .env_remove("NO_COLOR")
+                .envs(variables.to_vec()),
+            "",
+        )
+        .stdout
     };
-    let (coloured, plain) = (on_terminal(""), on_terminal("1"));
+    let (coloured, plain) = (on_terminal(&[]), on_terminal(&[("NO_COLOR", "1")]));
     assert!(
         coloured.contains("] 0/1 nodes") && coloured.contains("\x1b[32m"),
         "{coloured:?}"

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Map, Value};
-use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput};
+use serde_saphyr::granit_parser::{ErrorKind, Event, Parser, ScalarStyle, StrInput};
 
 use super::{Malformed, scalar};
 
@@ -61,7 +61,13 @@ impl<'a> Reader<'a> {
                 }
                 Some(Err(error)) => {
                     self.line = error.marker().line();
-                    return Err(error.kind().to_string());
+                    return Err(match error.kind() {
+                        // The one known case in which the parser is stricter than kubectl.
+                        ErrorKind::PlainScalarStartsWithDashFlowIndicator => {
+                            r#"a lone - between brackets needs quotes: write "-""#.into()
+                        }
+                        other => other.to_string(),
+                    });
                 }
             }
         }
