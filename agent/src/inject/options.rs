@@ -1,17 +1,16 @@
 //! The annotations that users write: `nodebaton.io/OPTION` and `CONTAINER.nodebaton.io/OPTION`.
 //! The container is in the prefix because the part after the slash may have only 63 characters.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, str::FromStr, time::Duration};
 
 use nix::sys::signal::Signal;
-use nodebaton_proto::duration;
+use nodebaton_proto::{duration, handoff::hook::Hook};
 
 use super::{checksum, model::DaemonSet};
 
 const DOMAIN: &str = "nodebaton.io";
-pub(super) const HOOKS: [&str; 7] = [
-    "check", "before", "drain", "save", "stop", "restore", "after",
-];
+/// As many as the shim takes.
+const MOST_NEEDS: usize = 16;
 
 type Check = fn(&str) -> Result<(), String>;
 
@@ -24,7 +23,7 @@ const OPTIONS: [(&str, Check); 13] = [
     ("keep-sockets", boolean),
     ("listen", sockets),
     ("mode", |text| one_of(text, &["exclusive", "overlap"])),
-    ("needs", |_| Ok(())),
+    ("needs", needs),
     ("ready-timeout", span),
     ("stop-timeout", span),
     ("hook-timeout", span),
@@ -125,7 +124,7 @@ fn examine(
             return Err(format!("it is for the whole pod; write {DOMAIN}/{option}"));
         }
     }
-    if (option.strip_prefix("hook-")).is_some_and(|when| HOOKS.contains(&when)) {
+    if (option.strip_prefix("hook-")).is_some_and(|when| when.parse::<Hook>().is_ok()) {
         return command(value);
     }
     match OPTIONS.iter().find(|(name, _)| *name == option) {
@@ -133,7 +132,7 @@ fn examine(
         None => Err(format!(
             "there is no such option; there are {} and hook-{}",
             OPTIONS.map(|(name, _)| name).join(", "),
-            HOOKS.join("|"),
+            Hook::ALL.map(Hook::as_str).join("|"),
         )),
     }
 }
@@ -191,16 +190,24 @@ fn is_address(text: &str) -> bool {
 
 fn sockets(text: &str) -> Result<(), String> {
     let is_socket = |socket: &str| {
-        socket.split_once(':').is_some_and(|(head, address)| {
-            match head.split_once('=').map_or(head, |(_name, kind)| kind) {
-                "tcp" | "udp" => is_address(address),
-                kind => kind == "unix" && !address.is_empty(),
+        socket.split_once(':').is_some_and(|(head, place)| {
+            let port = (place.parse().map(|address: SocketAddr| address.port()).ok())
+                .or_else(|| place.strip_prefix(':').unwrap_or(place).parse().ok());
+            match head.rsplit_once('=').map_or(head, |(_name, kind)| kind) {
+                "tcp" | "udp" => matches!(port, Some(1..)) || place.contains("$("),
+                kind => kind == "unix" && place.starts_with(['/', '@', '$']),
             }
         })
     };
     (list(text).all(is_socket).then_some(())).ok_or_else(|| {
-        "write [NAME=]tcp:HOST:PORT, udp:HOST:PORT or unix:PATH, separated by commas".into()
+        "write [NAME=]tcp:[IP:]PORT, udp:[IP:]PORT or unix:/PATH, separated by commas".into()
     })
+}
+
+fn needs(text: &str) -> Result<(), String> {
+    (list(text).count() <= MOST_NEEDS)
+        .then_some(())
+        .ok_or_else(|| format!("name at most {MOST_NEEDS} containers"))
 }
 
 fn span(text: &str) -> Result<(), String> {

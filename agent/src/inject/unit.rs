@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use nodebaton_proto::handoff::hook::Hook;
 use serde_json::json;
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
     daemon_set::Findings,
     expansion::literal,
     model::{Container, DaemonSet, Pod},
-    options::{HOOKS, Options},
+    options::Options,
 };
 
 const DEFAULT_GRACE: u32 = 30;
@@ -118,11 +119,13 @@ fn hooks(
 ) -> Vec<String> {
     let timeout = options.duration("hook-timeout");
     let mut flags = Vec::from_iter(timeout.map(|span| format!("--hook-timeout={}", spell(span))));
-    for when in HOOKS {
+    for when in Hook::ALL {
         let option = format!("hook-{when}");
         let own = match when {
-            "drain" => (container.lifecycle.pre_stop.as_ref()).map(|hook| ("preStop", hook)),
-            "after" => (container.lifecycle.post_start.as_ref()).map(|hook| ("postStart", hook)),
+            Hook::Drain => (container.lifecycle.pre_stop.as_ref()).map(|hook| ("preStop", hook)),
+            Hook::After => {
+                (container.lifecycle.post_start.as_ref()).map(|hook| ("postStart", hook))
+            }
             _ => None,
         };
         match (options.get(&option), own) {
@@ -139,11 +142,11 @@ fn hooks(
                     "--hook={when}={}",
                     json!(hook.exec.command)
                 )));
-                if when == "drain" && timeout.is_none() {
+                if when == Hook::Drain && timeout.is_none() {
                     flags.push(format!("--hook-timeout=drain={}", spell(grace)));
                 }
                 findings.notes.push(format!(
-                    "its {field} hook is now the shim's {when} hook, which runs at every hand-off; the annotation {} replaces it",
+                    "its {field} hook is now the shim's {when} hook, which runs at every hand-off and must succeed; the annotation {} replaces it",
                     options.key(&option)
                 ));
             }

@@ -46,7 +46,7 @@ fn a_mistaken_annotation_is_named() {
         ("nodebaton.io/stop-signal", "HALT", "TERM"),
         ("nodebaton.io/live", "notify", "exec:CMD"),
         ("nodebaton.io/ready", "https://a", "exec:CMD"),
-        ("nodebaton.io/listen", "tcp:80", "HOST:PORT"),
+        ("nodebaton.io/listen", "tcp:80, tcp:host:81", "[IP:]PORT"),
         ("nodebaton.io/command", "serve -v", "JSON array"),
         ("nodebaton.io/hook-stop", " ", "empty"),
         ("web.nodebaton.io/needs", "db", "no container db"),
