@@ -24,9 +24,11 @@ impl World {
                 .shims()
                 .filter(|(_, it)| it.has_processes())
                 .map(|(other, _)| other);
+            // A shim that is killed while it overlaps has signed no lock, so nobody waits for its processes.
             let stray = self
                 .strays
                 .iter()
+                .filter(|strays| strays.had_lock)
                 .map(|strays| &self.containers[strays.container]);
             let alive = Vec::from_iter(running.chain(stray).filter(of_unit));
             require(

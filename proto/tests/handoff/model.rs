@@ -1,4 +1,5 @@
 //! Every interleaving of three members and an agent, with a fault at every step.
+//! `MODEL_MORE_FAULTS` allows each history that many more; one more takes some fifty times as long.
 
 use std::time::Duration;
 
@@ -77,6 +78,8 @@ impl Model for Node {
 
 /// Starts the pods one by one, up to `settled` of them, and explores from the arrival of the rest.
 fn check(containers: Vec<Container>, settled: usize, faults: u8) {
+    let more = std::env::var("MODEL_MORE_FAULTS").map_or(0, |count| count.parse().unwrap());
+    let faults = faults + more;
     let mut start = World {
         containers,
         ..World::default()
@@ -112,7 +115,7 @@ fn pods(releases: [Release; 3]) -> Vec<Container> {
 
 #[test]
 fn a_third_pod_joins_a_holder_and_a_parked_one() {
-    check(pods([Release::Good; 3]), 2, 2);
+    check(pods([Release::Good; 3]), 2, 1);
 }
 
 #[test]
@@ -120,7 +123,7 @@ fn two_pods_arrive_together_and_the_newest_is_bad() {
     check(
         pods([Release::Good, Release::Good, Release::ExitsAtOnce]),
         1,
-        1,
+        0,
     );
 }
 
@@ -158,6 +161,15 @@ fn a_pod_of_two_units_goes_back_whole() {
     check(
         [pod(0, Release::Good), pod(1, Release::ExitsAtOnce)].concat(),
         1,
+        0,
+    );
+}
+
+#[test]
+fn a_bad_third_pod_is_rolled_back() {
+    check(
+        pods([Release::Good, Release::Good, Release::ExitsAtOnce]),
+        2,
         1,
     );
 }

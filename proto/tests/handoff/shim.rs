@@ -129,6 +129,7 @@ impl World {
             self.strays.push(Strays {
                 container: index,
                 token: shim.member.record().who.token,
+                had_lock: shim.lock.is_some(),
             });
         }
         if !shim.has_left() {

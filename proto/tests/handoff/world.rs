@@ -71,6 +71,7 @@ pub(crate) struct Inode {
 pub(crate) struct Strays {
     pub(crate) container: usize,
     pub(crate) token: Token,
+    pub(crate) had_lock: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
