@@ -95,7 +95,9 @@ fn a_rollback_fails_it_at_once_and_does_not_mislead_the_next() {
     };
     apply_injected(&lab, &[], &broken);
     let first = failed_pod();
-    assert_eq!(lab.http_get(node, port, "/").unwrap(), "v1");
+    wait::until("the old daemon to be back", || {
+        lab.http_get(node, port, "/").is_ok_and(|page| page == "v1")
+    });
     lab.kubectl(&["delete", "pod", &first, "--wait=false"]);
     assert_ne!(failed_pod(), first);
 
