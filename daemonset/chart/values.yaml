@@ -26,7 +26,7 @@ log:
   level: info
 
 fence:
-  # Fence agent parameters that are refused by default because they run commands or write files.
+  # Fence agent parameters that are refused by default because they run commands, write files or fake "off".
   # Whoever can edit a FencePolicy can use those that you list.
   allowedParameters: []
 

@@ -40,7 +40,7 @@ pub(crate) struct Config {
     #[arg(long = "fence-agent-dir", value_name = "DIR", default_value = DEFAULT_AGENT_DIR)]
     pub(super) agent_dir: PathBuf,
 
-    /// Allow a fence parameter that can run a command or write a file (repeatable)
+    /// Allow a fence parameter that can run a command, write a file or fake "off" (repeatable)
     #[arg(long = "fence-allow-parameter", value_name = "NAME")]
     pub(super) allowed_parameters: Vec<String>,
 }

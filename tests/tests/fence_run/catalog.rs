@@ -7,9 +7,9 @@ use serde_json::json;
 
 use crate::support::{SWITCH, Script, fence_run, run, write_program};
 
-/// What Debian 12's agents use to run a command, load code or write a file.
+/// What Debian 12's agents use to run a command, load code, write a file or fake "off".
 const DANGEROUS: &str = "amttool_path cookie_file corosync_cmap_path debug_file devices exec \
-    gnutlscli_path ipmitool_path kubeconfig logfile mpathpersist_path openrc openstack_path \
+    gnutlscli_path ipmitool_path kubeconfig logfile missing_as_off mpathpersist_path openrc openstack_path \
     password_script powerman_path runonfail runonwarn sbd_path serial_port sg_persist_path \
     sg_turs_path snmp_priv_passwd_script snmpget_path snmpset_path snmpwalk_path ssh_options \
     ssh_path status_file store_path sudo_path telnet_path token_file use_sudo vboxmanage_path vgs_path";

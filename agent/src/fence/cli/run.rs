@@ -47,7 +47,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DIR", default_value = DEFAULT_AGENT_DIR)]
     agent_dir: PathBuf,
 
-    /// Allow a parameter that can run a command or write a file (repeatable)
+    /// Allow a parameter that can run a command, write a file or fake "off" (repeatable)
     #[arg(long, alias = "allow-parameter", value_name = "NAME")]
     fence_allow_parameter: Vec<String>,
 

@@ -57,13 +57,22 @@ impl Parameters {
             return Err(Refusal::TooMuch("32 KiB"));
         }
 
+        // The agent that has it on by default, fence_zvmip, also ignores a 0.
+        if let Some(known) = metadata.parameter(rules::MISSING_AS_OFF)
+            && is_on_by_default(known)
+            && permit(known, allowed).is_err()
+        {
+            let problem = "is always on in this agent, so a mistyped plug passes for one that is off; \
+                           check the plugs, and allow it with --fence-allow-parameter missing_as_off";
+            return Err(Refusal::invalid(&known.name, problem));
+        }
+
         let mut values = BTreeMap::new();
         let mut redactor = Redactor::default();
         for (name, (known, given)) in last {
             let value = spell(known, &given.value)?;
             // Many agents only look whether a flag is present: `ssl_insecure=0` turns checks off.
-            let on_by_default = known.default.as_deref().and_then(boolean) == Some(true);
-            if known.kind == Kind::Boolean && value == "0" && !on_by_default {
+            if known.kind == Kind::Boolean && value == "0" && !is_on_by_default(known) {
                 continue;
             }
             permit(known, allowed)?;
@@ -179,6 +188,10 @@ fn spell(known: &Parameter, value: &[u8]) -> Result<String, Refusal> {
         }
         _ => Ok(value.to_owned()),
     }
+}
+
+fn is_on_by_default(known: &Parameter) -> bool {
+    known.default.as_deref().and_then(boolean) == Some(true)
 }
 
 fn boolean(text: &str) -> Option<bool> {

@@ -34,7 +34,7 @@ pub enum Refusal {
         /// A parameter with a similar name.
         closest: Option<String>,
     },
-    /// The parameter gives whoever sets it control of the host that runs the agent.
+    /// The parameter gives control of the host that runs the agent, or can fake the proof of off.
     #[error(
         "parameter {name} {danger}; remove it, or allow it with --fence-allow-parameter {name}"
     )]

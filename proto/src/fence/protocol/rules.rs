@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{Metadata, Parameter, Refusal};
 
+pub(super) const MISSING_AS_OFF: &str = "missing_as_off";
+
 /// Why a parameter cannot simply be set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Restriction {
@@ -24,6 +26,9 @@ impl Parameter {
                 ("action", _) => Some(Reserved("is set by nodebaton")),
                 ("help" | "version" | "usage", _) => {
                     Some(Reserved("makes the agent report success without acting"))
+                }
+                (MISSING_AS_OFF, _) => {
+                    Some(Denied("makes a mistyped plug pass for one that is off"))
                 }
                 // A part of a URL, and a key that is only read.
                 ("api_path" | "identity_file", _) => None,

@@ -139,6 +139,33 @@ fn a_denied_parameter_is_denied_and_allowed_under_any_of_its_names() {
 }
 
 #[test]
+fn a_missing_plug_passes_for_off_only_where_that_is_allowed() {
+    let check = |default: Option<&str>, given: Option<&str>, allowed: &[String]| {
+        let mut metadata = metadata();
+        metadata.parameters.push(Parameter {
+            name: "missing_as_off".to_owned(),
+            kind: Kind::Boolean,
+            default: default.map(str::to_owned),
+            ..Parameter::default()
+        });
+        let mut parameters = Parameters::default();
+        if let Some(value) = given {
+            parameters.set("missing-as-off", value);
+        }
+        parameters.check(&metadata, allowed)
+    };
+    for (default, given) in [(None, Some("1")), (Some("1"), None), (Some("1"), Some("0"))] {
+        let refusal = check(default, given, &[]).unwrap_err().to_string();
+        assert!(refusal.contains("--fence-allow-parameter missing_as_off"));
+        assert!(check(default, given, &["missing_as_off".to_owned()]).is_ok());
+    }
+    for given in [None, Some("0")] {
+        let checked = check(None, given, &[]).unwrap();
+        assert_eq!(checked.input(Action::Off), "action=off\n");
+    }
+}
+
+#[test]
 fn a_secret_loses_one_line_ending_and_must_be_text() {
     for value in ["pw", "pw\n", "pw\r\n"] {
         let checked = check_secrets(&[("password", value.as_bytes())]).unwrap();
