@@ -119,14 +119,21 @@ impl Admission {
             Some(bound) => *bound == node.uid,
             None => node.created_at <= job.created_at,
         });
-        if let Some(ending) = ending(job, node, now) {
+        // A job whose Node is gone gets its power-on if somebody can see to it, but does not wait.
+        let is_deleted = case.node.is_none();
+        let has_executor = eligible(case, &record.node_name).next().is_some();
+        let needs_executor =
+            record.owes_power_on() && (node.is_some() || (is_deleted && has_executor));
+        if let Some(ending) = ending(job, node, now).filter(|_| !needs_executor) {
             if let Some(node) = node.filter(|node| Taints::after(&record, node) != node.taints) {
                 return Some(Step::Taint(Taints::after(&record, node)));
             }
             record.finish(&ending, now.wall);
             return Some(Step::Store(record.into()));
         }
-        record.node_uid = node.map(|node| node.uid.clone());
+        if let Some(node) = node {
+            record.node_uid = Some(node.uid.clone());
+        }
 
         let admitted = self.admit(case, job, &mut record);
         if let Err((reason, message)) = &admitted {
@@ -207,12 +214,11 @@ pub fn without_ledger(job: &Job, why: &str) -> Option<Record> {
     (record.phase == Phase::Pending && record != job.record).then_some(record)
 }
 
-/// How a job that no executor holds ends here and now, if it does.
+/// How a job that no executor holds ends, if it does.
 fn ending(job: &Job, node: Option<&Node>, now: Now) -> Option<Ending> {
     let record = &job.record;
     match node {
         None => Some(Ending::node_gone(record)),
-        Some(_) if record.owes_power_on() => None,
         Some(_) if record.ending.is_some() => record.ending.clone(),
         Some(_) if job.cancelled => Some(Ending::cancelled()),
         Some(_) => (job.is_overdue(record, now.wall)).then(|| Ending::overdue(record)),

@@ -235,12 +235,17 @@ impl Execution {
     /// `None` when the record is final and has only to be stored.
     fn decide(&mut self, view: View<'_>, now: Now) -> Option<Order> {
         let bound = self.record.node_uid.as_ref();
-        let Some(node) = view.node.filter(|node| Some(&node.uid) == bound) else {
+        if view.node.is_some_and(|node| Some(&node.uid) != bound) {
+            // Switching the old machine on could start a second kubelet under the one name.
             self.withdraw_intent();
             return self.finish(&Ending::node_gone(&self.record), now);
-        };
+        }
         if self.record.ending.is_none() {
-            match self.approach(view, node, now) {
+            let next = match view.node {
+                Some(node) => self.approach(view, node, now),
+                None => Err(Ending::node_deleted(&self.record)),
+            };
+            match next {
                 Ok(order) => return Some(order),
                 Err(ending) => {
                     self.withdraw_intent();
@@ -248,7 +253,7 @@ impl Execution {
                 }
             }
         }
-        self.wind_down(node, now)
+        self.wind_down(view.node, now)
     }
 
     fn explain(&mut self) {

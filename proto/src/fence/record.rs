@@ -387,6 +387,13 @@ impl Ending {
         Self::new(Phase::Cancelled, Reason::Deleted, "the job was deleted")
     }
 
+    /// For an executor, which goes on to put the power right.
+    pub(super) fn node_deleted(record: &Record) -> Self {
+        let message = format!("the Node {} was deleted", record.node_name);
+        Self::failed(Reason::NodeGone, &message)
+    }
+
+    /// For a job that ends at once.
     pub(super) fn node_gone(record: &Record) -> Self {
         let node = &record.node_name;
         let message = match (&record.node_uid, record.may_have_switched_off()) {

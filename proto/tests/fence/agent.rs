@@ -281,8 +281,14 @@ impl Turn {
             self.order = Some((read, order));
             return true;
         };
+        if !matches!(order, Order::Store(_)) {
+            self.execution.hindered(None);
+        }
         match order {
             Order::Store(record) => read.edit_job(cluster, |job| job.record = *record),
+            Order::Taint(_) if cluster.refuses_taints => {
+                self.execution.hindered(Some("refused".into()));
+            }
             Order::Taint(taints) => read.taint(cluster, taints),
             Order::LoadDevice => {
                 let rules = DeviceRules {

@@ -185,6 +185,24 @@ fn a_cancellation_after_proof_keeps_the_taints_until_the_next_boot() {
 }
 
 #[test]
+fn a_cancelled_reboot_switches_on_even_while_its_taints_are_refused() {
+    let mut world = World::new();
+    let job = world.order(WORKER, Reboot, DEADLINE);
+    world.reach(&job, Reason::AwaitingSilence);
+    world.cluster.refuses_taints = true;
+    world.reach(&job, Reason::ReleasingPods);
+    world.cancel(&job);
+    world.run(20 * SECOND);
+    assert_eq!(world.history(&job).commands, [Off, On]);
+    assert!(world.record(&job).message.contains("held back: refused"));
+
+    world.cluster.refuses_taints = false;
+    world.assert_ends(&job, Phase::Cancelled, Reason::Deleted);
+    assert!(world.machine(WORKER).has_pods);
+    world.assert_taints_go_when_it_returns(Stage::Off);
+}
+
+#[test]
 fn a_mistyped_address_releases_nothing_and_restores_the_other_machine() {
     for on in [false, true] {
         let mut world = World::new();
@@ -278,6 +296,41 @@ fn a_second_job_that_fails_leaves_the_first_ones_taints() {
     world.assert_ends(&second, Phase::TimedOut, Reason::DeadlineExceeded);
     assert!(world.machine(WORKER).taints().out_of_service);
     world.assert_taints_go_when_it_returns(Stage::Released);
+}
+
+#[test]
+fn a_reboot_whose_node_is_deleted_still_switches_on() {
+    for (action, commands) in [(Reboot, &[Off, On][..]), (PowerOff, &[Off])] {
+        for crash in [false, true] {
+            let mut world = World::new();
+            let job = world.order(WORKER, action, DEADLINE);
+            world.reach(&job, Reason::AwaitingSilence);
+            world.machine(WORKER).node = None;
+            if crash {
+                world.agents.iter_mut().for_each(crate::agent::Agent::crash);
+            }
+            world.assert_ends(&job, Phase::Failed, Reason::NodeGone);
+            assert_eq!(world.history(&job).commands, commands);
+            assert!(world.machine(WORKER).has_pods);
+        }
+    }
+}
+
+#[test]
+fn a_machine_whose_name_another_node_has_taken_stays_off() {
+    for crash in [false, true] {
+        let mut world = World::new();
+        let job = world.order(WORKER, Reboot, DEADLINE);
+        world.reach(&job, Reason::AwaitingSilence);
+        let node = world.machine(WORKER).node.as_mut().unwrap();
+        node.edit(|node| (node.uid, node.taints) = ("another".into(), Taints::default()));
+        if crash {
+            world.agents.iter_mut().for_each(crate::agent::Agent::crash);
+        }
+        world.assert_ends(&job, Phase::Failed, Reason::NodeGone);
+        assert_eq!(world.history(&job).commands, [Off]);
+        assert!(world.record(&job).message.contains("may be off"));
+    }
 }
 
 #[test]

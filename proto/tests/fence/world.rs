@@ -78,6 +78,8 @@ pub(crate) struct Cluster {
     pub(crate) commands: Vec<Command>,
     /// What is wrong with the device's configuration.
     pub(crate) mistake: Option<String>,
+    /// As by an admission webhook that ran on the fenced node.
+    pub(crate) refuses_taints: bool,
     /// For each target, the claims that have run fence agents, in order.
     last_claims: BTreeMap<String, Vec<String>>,
 }
@@ -104,6 +106,7 @@ impl World {
                 histories: BTreeMap::new(),
                 commands: Vec::new(),
                 mistake: None,
+                refuses_taints: false,
                 last_claims: BTreeMap::new(),
             },
             agents: NODES[..TRUSTED]

@@ -9,11 +9,15 @@ use crate::fence::{
 };
 
 impl Execution {
-    pub(super) fn wind_down(&mut self, node: &Node, now: Now) -> Option<Order> {
+    pub(super) fn wind_down(&mut self, node: Option<&Node>, now: Now) -> Option<Order> {
         let ending = self.record.ending.clone()?;
-        let taints = Taints::after(&self.record, node);
-        if taints != node.taints {
-            return Some(Order::Taint(taints));
+        let taint = node.and_then(|node| {
+            let taints = Taints::after(&self.record, node);
+            (taints != node.taints).then_some(Order::Taint(taints))
+        });
+        // What refuses the write, such as an admission webhook, may need this very node to be on.
+        if taint.is_some() && self.hindrance.is_none() {
+            return taint;
         }
         let power = match self.record.owes_power_on() {
             true => self.switch_on(now),
@@ -24,7 +28,7 @@ impl Execution {
             Ok(None) => self.with_power_state(&ending),
             Err(why) => self.left_off(&ending, &why),
         };
-        self.finish(&ending, now)
+        taint.or_else(|| self.finish(&ending, now))
     }
 
     /// `Ok(None)` once the device says "on".

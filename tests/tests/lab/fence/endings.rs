@@ -117,7 +117,7 @@ fn a_mistyped_address_releases_nothing() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
-fn a_job_whose_node_is_deleted_ends_and_lets_go() {
+fn a_reboot_whose_node_is_deleted_powers_on_and_lets_go() {
     let lab = Lab::exclusive();
     set_up_fencing(&lab, json!({}));
     let _never_proved = NeverSilent::unplug(&lab, WORKER);
@@ -126,11 +126,11 @@ fn a_job_whose_node_is_deleted_ends_and_lets_go() {
 
     lab.kubectl(&["delete", "node", WORKER]);
     let status = job.ends("Failed", "NodeGone");
-    assert!(text(&status["message"]).contains("may be off"));
+    assert!(text(&status["message"]).contains("on again"));
     wait::until("the finalizer to go", || {
         job.get()["metadata"]["finalizers"].is_null()
     });
-    assert_eq!(lab.bmc_record(WORKER), ["off"]);
+    assert_eq!(lab.bmc_record(WORKER), ["off", "on"]);
 }
 
 /// Neither the fence agent nor ipmitool gives up by itself within the test.
