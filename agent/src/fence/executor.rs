@@ -19,13 +19,16 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     device,
-    duty::Duty,
+    duty::{Duty, OpenJob},
     objects::{node_facts, now},
     release::{self, Volumes},
     runner::{Device, Limits},
     trouble::Trouble,
 };
-use crate::{clock, cluster::Backoff};
+use crate::{
+    clock,
+    cluster::{Backoff, watch::Mirror},
+};
 
 /// A failed renewal is repeated well within the claim's term.
 const RETRY_RENEWAL: Duration = Duration::from_millis(500);
@@ -87,6 +90,18 @@ async fn renew(duty: &Duty, entry: &Entry, claim_name: &str) -> Result<Option<Mo
         .ledger
         .change(|ledger| ledger.renewed(&entry.uid, node, claim_name)))
     .await
+}
+
+/// Returns when the watch shows the job being deleted, or gone, as it is at once if somebody has
+/// removed its finalizer. A job that the watch has yet to show is not gone.
+async fn deletion(mut jobs: watch::Receiver<Mirror<OpenJob>>, uid: &str) {
+    let mut seen = false;
+    let _ = (jobs.wait_for(|jobs| {
+        let job = (jobs.iter().flatten()).find(|(_, job)| job.uid == uid);
+        seen |= job.is_some();
+        job.map_or(seen, |(_, job)| job.cancelled)
+    }))
+    .await;
 }
 
 struct Turn<'a> {
@@ -301,13 +316,8 @@ impl Turn<'_> {
             .ran(result, &outcome.summary(), started, clock::now());
     }
 
-    /// Returns when the watch shows the job being deleted.
     async fn cancellation(&self) {
-        let mut jobs = self.duty.jobs.clone();
-        let _ = (jobs.wait_for(|jobs| {
-            (jobs.iter().flatten()).any(|(_, job)| job.uid == self.entry.uid && job.cancelled)
-        }))
-        .await;
+        deletion(self.duty.jobs.clone(), &self.entry.uid).await;
     }
 
     async fn discharge(&self) -> Result<(), Trouble> {
@@ -324,6 +334,40 @@ impl Turn<'_> {
                 }
             }
             _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use nodebaton_proto::fence::record::Reason;
+
+    use super::*;
+
+    #[test]
+    fn a_job_is_cancelled_when_it_is_marked_or_vanishes_but_not_before_it_appears() {
+        let only = |uid: &str, cancelled| {
+            let job = OpenJob {
+                name: "job".into(),
+                uid: uid.into(),
+                node: "node".into(),
+                created_at: Timestamp::UNIX_EPOCH,
+                cancelled,
+                reason: Reason::PoweringOff,
+            };
+            Some([(job.name.clone(), job)].into())
+        };
+        let nothing = Some([].into());
+        for last in [only("ours", true), nothing, only("another", false)] {
+            let (mirror, jobs) = watch::channel(None);
+            let mut deleted = std::pin::pin!(deletion(jobs, "ours"));
+            for earlier in [only("another", true), only("ours", false)] {
+                mirror.send_replace(earlier);
+                assert_eq!(deleted.as_mut().now_or_never(), None);
+            }
+            mirror.send_replace(last);
+            assert_eq!(deleted.now_or_never(), Some(()));
         }
     }
 }
