@@ -102,3 +102,28 @@ pub(super) fn result(outcome: &Outcome) -> RunResult {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_that_gives_up_on_a_silent_device_has_timed_out() {
+        for (code, error, expected) in [
+            (1, "Connection timed out", RunResult::TimedOut),
+            (
+                1,
+                "Unable to connect/login to fencing device",
+                RunResult::Failed,
+            ),
+            (0, "Connection timed out", RunResult::Done),
+        ] {
+            let stderr = format!("2026-01-02 03:04:05,678 ERROR: {error}\n\n");
+            assert_eq!(
+                result(&Outcome::of_exit(code, &stderr)),
+                expected,
+                "{error}"
+            );
+        }
+    }
+}

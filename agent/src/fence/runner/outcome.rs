@@ -137,3 +137,21 @@ fn message(line: &str) -> Option<&str> {
     let message = message.map_or(line, |(_, message)| message);
     (message != "Please use '-h' for usage").then_some(message)
 }
+
+#[cfg(test)]
+impl Outcome {
+    /// That of an off action whose agent wrote `stderr` and exited with `code`.
+    pub(in crate::fence) fn of_exit(code: i32, stderr: &str) -> Self {
+        use nodebaton_proto::fence::protocol::Capture;
+
+        let mut run = Run {
+            ending: Ending::Failed { code },
+            started: true,
+            elapsed: Duration::ZERO,
+            stdout: Capture::new(0),
+            stderr: Capture::new(super::OUTPUT_LIMIT),
+        };
+        run.stderr.push(stderr.as_bytes());
+        Self::of_action(Action::Off, run, &Redactor::default())
+    }
+}

@@ -70,6 +70,23 @@ pub(super) async fn run(
     limits: &Limits,
     stdout_limit: usize,
 ) -> Run {
+    run_under(
+        guard::own_program().into(),
+        program,
+        input,
+        limits,
+        stdout_limit,
+    )
+    .await
+}
+
+async fn run_under(
+    guard: Command,
+    program: &Path,
+    input: String,
+    limits: &Limits,
+    stdout_limit: usize,
+) -> Run {
     let start = clock::now();
     let mut limits = limits.clone();
     limits.cancel = limits.cancel.child_token();
@@ -84,7 +101,7 @@ pub(super) async fn run(
     if limits.cancel.is_cancelled() {
         return without_output(Ending::Cancelled, false);
     }
-    let guard = match Guard::start(program) {
+    let guard = match Guard::start(guard, program) {
         Ok(guard) => guard,
         Err(error) => {
             let why = format!("its guard process did not start: {error}");
@@ -106,7 +123,7 @@ struct Guard {
 }
 
 impl Guard {
-    fn start(program: &Path) -> io::Result<Self> {
+    fn start(mut command: Command, program: &Path) -> io::Result<Self> {
         children::adopt_orphans()?;
         // If we were started with SIGCHLD ignored, a handler keeps the guard from inheriting that
         // and losing the agent's exit code.
@@ -118,7 +135,7 @@ impl Guard {
 
         let mut guards = guards();
         let bystanders = children::list()?;
-        let process = Command::from(guard::own_program())
+        let process = command
             .args(["fence", "guard", "--"])
             .arg(program)
             .env_clear()
@@ -287,5 +304,74 @@ async fn drain(pipe: Option<impl AsyncRead + Unpin>, capture: &mut Capture) {
     let mut buffer = vec![0; 64 * 1024];
     while let Ok(count @ 1..) = pipe.read(&mut buffer).await {
         capture.push(&buffer[..count]);
+    }
+}
+
+/// The real guard is this program, which a test harness is not. Its side is tested through `fence guard`.
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use tempfile::NamedTempFile;
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    /// Runs under a guard that writes its id, and then all that it is told, to `notes`.
+    async fn run_noting(notes: &Path, claim: watch::Receiver<Moment>) -> Run {
+        let script = r#"echo $$ >"$3"; while read -r line; do echo "$line" >>"$3"; done
+            echo '{"started":true,"end":"Stopped"}' >&0"#;
+        let mut guard = Command::new("sh");
+        guard.args(["-c", script]);
+        let limits = Limits {
+            timeout: 3 * HOUR,
+            cancel: CancellationToken::new(),
+            claim: Some(claim),
+        };
+        run_under(guard, notes, String::new(), &limits, OUTPUT_LIMIT).await
+    }
+
+    async fn until(what: &str, holds: impl Fn() -> bool) {
+        let give_up = Instant::now() + PATIENCE;
+        while !holds() {
+            assert!(Instant::now() < give_up, "never: {what}");
+            sleep(children::ROUND).await;
+        }
+    }
+
+    async fn noted(notes: &Path, words: &str) {
+        until(words, || fs::read_to_string(notes).unwrap().contains(words)).await;
+    }
+
+    #[tokio::test]
+    async fn each_renewal_reaches_the_guard_and_the_last_one_ends_the_run() {
+        let notes = NamedTempFile::new().unwrap();
+        let (first, second) = (clock::now() + HOUR, clock::now() + 2 * HOUR);
+        let (renew, claim) = watch::channel(first);
+        let renewing = async {
+            let [first_text, second_text] = [first, second].map(|at| serde_json::json!(at));
+            noted(notes.path(), &format!(r#""claim":{first_text}"#)).await;
+            renew.send_replace(second);
+            noted(notes.path(), &format!("\n{second_text}\n")).await;
+            renew.send_replace(clock::now());
+        };
+        let (run, ()) = tokio::join!(timeout(PATIENCE, run_noting(notes.path(), claim)), renewing);
+        assert_eq!(run.unwrap().ending, Ending::ClaimExpired);
+    }
+
+    #[tokio::test]
+    async fn dropping_a_run_stops_its_guard() {
+        let notes = NamedTempFile::new().unwrap();
+        let (_renew, claim) = watch::channel(clock::now() + HOUR);
+        tokio::select! {
+            run = run_noting(notes.path(), claim) => panic!("it ended as {:?}", run.ending),
+            () = noted(notes.path(), "deadline") => {}
+        }
+        let notes = fs::read_to_string(notes.path()).unwrap();
+        let guard = Path::new("/proc").join(notes.lines().next().unwrap());
+        until("the guard is reaped", || !guard.exists()).await;
     }
 }
