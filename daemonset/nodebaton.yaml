@@ -660,7 +660,7 @@ spec:
       app.kubernetes.io/name: nodebaton
       app.kubernetes.io/component: trusted
   # The agent is handed over like any daemon, so a release that does not work goes back to the old pod.
-  minReadySeconds: 5
+  minReadySeconds: 30
   updateStrategy:
     rollingUpdate:
       maxSurge: 1
@@ -763,7 +763,7 @@ spec:
       app.kubernetes.io/name: nodebaton
       app.kubernetes.io/component: agent
   # The agent is handed over like any daemon, so a release that does not work goes back to the old pod.
-  minReadySeconds: 5
+  minReadySeconds: 30
   updateStrategy:
     rollingUpdate:
       maxSurge: 10%

@@ -30,6 +30,9 @@ fence:
   # Whoever can edit a FencePolicy can use those that you list.
   allowedParameters: []
 
+# For how long after an upgrade a node's old agent stands by, to take over again if the new one crashes.
+minReadySeconds: 30
+
 priorityClassName: system-node-critical
 
 # On nodes that enforce SELinux, a type that may write to /run/nodebaton, such as spc_t.

@@ -20,7 +20,7 @@ spec:
     matchLabels:
       {{- include "nodebaton.labels" $name | nindent 6 }}
   # The agent is handed over like any daemon, so a release that does not work goes back to the old pod.
-  minReadySeconds: 5
+  minReadySeconds: {{ int $values.minReadySeconds }}
   updateStrategy:
     rollingUpdate:
       maxSurge: {{ ternary "1" "10%" .trusted }}

@@ -3,7 +3,7 @@
 //! - One workload on the node has the turn, and keeps it until its hand-off or rollback has ended or
 //!   has used up the time that its members asked for.
 //! - A grant goes to the newest pod that is neither terminating nor failed.
-//! - An agent that does not know the cluster's state yet grants nothing and lifts nothing.
+//! - An agent that does not know the cluster's state yet lifts no pause.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -18,6 +18,10 @@ use crate::time::Moment;
 
 /// Members state their own budgets, so this bounds how long one workload can hold up the others.
 const LONGEST_TURN: Duration = Duration::from_secs(3600);
+
+/// A pod that the agent has not heard of after this long is taken for the newest. The agent has
+/// probably lost the API server, and must not hold up the upgrade that would mend that.
+const LONGEST_LAG: Duration = Duration::from_secs(30);
 
 /// A workload's directory, as the agent sees it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -107,12 +111,13 @@ pub struct Coordinator {
     turn_ends: Option<Moment>,
     /// Workloads that used up a turn, and do not hold the others up again until they have settled.
     stuck: Vec<String>,
+    next_belief: Option<Moment>,
 }
 
 impl Coordinator {
     /// When to step again if nothing happens.
     pub fn wake_at(&self) -> Option<Moment> {
-        self.turn_ends
+        self.turn_ends.into_iter().chain(self.next_belief).min()
     }
 
     /// The orders for each workload.
@@ -123,8 +128,15 @@ impl Coordinator {
         now: Moment,
     ) -> BTreeMap<String, Orders> {
         self.pass_turn(workloads, around, now);
+        let beliefs = workloads.values().flat_map(|Workload { roster, .. }| {
+            let unknown = (roster.members.iter())
+                .filter(|it| it.is_seeking() && around.pod(&it.who.id).is_none());
+            unknown.map(|member| believed_from(roster, &member.who.id))
+        });
+        let has_cluster = !matches!(around, Surroundings::Standalone { .. });
+        self.next_belief = beliefs.filter(|at| has_cluster && *at > now).min();
         let orders = |(name, workload): (&String, &Workload)| {
-            (name.clone(), self.orders(name, workload, around))
+            (name.clone(), self.orders(name, workload, around, now))
         };
         workloads.iter().map(orders).collect()
     }
@@ -149,7 +161,7 @@ impl Coordinator {
                 || (workloads.get(name)).is_some_and(|it| {
                     around.paused().is_none()
                         && bare_pod(name, around).is_none()
-                        && successor(&it.roster, around).is_some()
+                        && successor(&it.roster, around, now).is_some()
                 })
         };
         self.stuck.retain(wants_turn);
@@ -165,65 +177,75 @@ impl Coordinator {
         }
     }
 
-    fn orders(&self, name: &str, workload: &Workload, around: &Surroundings) -> Orders {
+    fn orders(
+        &self,
+        name: &str,
+        workload: &Workload,
+        around: &Surroundings,
+        now: Moment,
+    ) -> Orders {
         let roster = &workload.roster;
-        let sightings = sightings(workload, around);
-        if *around == Surroundings::Unknown {
-            return Orders {
-                grant: None,
-                back_by: None,
-                waiting: Some("the agent has not read its Node and pods yet".into()),
-                sightings,
-                ..roster.orders.clone()
-            };
-        }
-        let successor = successor(roster, around);
+        let (paused, held_back) = match around {
+            Surroundings::Unknown => (
+                roster.orders.paused.clone(),
+                roster.orders.held_back.clone(),
+            ),
+            _ => (
+                around.paused().cloned(),
+                bare_pod(name, around).map(|Pod { name, .. }| {
+                    format!("pod {name} of this workload runs without a shim; delete it to go on")
+                        .into()
+                }),
+            ),
+        };
+        let successor = successor(roster, around, now);
         let ahead = self.line.first().filter(|first| *first != name);
         let waiting = match (successor, ahead) {
             (Some(_), Some(first)) => Some(format!("waiting for the hand-off of {first}").into()),
             _ => (roster.members.iter())
                 .filter(|member| is_asking(member, roster))
                 .find(|member| Some(member.who.id.as_str()) != successor)
-                .map(|member| match around.lacks_pod(&member.who.id) {
-                    true => "no pod on this node has the member's --id as its UID".into(),
-                    false => "only the newest pod that is not terminating may take over".into(),
+                .map(|member| match around {
+                    Surroundings::Unknown => "the agent has not read its Node and pods yet".into(),
+                    _ if around.lacks_pod(&member.who.id) => {
+                        "the agent has not heard of a pod with this --id as its UID".into()
+                    }
+                    _ => "only the newest pod that is not terminating may take over".into(),
                 }),
         };
         Orders {
             grant: successor
-                .filter(|_| ahead.is_none() && around.paused().is_none())
+                .filter(|_| ahead.is_none() && paused.is_none())
                 .map(String::from),
             waiting,
-            paused: around.paused().cloned(),
+            paused,
+            held_back,
             back_by: None,
-            held_back: bare_pod(name, around).map(|pod| {
-                format!(
-                    "pod {} of this workload runs without a shim; delete it to go on",
-                    pod.name
-                )
-                .into()
-            }),
-            sightings,
+            sightings: sightings(workload, around),
         }
     }
 }
 
 /// The pod that should have the duty, if it is asking for it.
-fn successor<'a>(roster: &'a Roster, around: &Surroundings) -> Option<&'a str> {
-    let newest = match around {
-        Surroundings::Unknown => None,
-        Surroundings::Standalone { .. } => {
-            roster.contenders().max_by_key(|id| roster.seniority(id))
-        }
-        Surroundings::Cluster { .. } => (roster.contenders())
-            .filter_map(|id| Some((around.pod(id).filter(|pod| !pod.terminating)?, id)))
-            // Creation times are in whole seconds.
-            .max_by_key(|(pod, id)| (pod.created, roster.seniority(id)))
-            .map(|(_, id)| id),
+fn successor<'a>(roster: &'a Roster, around: &Surroundings, now: Moment) -> Option<&'a str> {
+    let created = |id| match around.pod(id) {
+        Some(pod) => (!pod.terminating).then_some(pod.created),
+        None if matches!(around, Surroundings::Standalone { .. }) => Some(Timestamp::MAX),
+        None => (now >= believed_from(roster, id) && roster.of_pod(id).any(Record::is_seeking))
+            .then_some(Timestamp::MAX),
     };
+    // Creation times are in whole seconds.
+    let newest = (roster.contenders())
+        .filter_map(|id| Some((created(id)?, roster.seniority(id))))
+        .max()
+        .map(|(_, (_, id))| id);
     newest.filter(|id| {
         roster.is_prepared(id) && roster.of_pod(id).any(|member| is_asking(member, roster))
     })
+}
+
+fn believed_from(roster: &Roster, id: &str) -> Moment {
+    roster.seniority(id).0.unwrap_or_default() + LONGEST_LAG
 }
 
 fn is_asking(member: &Record, roster: &Roster) -> bool {

@@ -144,6 +144,7 @@ impl Roster {
         let mine = self.claim(me, named);
         self.of_unit(&me.who.unit)
             .filter(|other| other.who.token != me.who.token && !other.leaving)
+            .filter(|other| me.phase == Phase::Failed || !self.is_shut_out(other))
             .filter(|other| self.claim(other, named) < mine)
             .collect()
     }

@@ -108,7 +108,41 @@ fn the_grant_goes_to_the_newest_pod_that_exists_and_is_not_terminating() {
         None
     );
     let unknown = orders(&waiting(), &cluster(&[pod(0)]));
-    assert!(unknown.grant.is_none() && unknown.waiting.unwrap().to_string().contains("--id"));
+    assert!(
+        unknown.grant.is_none()
+            && unknown
+                .waiting
+                .unwrap()
+                .to_string()
+                .contains("not heard of")
+    );
+}
+
+#[test]
+fn an_agent_that_has_lost_the_api_server_grants_in_the_end() {
+    let workloads = workloads(&[(
+        "a/web",
+        waiting()
+            .after(Event::SetPause(false))
+            .unwrap()
+            .after(Event::Agent)
+            .unwrap()
+            .roster(),
+    )]);
+    for around in [cluster(&[pod(0)]), Surroundings::Unknown] {
+        let mut coordinator = Coordinator::default();
+        assert_eq!(
+            coordinator.step(&workloads, &around, Moment::default())["a/web"].grant,
+            None
+        );
+        let later = coordinator.wake_at().unwrap();
+        assert_eq!(
+            coordinator.step(&workloads, &around, later)["a/web"]
+                .grant
+                .as_deref(),
+            Some("pod-2")
+        );
+    }
 }
 
 #[test]

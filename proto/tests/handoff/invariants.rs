@@ -2,7 +2,7 @@
 
 use nodebaton_proto::handoff::{
     check::Health,
-    format::{Phase, Record},
+    format::{Overlap, Phase, Record},
     hook::{Call, Hook},
     member::{Action, Daemon, Observation},
     roster::{Lock, PATIENCE},
@@ -65,7 +65,8 @@ impl World {
             require(is_well, "H3: Ready without a ready daemon")?;
         }
         if before.ready && !after.ready && after.phase != Phase::Starting {
-            let has_cause = seen.terminating || after.detail.is_some();
+            let was_unready = roster.of_pod(&after.who.id).any(Record::is_seeking);
+            let has_cause = seen.terminating || after.detail.is_some() || was_unready;
             require(
                 has_cause,
                 "H3, H4: unready with nothing wrong in its own pod",
@@ -74,7 +75,7 @@ impl World {
         if after.phase == Phase::HandingOver && before.phase == Phase::Holding {
             let successor = roster.member(after.handoff.unwrap()).unwrap();
             require(
-                successor.failures == 0,
+                successor.is_seeking(),
                 "H2: handing over to a member that has failed",
             )?;
             let follows_a_need = roster
@@ -87,7 +88,10 @@ impl World {
                 "a hand-off without leave",
             )?;
         }
-        if after.phase == Phase::Holding && before.phase != Phase::Holding {
+        let is_proven = |record: &Record| record.overlap == Some(Overlap::Proven);
+        if (after.phase == Phase::Holding && before.phase != Phase::Holding)
+            || (is_proven(after) && !is_proven(before))
+        {
             let states = self.saved.iter().filter(|(of, _)| of == unit).cloned();
             self.outdated.extend(Vec::from_iter(states));
         }
@@ -197,8 +201,8 @@ impl World {
 
     /// It holds the unit, and the units that it needs, for its pod's grace period.
     fn has_hanging_drain(&self) -> bool {
-        self.shims().any(|(it, _)| {
-            self.deleted.contains(&it.pod) && it.release == Release::HookHangs(Hook::Drain)
+        self.shims().any(|(it, shim)| {
+            shim.member.record().leaving && it.release == Release::HookHangs(Hook::Drain)
         })
     }
 }

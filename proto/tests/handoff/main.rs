@@ -1,5 +1,7 @@
 //! The real member and coordinator machines, on a simulated node with a virtual clock.
 
+#![allow(clippy::unwrap_used)]
+
 mod coordinator;
 mod invariants;
 mod model;

@@ -28,6 +28,8 @@ pub(crate) struct Shim {
     pending: Option<Pending>,
     hook: Option<(Call, Option<Result<(), Reason>>)>,
     told_to_stop: bool,
+    /// The kubelet is restarting this container alone.
+    pub(crate) restarting: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -118,6 +120,7 @@ impl World {
             pending: None,
             hook: None,
             told_to_stop: false,
+            restarting: false,
         });
         Some(())
     }
@@ -224,7 +227,7 @@ impl World {
             },
             daemon: &shim.daemon,
             hook: shim.hook.as_ref().and_then(|(_, result)| result.as_ref()),
-            terminating: self.deleted.contains(&self.containers[index].pod),
+            terminating: shim.restarting || self.deleted.contains(&self.containers[index].pod),
             now: self.now,
         };
         let action = shim.member.step(&seen);

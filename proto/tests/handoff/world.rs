@@ -107,6 +107,7 @@ pub(crate) enum Event {
 
     KillShim(usize),
     CrashDaemon(usize),
+    TerminateContainer(usize),
     Freeze(usize),
     Thaw(usize),
     DeletePod(usize),
@@ -150,6 +151,7 @@ impl World {
             [
                 Event::KillShim(index),
                 Event::CrashDaemon(index),
+                Event::TerminateContainer(index),
                 Event::Freeze(index),
             ]
         });
@@ -184,6 +186,9 @@ impl World {
             Event::StraysEnd => self.strays.clear(),
             Event::KillShim(index) => self.end_shim(index)?,
             Event::CrashDaemon(index) => self.containers[index].shim.as_mut()?.crash_daemon(),
+            Event::TerminateContainer(index) => {
+                self.containers[index].shim.as_mut()?.restarting = true
+            }
             Event::Freeze(index) => self.containers[index].shim.as_mut()?.frozen = true,
             Event::Thaw(index) => self.containers[index].shim.as_mut()?.frozen = false,
             Event::DeletePod(pod) if !self.deleted.contains(&pod) => self.deleted.push(pod),
@@ -295,9 +300,11 @@ impl World {
         panic!("the machines never come to rest: {}", self.describe());
     }
 
-    /// Lets time pass with no new fault, until `is_done` or for a virtual hour.
+    /// Lets time pass with no new fault, until `is_done`.
     pub(crate) fn recover(mut self, is_done: impl Fn(&Self) -> bool) -> Result<Self, Box<Self>> {
-        let end = self.now + Duration::from_secs(3600);
+        // Between sound pods no long deadline has a reason to run out, and one that does is an outage.
+        let is_sound = self.containers.iter().all(|it| it.release == Release::Good);
+        let end = self.now + Duration::from_secs(if is_sound { 60 } else { 3600 });
         while self.now < end {
             for event in self.recoveries() {
                 self = self.after(event).unwrap_or(self);

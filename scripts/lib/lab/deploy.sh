@@ -16,7 +16,8 @@ lab_deploy() {
   # The images keep their names, so the pods must be replaced. All at once is quickest.
   quietly in_network kubectl delete daemonsets --namespace nodebaton --selector app.kubernetes.io/name=nodebaton \
     --cascade=foreground --timeout 120s
-  in_network helm upgrade --install nodebaton "$chart" --namespace nodebaton --create-namespace --reset-values "$@"
+  in_network helm upgrade --install nodebaton "$chart" --namespace nodebaton --create-namespace --reset-values \
+    --set minReadySeconds=1 "$@"
   await_agents
 }
 

@@ -262,3 +262,23 @@ fn the_daemon_is_told_why_it_starts() {
     result_of(&old, HandoffResult::RolledBack);
     assert_eq!(rig.take_journal(), "cold-start, handoff, rollback");
 }
+
+#[test]
+fn a_state_that_neither_release_can_restore_leaves_the_old_pod_ready() {
+    let rig = Rig::default();
+    let old = serving(&rig, "v1");
+    rig.write("v1.restore", "rm v1.pid; touch v1.unready; exit 1");
+    rig.write("v2.restore", "exit 1");
+    let _new = hooked(&rig, "v2").start();
+    wait::until("a second start", || {
+        rig.journal()
+            .ends_with(&["state of v1".into(), "start v1".into()])
+    });
+    wait::throughout(A_WHILE, "a Ready old pod", || old.probe("ready"));
+    rig.remove("v1.unready");
+    assert_eq!(
+        result_of(&old, HandoffResult::RolledBack),
+        "the restore hook exited with status 1"
+    );
+    assert_eq!(old.record().failures, 0);
+}

@@ -120,3 +120,18 @@ fn a_check_that_the_other_daemon_could_answer_is_refused() {
         assert!(member().with(&["--own-address"]).output().status.success());
     }
 }
+
+#[test]
+fn a_successor_that_turns_unready_during_the_drain_is_not_handed_the_duty() {
+    let rig = Rig::allowing_overlap();
+    let old = overlapping(&rig, "v1").start().until(Phase::Holding);
+    rig.write("v1.drain", "touch draining; sleep 600");
+    let _new = overlapping(&rig, "v2")
+        .with(&["--check-interval=20ms"])
+        .start();
+    wait::until("the drain", || rig.path("draining").exists());
+    // The new daemon has served, so the state is stale.
+    assert!(!rig.files().iter().any(|name| name.ends_with(".saved")));
+    rig.touch("v2.unready");
+    assert!(result_of(&old, HandoffResult::Aborted).contains("stopped being ready"));
+}

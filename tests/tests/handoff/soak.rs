@@ -2,7 +2,10 @@
 //!
 //! `SOAK_HANDOFFS` and `SOAK_SEED` choose the run. The seed fixes the faults, though not the scheduler.
 
-use std::{env, thread, time::Duration};
+use std::{
+    env, thread,
+    time::{Duration, Instant},
+};
 
 use fastrand::Rng;
 use nix::{
@@ -37,9 +40,21 @@ impl Node<'_> {
             .start()
     }
 
-    /// Anywhere from before the new shim has asked to after its daemon is ready.
+    /// Lets the newest pod come some way, from not having asked yet to serving.
     fn pause(&mut self) {
-        thread::sleep(Duration::from_micros(self.random.u64(..40_000)));
+        let stages = [Phase::Candidate, Phase::Starting, Phase::Holding];
+        let (ahead, start) = (&stages[..self.random.usize(..stages.len())], Instant::now());
+        let (_, newest) = self.pods.last().unwrap();
+        let is_early = || {
+            newest
+                .latest()
+                .is_none_or(|record| ahead.contains(&record.phase))
+        };
+        // An earlier fault may keep it from ever getting there.
+        while is_early() && start.elapsed() < Duration::from_millis(500) {
+            thread::sleep(Duration::from_micros(200));
+        }
+        thread::sleep(Duration::from_micros(self.random.u64(..5000)));
     }
 
     fn do_harm(&mut self) {

@@ -217,3 +217,26 @@ fn overlapping_units_keep_their_order() {
         "start v2-db, start v2-switch, start v2-controller, stop v1-controller, stop v1-switch, stop v1-db"
     );
 }
+
+#[test]
+fn a_parked_unit_that_cannot_start_does_not_hold_up_one_that_can() {
+    let rig = Rig::default();
+    let [_old, [_db, _switch, mut controller]] = ["v1", "v2"].map(|id| serving(&rig, id));
+    controller.process.end_with(Signal::SIGTERM);
+    unit(&rig, "v2", "controller")
+        .start()
+        .reaches(Phase::Holding);
+}
+
+#[test]
+fn a_third_release_may_arrive_while_the_second_goes_back() {
+    let rig = Rig::default();
+    let [_v1, v2] = ["v1", "v2"].map(|id| serving(&rig, id));
+    rig.touch("v1-db.unready");
+    v2.iter()
+        .for_each(|shim| shim.process.signal(Signal::SIGTERM));
+    let v3 = pod(&rig, "v3");
+    v3[0].waits_for("asking v1");
+    rig.remove("v1-db.unready");
+    v3[2].reaches(Phase::Holding);
+}

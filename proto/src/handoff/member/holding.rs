@@ -105,7 +105,7 @@ impl Member {
             Daemon::Dying(how) | Daemon::Gone(how) if has_daemon => {
                 Some(Cause::Failure(how.clone(), Exit::DaemonEnded))
             }
-            Daemon::Running(Health::Dead(why)) => Some(failure(
+            Daemon::Running(Health::Dead(why)) if has_daemon => Some(failure(
                 format!("the daemon failed its liveness check: {why}").into(),
             )),
             _ => self.setback(seen.roster).map(Cause::Setback),

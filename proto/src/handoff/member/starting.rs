@@ -23,6 +23,8 @@ enum Step {
     DropState,
     After,
     Recheck,
+    Kill,
+    AwaitExit,
 }
 
 const EXCLUSIVE: &[Step] = &[
@@ -36,8 +38,18 @@ const OVERLAP: &[Step] = &[
     Step::Spawn,
     Step::Restore,
     Step::BeReady,
-    Step::TakeLock,
     Step::DropState,
+    Step::TakeLock,
+    Step::After,
+];
+/// The state may be what broke the new daemon. If the old one failed on it too, its pod would turn
+/// unready and be deleted, and the bad release would go on to the next node.
+const WITHOUT_STATE: &[Step] = &[
+    Step::Kill,
+    Step::AwaitExit,
+    Step::DropState,
+    Step::Spawn,
+    Step::BeReady,
     Step::After,
 ];
 const RESUME: &[Step] = &[Step::DropState, Step::After, Step::Recheck];
@@ -51,6 +63,8 @@ pub(super) struct Start {
     /// The holder that this daemon runs beside.
     beside: Option<Token>,
     down_since: Moment,
+    /// A state has been given to a daemon that is not ready yet.
+    is_restoring: bool,
     /// What to report at the end. A cold start reports nothing.
     outcome: Option<Outcome>,
 }
@@ -101,6 +115,7 @@ impl Member {
             since: seen.now,
             why,
             beside: None,
+            is_restoring: false,
             down_since,
             outcome,
         };
@@ -136,6 +151,7 @@ impl Member {
             since: seen.now,
             why: Why::Handoff,
             beside: Some(holder),
+            is_restoring: false,
             down_since: seen.now,
             outcome: Some(Outcome {
                 id: self.token(),
@@ -174,6 +190,7 @@ impl Member {
                 since: now,
                 why,
                 beside: None,
+                is_restoring: false,
                 down_since: now,
                 outcome: None,
             },
@@ -214,7 +231,7 @@ impl Member {
     }
 
     fn cause_to_give_up(&self, start: &Start, seen: &Observation<'_>) -> Option<Cause> {
-        let has_daemon = start.steps.first() != Some(&Step::Spawn);
+        let has_daemon = !start.steps.contains(&Step::Spawn);
         if let Some(inviter) = start.beside.filter(|_| !seen.has_lock) {
             let is_void = match seen.roster.lock(&self.record.who.unit) {
                 Lock::Held(holder) => holder.who.token != inviter,
@@ -235,6 +252,15 @@ impl Member {
     }
 
     fn give_up(&mut self, start: &Start, cause: Cause, seen: &Observation<'_>) -> Option<Action> {
+        if start.is_restoring && start.why == Why::Rollback && matches!(cause, Cause::Failure(..)) {
+            self.hook = None;
+            let again = Start {
+                steps: WITHOUT_STATE,
+                is_restoring: false,
+                ..start.clone()
+            };
+            return self.start(again, seen);
+        }
         let was_down = start.beside.is_none() && start.why != Why::Abort;
         self.begin_stop(cause, was_down.then_some(start.down_since), seen)
     }
@@ -255,6 +281,7 @@ impl Member {
                     return Progress::Done(None);
                 }
                 let progress = self.run_hook(Hook::Restore, start.why, seen);
+                start.is_restoring |= self.hook.is_some();
                 start.note_gap_until(seen.now);
                 progress
             }
@@ -265,11 +292,21 @@ impl Member {
                 Progress::Done(None)
             }
             Step::TakeLock => {
+                if let Daemon::Running(Health::Unready(why)) = seen.daemon
+                    && matches!(seen.roster.lock(&self.record.who.unit), Lock::Held(_))
+                {
+                    return Progress::Failed(
+                        format!("the daemon stopped being ready: {why}").into(),
+                    );
+                }
                 self.record.overlap = Some(Overlap::Proven);
                 Progress::Pending(self.seek_lock(seen))
             }
             Step::DropState => Progress::Done(Some(Action::DropState)),
             Step::After => self.run_hook(Hook::After, start.why, seen),
+            Step::Kill => Progress::Done(Some(Action::Kill)),
+            Step::AwaitExit if matches!(seen.daemon, Daemon::Gone(_)) => Progress::Done(None),
+            Step::AwaitExit => Progress::Pending(None),
             Step::Recheck => Progress::Done(Some(Action::Recheck)),
         }
     }
@@ -278,6 +315,7 @@ impl Member {
         match seen.daemon {
             Daemon::Running(Health::Ready(since)) => {
                 start.note_gap_until(*since);
+                start.is_restoring = false;
                 Progress::Done(None)
             }
             Daemon::Running(Health::Unready(why))

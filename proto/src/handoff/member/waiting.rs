@@ -4,7 +4,7 @@ use super::{Action, Exit, Member, Observation, Progress, State, line::Wait};
 use crate::handoff::{
     format::{Overlap, Phase, Reason, Record},
     hook::{Hook, Why},
-    roster::{Lock, patience_for},
+    roster::{Lock, Roster, patience_for},
 };
 
 impl Member {
@@ -15,6 +15,10 @@ impl Member {
         if seen.terminating {
             self.hook = None;
             return Some(Action::Exit(Exit::Dismissed));
+        }
+        if self.must_ask_again(seen.roster) {
+            self.enter(Phase::Candidate, None);
+            self.record.ready = false;
         }
         if self.record.phase == Phase::Candidate {
             if let Some(reason) = self.setback(seen.roster) {
@@ -30,6 +34,18 @@ impl Member {
             Lock::Held(holder) if self.record.phase == Phase::Candidate => self.ask(holder, seen),
             _ => self.seek_lock(seen),
         }
+    }
+
+    /// A pod that was parked before all its units had started is not Ready, so the controller would
+    /// never delete an older pod that has the duty now.
+    fn must_ask_again(&self, roster: &Roster) -> bool {
+        let me = &self.record.who;
+        self.record.phase == Phase::Parked
+            && roster
+                .of_pod(&me.id)
+                .any(|sibling| sibling.phase == Phase::Candidate)
+            && matches!(roster.lock(&me.unit), Lock::Held(holder)
+                if holder.phase == Phase::Holding && roster.seniority(&holder.who.id) < roster.seniority(&me.id))
     }
 
     /// Passes once the `check` hook has. Until then, the error is what to do.

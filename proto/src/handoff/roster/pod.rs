@@ -1,6 +1,6 @@
 //! How the units of one pod bear on each other.
 
-use super::{Roster, Standing};
+use super::{Lock, Roster, Standing};
 use crate::handoff::format::{Overlap, Phase, Record};
 
 impl Roster {
@@ -16,6 +16,14 @@ impl Roster {
                 needed.who.unit == **unit
                     && (needed.phase == Phase::Holding || needed.overlap == Some(Overlap::Proven))
             })
+        })
+    }
+
+    /// Whether another pod serves a unit that `member` needs, so that waiting for it is in vain.
+    pub fn is_shut_out(&self, member: &Record) -> bool {
+        member.needs.iter().any(|unit| {
+            matches!(self.lock(unit), Lock::Held(holder)
+                if holder.phase == Phase::Holding && holder.who.id != member.who.id)
         })
     }
 
