@@ -107,6 +107,9 @@ impl Keeper<'_> {
     }
 
     fn close(&mut self, why: &str, unwanted: impl Fn(&Kept) -> bool) -> bool {
+        // Without the lock this daemon overlaps another, which is still serving the spare ones.
+        let unwanted =
+            |kept: &Kept| (self.has_lock || kept.usage != Usage::Spare) && unwanted(kept);
         let is_loss = |kept: &Kept| kept.usage == Usage::Spare && unwanted(kept);
         let lost = self.store.close(self.has_lock, is_loss);
         if !lost.is_empty() {

@@ -28,12 +28,9 @@ impl Sockets {
             (self.network, self.listens.clone(), self.filter.is_some());
         let mut keeper = self.keeper(mesh);
         keeper.give_up("the last daemon shut it down", Kept::is_spoilt);
-        // Another namespace's listeners are in nobody's way, and may be serving still.
-        if has_lock {
-            keeper.give_up("it is in another network namespace", |kept| {
-                kept.about.file.is_none() && kept.about.network != network
-            });
-        }
+        keeper.give_up("it is in another network namespace", |kept| {
+            kept.about.file.is_none() && kept.about.network != network
+        });
         let passed = listens
             .iter()
             .map(|listen| listen.open(&listens, &mut keeper));

@@ -94,7 +94,7 @@ def run():
         if s is not signals:
             try:
                 answer(s)
-            except ConnectionError:
+            except (BlockingIOError, ConnectionError):
                 pass
         elif s.recv(1)[0] == signal.SIGHUP:
             reload()

@@ -6,6 +6,7 @@ mod activation;
 mod daemons;
 mod handover;
 mod lifetime;
+mod overlap;
 mod readiness;
 mod support;
 mod tricks;

@@ -214,6 +214,7 @@ fn only_the_daemon_is_under_the_filter() {
     let member = unprivileged(&rig, "v1")
         .with(&[
             "--keep-sockets",
+            &format!("--hook=after={}", filters("hook")),
             &format!("--ready=exec:{}", filters("check")),
         ])
         .running(&[
@@ -222,7 +223,7 @@ fn only_the_daemon_is_under_the_filter() {
             &format!("{} && exec sleep 600", filters("daemon")),
         ]);
     let _v1 = member.start().until(Phase::Holding);
-    let [check, daemon] = ["check", "daemon"].map(|file| {
+    let [check, hook, daemon] = ["check", "hook", "daemon"].map(|file| {
         wait::for_value(file, || {
             rig.read(file)
                 .split_whitespace()
@@ -231,5 +232,5 @@ fn only_the_daemon_is_under_the_filter() {
                 .ok()
         })
     });
-    assert_eq!(daemon, check + 1);
+    assert_eq!([check, hook], [daemon - 1; 2]);
 }

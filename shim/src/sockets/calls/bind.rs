@@ -240,7 +240,7 @@ impl Interview<'_, '_> {
                 "pidfd_getfd is not allowed here, so TCP_NODELAY, keep-alive, linger and timeouts hold for a listener only if the daemon sets them after bind".into(),
             );
         }
-        let model = open()?;
+        let (model, has_lock) = (open()?, self.keeper.has_lock);
         let wanted = Binding::of(&model, kind, address.clone());
         let kept = match self.choose(&wanted) {
             Some(chosen) => {
@@ -267,7 +267,10 @@ impl Interview<'_, '_> {
             fd,
             missed: false,
         };
-        kept.socket.set_nonblocking(nonblocking)?;
+        // All copies share the flag, and an overlapped daemon must not begin to block.
+        if nonblocking || has_lock {
+            kept.socket.set_nonblocking(nonblocking)?;
+        }
         Ok(replace(self.notifier, self.call, &copies, &kept.socket)?)
     }
 
