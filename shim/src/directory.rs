@@ -11,15 +11,24 @@ use std::{
         unix::fs::{FileTypeExt, OpenOptionsExt, PermissionsExt},
     },
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
-use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_NONBLOCK, O_PATH};
+use nix::{
+    dir::Dir,
+    fcntl::{OFlag, openat},
+    libc::{O_DIRECTORY, O_NOFOLLOW, O_PATH},
+    sys::stat::Mode,
+};
 use nodebaton_proto::handoff::format::LARGEST_FILE;
 
 use self::entry::Entry;
 
 /// A listing stops here. A member has two files, and a unit one.
 const MOST_ENTRIES: usize = 1024;
+
+/// `/proc/self/fd`. Walking there for every file was much of the time that a survey took.
+static OWN_DESCRIPTORS: OnceLock<File> = OnceLock::new();
 
 /// An open directory.
 pub struct Directory(File);
@@ -48,8 +57,14 @@ impl Directory {
     /// The names in the directory.
     pub fn names(&self) -> io::Result<Vec<String>> {
         let mut names = Vec::new();
-        for item in fs::read_dir(self.path())?.take(MOST_ENTRIES) {
-            names.extend(item?.file_name().into_string());
+        let listing = Dir::openat(&self.0, ".", OFlag::O_CLOEXEC, Mode::empty())?;
+        for item in listing.into_iter().take(MOST_ENTRIES) {
+            let item = item?;
+            let name = item.file_name().to_str().ok();
+            names.extend(
+                name.filter(|name| !matches!(*name, "." | ".."))
+                    .map(String::from),
+            );
         }
         Ok(names)
     }
@@ -62,6 +77,17 @@ impl Directory {
         Ok(entries)
     }
 
+    /// The [`entries`](Self::entries) that are locks.
+    pub fn locks(&self) -> io::Result<Vec<Entry>> {
+        let names = self
+            .names()?
+            .into_iter()
+            .filter(|name| name.ends_with(".lock"));
+        let mut locks = Vec::from_iter(names.filter_map(|name| Entry::parse(&name)));
+        locks.sort();
+        Ok(locks)
+    }
+
     /// The path of one file.
     pub fn path_to(&self, entry: &Entry) -> PathBuf {
         self.path().join(entry.to_string())
@@ -71,9 +97,23 @@ impl Directory {
     pub fn open_file(&self, entry: &Entry, writable: bool) -> io::Result<File> {
         let found = self.pin(entry, fs::FileType::is_file)?;
         // Without O_NONBLOCK, a lease on the file would stall the open.
-        (File::options().read(true).write(writable))
-            .custom_flags(O_NONBLOCK)
-            .open(path_of(&found))
+        let access = if writable {
+            OFlag::O_RDWR
+        } else {
+            OFlag::O_RDONLY
+        };
+        let descriptors = OWN_DESCRIPTORS.get().map_or_else(
+            || {
+                locate(Path::new("/proc/self/fd"), O_DIRECTORY)
+                    .map(|it| OWN_DESCRIPTORS.get_or_init(|| it))
+            },
+            Ok,
+        )?;
+        open_in(
+            descriptors,
+            &found.as_raw_fd().to_string(),
+            access | OFlag::O_NONBLOCK,
+        )
     }
 
     /// Holds on to a socket, so that connecting to [`path_of`] the result cannot be led elsewhere.
@@ -82,7 +122,11 @@ impl Directory {
     }
 
     fn pin(&self, entry: &Entry, is_right_kind: fn(&fs::FileType) -> bool) -> io::Result<File> {
-        let found = locate(&self.path_to(entry), O_NOFOLLOW)?;
+        let found = open_in(
+            &self.0,
+            &entry.to_string(),
+            OFlag::O_PATH | OFlag::O_NOFOLLOW,
+        )?;
         match is_right_kind(&found.metadata()?.file_type()) {
             true => Ok(found),
             false => Err(io::Error::new(
@@ -128,6 +172,10 @@ pub fn read_bounded(file: &File) -> io::Result<Vec<u8>> {
 /// A short path to whatever a descriptor refers to. A socket's address holds only 108 bytes.
 pub fn path_of(descriptor: &impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
+}
+
+fn open_in(directory: &File, name: &str, flags: OFlag) -> io::Result<File> {
+    Ok(openat(directory, name, flags | OFlag::O_CLOEXEC, Mode::empty())?.into())
 }
 
 fn locate(path: &Path, flags: i32) -> io::Result<File> {

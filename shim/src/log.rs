@@ -3,8 +3,10 @@
 use std::{
     io::{self, Write},
     str::FromStr,
+    time::SystemTime,
 };
 
+use jiff::{Timestamp, fmt::temporal::DateTimePrinter};
 use nodebaton_proto::{
     handoff::format::{Identity, Token},
     text::one_line,
@@ -45,10 +47,7 @@ impl Log {
 
     /// The keys are those of the agent's logs, so that one query finds a hand-off in both.
     pub(crate) fn write(&self, id: Token, warning: bool, message: &str) {
-        let (timestamp, level) = (
-            jiff::Timestamp::now(),
-            if warning { "WARN" } else { "INFO" },
-        );
+        let (timestamp, level) = (timestamp(), if warning { "WARN" } else { "INFO" });
         let (
             message,
             Identity {
@@ -58,11 +57,11 @@ impl Log {
         let mut line = match self.format {
             Format::Text => {
                 format!(
-                    "{timestamp:.6} {level} nodebaton-shim: {message} id={id} unit={unit} member={member}"
+                    "{timestamp} {level} nodebaton-shim: {message} id={id} unit={unit} member={member}"
                 )
             }
             Format::Json => serde_json::json!({
-                "timestamp": format!("{timestamp:.6}"), "level": level, "message": message,
+                "timestamp": timestamp, "level": level, "message": message,
                 "id": id, "unit": unit, "member": member,
             })
             .to_string(),
@@ -79,4 +78,12 @@ impl Log {
             self.last_trouble = message;
         }
     }
+}
+
+/// `Timestamp::now` and `Display` would link the texts of all jiff's errors into the shim.
+fn timestamp() -> String {
+    let (now, mut text) = (Timestamp::try_from(SystemTime::now()), String::new());
+    let printer = DateTimePrinter::new().precision(Some(6));
+    let _ = printer.print_timestamp(&now.unwrap_or_default(), &mut text);
+    text
 }

@@ -26,7 +26,7 @@ use nix::{
     },
 };
 use nodebaton_proto::handoff::{
-    format::{Holder, Token},
+    format::{Holder, Record, Token},
     proof::Look,
 };
 
@@ -64,6 +64,8 @@ pub struct Mesh {
     witnessed: BTreeMap<Token, ProcFs>,
     parcels: Vec<Parcel>,
     has_news: bool,
+    /// The records of dead members. They cannot change, so each is read once.
+    pub(crate) departed: Vec<Record>,
     /// What probes are told.
     pub ready: bool,
 }
@@ -100,6 +102,7 @@ impl Mesh {
             witnessed: BTreeMap::new(),
             parcels: Vec::new(),
             has_news: false,
+            departed: Vec::new(),
             ready: false,
         })
     }
@@ -236,13 +239,15 @@ impl Mesh {
                     *news = true;
                 }
                 [b'P', bytes @ ..] if self.me != Party::Agent => {
+                    // A few large parcels may have filled the queue, and kept a `!` out.
+                    *news |= !descriptors.is_empty();
                     self.parcels.push((bytes.into(), descriptors));
-                    // It may have filled the queue, and kept a `!` out.
-                    *news = true;
                 }
                 _ => *news = true,
             }
         }
+        // So may many small ones.
+        *news = true;
         true
     }
 

@@ -134,11 +134,24 @@ impl Supervisor {
 
     /// Acts until the machine has nothing more to do.
     fn act(&mut self) -> Option<Exit> {
-        self.observe();
+        let was_running = self.children.daemon_runs();
+        self.observe_self();
+        // When the gap has just begun, the last reading does, unless a change has been announced.
+        let has_ended = was_running && !self.children.daemon_runs();
+        if !has_ended || self.survey.unsettled || self.seat.has_news() {
+            self.observe_directory();
+        }
         loop {
             let action = self.decide();
             self.publish();
             self.drop_what_is_unwanted();
+            // In the gap, the others' reading would compete with the next daemon's start.
+            if !matches!(
+                action,
+                Some(Action::Release(_) | Action::Acquire | Action::Start(_))
+            ) {
+                self.seat.announce();
+            }
             match action? {
                 Action::Exit(exit) => return Some(exit),
                 Action::Acquire => {
@@ -176,11 +189,13 @@ impl Supervisor {
                 }
                 Action::EndStrays { by_force } => self.end_strays(by_force),
             }
-            self.observe();
+            self.seat.announce();
+            self.observe_self();
+            self.observe_directory();
         }
     }
 
-    fn observe(&mut self) {
+    fn observe_self(&mut self) {
         for signal in self.signals.read(self.monitor.is_some()) {
             self.children.signal_daemon(Some(signal));
         }
@@ -189,6 +204,9 @@ impl Supervisor {
         if let Some(monitor) = &mut self.monitor {
             monitor.advance(&mut self.children, clock::now());
         }
+    }
+
+    fn observe_directory(&mut self) {
         match self.seat.survey() {
             Ok(survey) => self.survey = survey,
             Err(error) => {

@@ -20,7 +20,7 @@ mod start;
 mod store;
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     io, mem,
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
@@ -89,7 +89,7 @@ pub(crate) struct Sockets {
     installation: Option<Installation>,
     notifier: Option<Notifier>,
     recent: Recent,
-    binders: BTreeMap<u32, Memory>,
+    binders: HashMap<u32, Memory>,
     unlinks: Option<Unlinks>,
 }
 
@@ -122,7 +122,7 @@ impl Sockets {
             installation: None,
             notifier: None,
             recent: Recent::default(),
-            binders: BTreeMap::new(),
+            binders: HashMap::new(),
             unlinks: None,
         })
     }

@@ -46,7 +46,7 @@ impl Survey {
             let mut survey = Self::read(dir, mesh)?;
             // The same locks before and after make the records fit them. Listening last picks up the
             // `/proc` of a holder that was found dead.
-            if read_locks(dir, &dir.entries()?)? == survey.roster.locks && !mesh.hear() {
+            if read_locks(dir, &dir.locks()?)? == survey.roster.locks && !mesh.hear() {
                 mesh.forget_all_but(&survey.living, |token| {
                     survey.members().any(|who| who.token == token)
                         || survey
@@ -94,6 +94,15 @@ impl Survey {
                     survey.roster.orders = orders.map(|stored| stored.content).unwrap_or_default();
                 }
                 Entry::State(party @ Party::Member(who)) => {
+                    if !survey.living.contains(party)
+                        && let Some(index) = mesh.departed.iter().position(|it| it.who == *who)
+                    {
+                        survey
+                            .roster
+                            .departed
+                            .push(mesh.departed.swap_remove(index));
+                        continue;
+                    }
                     let stored =
                         read(dir, entry)?.and_then(|bytes| format::decode::<Record>(&bytes));
                     let Some(stored) = stored.filter(|stored| stored.content.who == *who) else {
@@ -111,6 +120,7 @@ impl Survey {
         }
         let is_expected =
             (survey.roster.orders.back_by).is_some_and(|end| crate::clock::now() < end);
+        mesh.departed.clone_from(&survey.roster.departed);
         survey.roster.agent_present = is_expected || survey.living.contains(&Party::Agent);
         Ok(survey)
     }

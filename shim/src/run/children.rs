@@ -126,6 +126,10 @@ impl Children {
         self.signal_daemon(Some(SIGKILL));
     }
 
+    pub(super) fn daemon_runs(&self) -> bool {
+        self.daemon.is_some()
+    }
+
     pub(super) fn is_killing(&self) -> bool {
         self.killing
     }

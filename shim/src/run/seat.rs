@@ -45,6 +45,7 @@ pub(super) struct Seat {
     lock: Option<UnitLock>,
     last_told: Option<Record>,
     is_written: bool,
+    has_unannounced: bool,
 }
 
 impl Seat {
@@ -77,6 +78,7 @@ impl Seat {
             lock: None,
             last_told: None,
             is_written: false,
+            has_unannounced: false,
         };
         Ok((seat, earlier))
     }
@@ -105,6 +107,7 @@ impl Seat {
             self.mesh.stop_listening(&self.dir);
             return Err(JoinError::Unusable(self.path.clone(), error));
         }
+        self.announce();
         if let Some(earlier) = earlier {
             self.dir
                 .remove(&Entry::State(Party::Member(earlier.who.clone())));
@@ -142,7 +145,21 @@ impl Seat {
             &format::encode(processes::boot_id(), record),
         );
         self.is_written = written.is_ok();
-        written.inspect(|()| self.mesh.announce())
+        self.has_unannounced |= self.is_written;
+        written
+    }
+
+    /// Tells the others of what has been published, which makes them all read the directory.
+    pub(super) fn announce(&mut self) {
+        if std::mem::take(&mut self.has_unannounced) {
+            self.mesh.announce();
+        }
+    }
+
+    /// Whether another party has announced anything, or died, since the last survey.
+    pub(super) fn has_news(&mut self) -> bool {
+        self.mesh.hear_ahead();
+        self.mesh.has_news()
     }
 
     pub(super) fn directory(&self) -> &Directory {
@@ -186,7 +203,7 @@ impl Seat {
             baton: Some(baton),
         });
         let released = lock.release();
-        self.mesh.announce();
+        self.has_unannounced = true;
         written.and(released)
     }
 

@@ -1,7 +1,7 @@
 //! What `/proc` tells of the daemon's processes.
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     fs::{self, File},
     io::{self, BufRead, BufReader, ErrorKind},
     os::{
@@ -259,7 +259,7 @@ impl Status {
 /// Where the daemon has its sockets. All its descriptors are read at most once, and only if need be.
 #[derive(Default)]
 pub(super) struct Census {
-    places: Option<BTreeMap<u64, (u32, RawFd)>>,
+    places: Option<HashMap<u64, (u32, RawFd)>>,
     /// Some process could not be looked into.
     pub(super) has_gaps: bool,
 }
@@ -274,7 +274,7 @@ impl Census {
             _ => {}
         }
         let places = self.places.get_or_insert_with(|| {
-            let mut places = BTreeMap::new();
+            let mut places = HashMap::new();
             for task in Task::all() {
                 let descriptors = task.descriptors();
                 self.has_gaps |=

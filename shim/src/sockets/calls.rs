@@ -7,7 +7,7 @@
 mod bind;
 
 use std::{
-    collections::BTreeMap,
+    collections::HashMap,
     io::{self, ErrorKind},
     net::Shutdown,
     os::fd::{AsFd, RawFd},
@@ -36,7 +36,7 @@ pub(super) struct Interview<'a, 'b> {
     pub(super) keeper: &'a mut Keeper<'b>,
     pub(super) recent: &'a mut Recent,
     /// The memory of the processes whose sockets have been kept.
-    pub(super) binders: &'a mut BTreeMap<u32, Memory>,
+    pub(super) binders: &'a mut HashMap<u32, Memory>,
     pub(super) stage: Stage,
     /// The daemon has not been ready, or only just.
     pub(super) is_starting: bool,

@@ -24,7 +24,6 @@ pub(super) const LONGEST_QUEUE: i32 = i32::MAX;
 /// What members tell each other of a socket.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Description {
-    #[serde(flatten)]
     pub(super) binding: Binding,
     /// The inode of its network namespace.
     pub(super) network: u64,

@@ -1,12 +1,10 @@
 //! What the log says about sockets.
 
-use std::collections::BTreeSet;
-
 /// Lines for the log. Each thing is said once for each start of the daemon.
 #[derive(Default)]
 pub(super) struct Notices {
     pub(super) lines: Vec<(bool, String)>,
-    said: BTreeSet<(String, String)>,
+    said: Vec<(String, String)>,
 }
 
 impl Notices {
@@ -34,7 +32,8 @@ impl Notices {
     }
 
     fn add(&mut self, warning: bool, topic: String, line: String) {
-        if self.said.len() < Self::MOST && self.said.insert((topic, line.clone())) {
+        if self.said.len() < Self::MOST && self.said.iter().all(|(_, it)| *it != line) {
+            self.said.push((topic, line.clone()));
             self.lines.push((warning, line));
         }
     }

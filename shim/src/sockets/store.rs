@@ -4,7 +4,7 @@
 //! and whoever has a later one sends it, in numbered parts.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{HashMap, HashSet},
     net::Shutdown,
     os::fd::{AsFd, AsRawFd, OwnedFd},
     time::Duration,
@@ -39,7 +39,7 @@ pub(super) struct Store {
     changed_at: Option<Moment>,
     /// Some of this version's sockets did not arrive, so it is not passed on.
     is_partial: bool,
-    peers: BTreeMap<Token, Peer>,
+    peers: HashMap<Token, Peer>,
     blocked_since: Option<Moment>,
 }
 
@@ -56,7 +56,7 @@ struct Peer {
 struct Arrival {
     version: Moment,
     announced: usize,
-    known: BTreeSet<u64>,
+    known: HashSet<u64>,
     /// Nothing stands for a socket of which there is a copy already.
     sockets: Vec<(u64, Option<Kept>)>,
 }
@@ -88,7 +88,7 @@ impl Store {
             version: Moment::default(),
             changed_at: None,
             is_partial: false,
-            peers: BTreeMap::new(),
+            peers: HashMap::new(),
             blocked_since: None,
         }
     }
@@ -150,7 +150,7 @@ impl Store {
                 self.receive(message, descriptors, notices);
             }
         }
-        let living = BTreeSet::from_iter(mesh.peers());
+        let living = Vec::from_iter(mesh.peers());
         self.peers.retain(|token, _| living.contains(token));
         if self.commit_at().is_some_and(|at| clock::now() >= at) {
             self.commit();
@@ -317,7 +317,7 @@ impl Store {
             peer.arriving
                 .take_if(|other| other.version <= arrival.version);
         }
-        let wanted = BTreeSet::from_iter(arrival.sockets.iter().map(|(inode, _)| *inode));
+        let wanted = HashSet::<u64>::from_iter(arrival.sockets.iter().map(|(inode, _)| *inode));
         let is_extra = |kept: &Kept| !wanted.contains(&kept.inode);
         (self
             .sockets
@@ -330,7 +330,7 @@ impl Store {
         {
             self.touch();
         }
-        let mut here = BTreeSet::from_iter(self.sockets.iter().map(|kept| kept.inode));
+        let mut here = HashSet::<u64>::from_iter(self.sockets.iter().map(|kept| kept.inode));
         let new = arrival.sockets.into_iter().filter_map(|(_, kept)| kept);
         self.sockets
             .extend(new.filter(|kept| here.insert(kept.inode)));

@@ -1,7 +1,6 @@
 //! systemd's socket activation: descriptors from 3 up, and `LISTEN_PID`.
 
 use std::{
-    collections::BTreeMap,
     env,
     ffi::{CString, OsStr, c_char},
     io::{self, Write},
@@ -39,19 +38,23 @@ pub fn pass_sockets(command: &mut Command, sockets: &[BorrowedFd<'_>]) -> io::Re
         fillers.push(duplicate(*socket, FIRST)?);
     }
 
-    let mut variables = BTreeMap::from_iter(env::vars_os());
-    for (name, value) in command.get_envs() {
-        match value {
-            Some(value) => variables.insert(name.into(), value.into()),
-            None => variables.remove(name),
-        };
-    }
-    variables.insert("LISTEN_FDS".into(), sockets.len().to_string().into());
+    let count = sockets.len().to_string();
     // A stale LISTEN_PIDFDID would make the daemon disown the sockets.
-    variables.retain(|name, _| name != "LISTEN_PID" && name != "LISTEN_PIDFDID");
-    let pairs = variables.iter();
-    let variables =
-        c_strings(pairs.map(|(name, value)| [name, value].map(|it| it.as_bytes()).join(&b'=')))?;
+    command
+        .env("LISTEN_FDS", count)
+        .env_remove("LISTEN_PID")
+        .env_remove("LISTEN_PIDFDID");
+    let pair = |name: &OsStr, value: &OsStr| [name.as_bytes(), value.as_bytes()].join(&b'=');
+    let inherited =
+        env::vars_os().filter(|(name, _)| command.get_envs().all(|(set, _)| set != name));
+    let set = command
+        .get_envs()
+        .filter_map(|(name, value)| Some(pair(name, value?)));
+    let variables = c_strings(
+        inherited
+            .map(|(name, value)| pair(&name, &value))
+            .chain(set),
+    )?;
     let words = [command.get_program()]
         .into_iter()
         .chain(command.get_args());

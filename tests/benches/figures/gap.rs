@@ -1,35 +1,28 @@
 //! From the old daemon's last step to the new daemon's first.
 
-use std::{
-    env,
-    fs::File,
-    io::Write,
-    net::TcpListener,
-    os::{
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixDatagram},
-    },
-    process::{self, Command},
-    time::Duration,
-};
+use std::process::Command;
 
 use nix::{
-    sys::signal::{SigSet, Signal, kill},
-    time::{ClockId, clock_gettime},
+    sys::signal::{Signal, kill},
     unistd::Pid,
 };
 use nodebaton_proto::handoff::format::Phase;
-use nodebaton_tests::{ports, rig::Rig, wait};
+use nodebaton_tests::{commands::feed, ports, rig::Rig, wait};
 
 use crate::{Row, Target, quantile};
 
-/// The argument that makes this program the daemon.
-pub(crate) const DAEMON: &str = "--be-the-daemon";
 const HANDOFFS: usize = 100;
 
 pub(crate) fn measure() -> Vec<Row> {
-    let (program, port) = (env::current_exe().unwrap(), ports::free().to_string());
-    let command = [program.to_str().unwrap(), DAEMON, &port];
+    let (dir, port) = (tempfile::tempdir().unwrap(), ports::free().to_string());
+    let program = dir.path().join("daemon");
+    // In C, so that little happens between `exec` and the first step.
+    let mut compile = Command::new("cc");
+    compile
+        .args(["-static", "-O2", "-x", "c", "-", "-o"])
+        .arg(&program);
+    feed(&mut compile, include_str!("daemon.c")).text();
+    let command = [program.to_str().unwrap(), &port];
     let (mut shim, mut bare) = (under_the_shim(&command), restarted_directly(&command));
     let row = |(what, share, target)| Row {
         what: format!("{what} of {HANDOFFS} gaps from exit to exec"),
@@ -93,30 +86,4 @@ fn gaps(rig: &Rig) -> Vec<f64> {
     Some(Vec::from_iter(gaps))
         .filter(|gaps| gaps.len() == HANDOFFS)
         .unwrap()
-}
-
-pub(crate) fn daemon(port: &str) -> ! {
-    let now = || Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_nanos();
-    let born = now();
-    let stop = SigSet::from(Signal::SIGTERM);
-    stop.thread_block().unwrap();
-    let _listener = TcpListener::bind(format!("127.0.0.1:{port}")).unwrap();
-    let mut journal = File::options()
-        .create(true)
-        .append(true)
-        .open("journal")
-        .unwrap();
-    journal.write_all(format!("{born}\n").as_bytes()).unwrap();
-    if let Ok(name) = env::var("NOTIFY_SOCKET") {
-        let shim = SocketAddr::from_abstract_name(&name[1..]).unwrap();
-        UnixDatagram::unbound()
-            .unwrap()
-            .send_to_addr(b"READY=1", &shim)
-            .unwrap();
-    }
-    stop.wait().unwrap();
-    journal
-        .write_all(format!("{}\n", now()).as_bytes())
-        .unwrap();
-    process::exit(0)
 }

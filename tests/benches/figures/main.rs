@@ -93,9 +93,6 @@ impl Row {
 
 fn main() -> ExitCode {
     let words = Vec::from_iter(env::args().skip(1).filter(|word| word != "--bench"));
-    if words.first().is_some_and(|word| word == gap::DAEMON) {
-        gap::daemon(&words[1]);
-    }
     let names = Vec::from_iter(words.iter().filter(|word| !word.starts_with("--")));
     if let Some(name) = names
         .iter()
