@@ -1,7 +1,12 @@
 //! The annotations that users write: `nodebaton.io/OPTION` and `CONTAINER.nodebaton.io/OPTION`.
 //! The container is in the prefix because the part after the slash may have only 63 characters.
 
-use std::{collections::BTreeMap, net::SocketAddr, str::FromStr, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    str::FromStr,
+    time::Duration,
+};
 
 use nix::sys::signal::Signal;
 use nodebaton_proto::{duration, handoff::hook::Hook};
@@ -11,6 +16,8 @@ use super::{checksum, model::DaemonSet};
 const DOMAIN: &str = "nodebaton.io";
 /// As many as the shim takes.
 const MOST_NEEDS: usize = 16;
+/// The longest that fits in a Unix socket's address.
+const LONGEST_SOCKET_PATH: usize = 107;
 
 type Check = fn(&str) -> Result<(), String>;
 
@@ -172,7 +179,6 @@ fn check(text: &str, keywords: &[&str]) -> Result<(), String> {
     if let Some(text) = text.strip_prefix("exec:") {
         return command(text);
     }
-    let is_url = |url: &str| !url.is_empty() && !url.contains(char::is_whitespace);
     let is_valid = keywords.contains(&text)
         || text.strip_prefix("tcp:").is_some_and(is_address)
         || text.strip_prefix("http://").is_some_and(is_url);
@@ -182,26 +188,52 @@ fn check(text: &str, keywords: &[&str]) -> Result<(), String> {
     })
 }
 
+fn is_url(text: &str) -> bool {
+    let authority = text.split(['/', '?']).next().unwrap_or_default();
+    let has_port = authority.contains(':') && !authority.ends_with(']');
+    !authority.is_empty()
+        && !text.contains(char::is_whitespace)
+        && is_address(&format!("{authority}{}", if has_port { "" } else { ":80" }))
+}
+
 fn is_address(text: &str) -> bool {
     let is_port = |port: &str| matches!(port.parse::<u16>(), Ok(1..)) || port.starts_with("$(");
+    let is_host = |host: &str| {
+        !host.contains([':', '@', '[', ']']) || (host.starts_with('[') && host.ends_with(']'))
+    };
     !text.contains(|it: char| it.is_whitespace() || it == '/')
-        && text.rsplit_once(':').is_some_and(|(_, port)| is_port(port))
+        && (text.rsplit_once(':')).is_some_and(|(host, port)| is_host(host) && is_port(port))
 }
 
 fn sockets(text: &str) -> Result<(), String> {
-    let is_socket = |socket: &str| {
-        socket.split_once(':').is_some_and(|(head, place)| {
-            let port = (place.parse().map(|address: SocketAddr| address.port()).ok())
-                .or_else(|| place.strip_prefix(':').unwrap_or(place).parse().ok());
-            match head.rsplit_once('=').map_or(head, |(_name, kind)| kind) {
-                "tcp" | "udp" => matches!(port, Some(1..)) || place.contains("$("),
-                kind => kind == "unix" && place.starts_with(['/', '@', '$']),
-            }
-        })
-    };
-    (list(text).all(is_socket).then_some(())).ok_or_else(|| {
-        "write [NAME=]tcp:[IP:]PORT, udp:[IP:]PORT or unix:/PATH, separated by commas".into()
+    let mut seen = BTreeSet::new();
+    list(text).try_for_each(|text| match socket(text).map(|it| seen.insert(it)) {
+        Some(true) => Ok(()),
+        Some(false) => Err(format!("{text} is given twice; keep one")),
+        None => Err(format!(
+            "write [NAME=]tcp:[IP:]PORT, udp:[IP:]PORT or unix:/PATH, separated by commas; a PATH has at most {LONGEST_SOCKET_PATH} bytes"
+        )),
     })
+}
+
+/// The kind and the address, if they are valid.
+fn socket(text: &str) -> Option<(&str, &str)> {
+    let (head, place) = text.split_once(':')?;
+    let (name, kind) = head.rsplit_once('=').unwrap_or(("unknown", head));
+    let is_name = (1..=255).contains(&name.len()) && name.bytes().all(|it| it.is_ascii_graphic());
+    let bare = place.strip_prefix(':').unwrap_or(place);
+    let port = (place.parse().map(|address: SocketAddr| address.port()).ok())
+        .or_else(|| bare.parse().ok());
+    let is_place = match kind {
+        "tcp" | "udp" => matches!(port, Some(1..)) || place.contains("$("),
+        "unix" => {
+            place.starts_with(['/', '@', '$'])
+                && !place.ends_with(['/', '@'])
+                && place.len() <= LONGEST_SOCKET_PATH
+        }
+        _ => false,
+    };
+    (is_name && is_place).then_some((kind, bare))
 }
 
 fn needs(text: &str) -> Result<(), String> {
@@ -217,7 +249,7 @@ fn span(text: &str) -> Result<(), String> {
     }
 }
 
-fn signal(text: &str) -> Result<(), String> {
+pub(super) fn signal(text: &str) -> Result<(), String> {
     let text = text.to_ascii_uppercase();
     let name = text.strip_prefix("SIG").unwrap_or(&text);
     let is_valid = Signal::from_str(&format!("SIG{name}")).is_ok()
