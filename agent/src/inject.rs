@@ -4,6 +4,7 @@ mod checks;
 mod checksum;
 mod daemon_set;
 mod expansion;
+mod hooks;
 mod manifests;
 mod model;
 mod network;

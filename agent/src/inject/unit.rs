@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
-use nodebaton_proto::handoff::hook::Hook;
-use serde_json::json;
-
 use super::{
     checks::{self, LONGEST, spell},
     daemon_set::Findings,
-    expansion::literal,
+    hooks,
     model::{Container, DaemonSet, Pod},
-    options::Options,
+    options::{self, Options},
 };
 
 const DEFAULT_GRACE: u32 = 30;
@@ -82,11 +79,17 @@ fn plan_unit(container: &Container, pod: &Pod, options: Options, findings: &mut 
     unit.flags
         .push(format!("--stop-timeout={}", spell(stop_timeout)));
     let signal = (options.get("stop-signal")).or(container.lifecycle.stop_signal.as_deref());
+    if let Some(Err(mend)) = signal.map(options::signal) {
+        let key = options.key("stop-signal");
+        (findings.refusals).push(format!(
+            "the shim does not know its lifecycle.stopSignal; in the annotation {key}, {mend}"
+        ));
+    }
     (unit.flags).extend(signal.map(|signal| format!("--stop-signal={signal}")));
 
     unit.flags.extend(sockets(pod, options, findings));
     unit.flags
-        .extend(hooks(container, grace, options, findings));
+        .extend(hooks::flags(container, grace, options, findings));
     (unit.flags).extend(
         options
             .list("needs")
@@ -106,51 +109,6 @@ fn sockets(pod: &Pod, options: Options, findings: &mut Findings) -> Vec<String> 
     if options.get("mode") == Some("overlap") {
         flags.push("--mode=overlap".into());
         flags.extend((!pod.host_network).then(|| "--own-address".into()));
-    }
-    flags
-}
-
-/// The kubelet would run a lifecycle hook in a pod whose daemon is not running, against the other's.
-fn hooks(
-    container: &Container,
-    grace: Duration,
-    options: Options,
-    findings: &mut Findings,
-) -> Vec<String> {
-    let timeout = options.duration("hook-timeout");
-    let mut flags = Vec::from_iter(timeout.map(|span| format!("--hook-timeout={}", spell(span))));
-    for when in Hook::ALL {
-        let option = format!("hook-{when}");
-        let own = match when {
-            Hook::Drain => (container.lifecycle.pre_stop.as_ref()).map(|hook| ("preStop", hook)),
-            Hook::After => {
-                (container.lifecycle.post_start.as_ref()).map(|hook| ("postStart", hook))
-            }
-            _ => None,
-        };
-        match (options.get(&option), own) {
-            (Some("none"), _) | (None, None) => {}
-            (Some(command), _) => flags.push(format!("--hook={when}={command}")),
-            (None, Some((field, hook))) if hook.exec.command.is_empty() => {
-                findings.refusals.push(format!(
-                    "its {field} hook is not exec, so the shim cannot run it; set the annotation {} to a command, or to none",
-                    options.key(&option)
-                ));
-            }
-            (None, Some((field, hook))) => {
-                flags.push(literal(&format!(
-                    "--hook={when}={}",
-                    json!(hook.exec.command)
-                )));
-                if when == Hook::Drain && timeout.is_none() {
-                    flags.push(format!("--hook-timeout=drain={}", spell(grace)));
-                }
-                findings.notes.push(format!(
-                    "its {field} hook is now the shim's {when} hook, which runs at every hand-off and must succeed; the annotation {} replaces it",
-                    options.key(&option)
-                ));
-            }
-        }
     }
     flags
 }

@@ -157,3 +157,42 @@ fn an_injection_that_was_edited_beyond_recognition_is_not_guessed_at() {
     set["spec"]["template"]["spec"]["containers"][0]["name"] = json!("renamed");
     run(&["--remove"], set.to_string()).assert_refused(&["container renamed"]);
 }
+
+#[test]
+fn a_pre_stop_that_cannot_keep_its_meaning_needs_a_decision() {
+    let hooked = |program| {
+        let lifecycle = json!({"preStop": {"exec": {"command": [program, "-c", "bye"]}}});
+        web(
+            json!({"lifecycle": lifecycle}),
+            json!({"hostNetwork": false}),
+        )
+    };
+    for (set, why) in [
+        (hooked("/bin/node"), "needs a shell"),
+        (
+            annotated(hooked("sh"), &[("nodebaton.io/mode", "overlap")]),
+            "overlap",
+        ),
+        (
+            annotated(hooked("sh"), &[("nodebaton.io/hook-stop", "halt")]),
+            "hook-stop",
+        ),
+    ] {
+        assert_refused(&set, &["preStop", why, "web.nodebaton.io/hook-drain"]);
+        let mended = inject(&annotated(set, &[("web.nodebaton.io/hook-drain", "bye")]));
+        assert_flags(&mended, &["--hook=drain=bye"]);
+    }
+}
+
+#[test]
+fn a_stop_signal_that_the_shim_does_not_know_is_refused() {
+    let set = web(
+        json!({"lifecycle": {"stopSignal": "SIGRTMAX-1"}}),
+        json!({}),
+    );
+    assert_refused(
+        &set,
+        &["lifecycle.stopSignal", "web.nodebaton.io/stop-signal"],
+    );
+    inject(&annotated(set, &[("nodebaton.io/stop-signal", "63")]));
+}
