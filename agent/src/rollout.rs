@@ -79,7 +79,7 @@ async fn status(args: Args) -> anyhow::Result<ExitCode> {
     let config = config.context("no cluster is configured; check KUBECONFIG and --context")?;
     let namespace = (args.namespace.clone()).unwrap_or_else(|| config.default_namespace.clone());
     let clients = Clients::from_config(config)?;
-    let selector = find(&clients, &namespace, &args.name).await?;
+    let (selector, can_read_nodes) = find(&clients, &namespace, &args.name).await?;
 
     let client = || clients.watches.clone();
     let own = watcher::Config::default().labels_from(&selector);
@@ -120,6 +120,7 @@ async fn status(args: Args) -> anyhow::Result<ExitCode> {
         pods: pods.1,
         revisions: revisions.1,
         reports: reports.1,
+        can_read_nodes,
     };
     tokio::select! {
         _ = watches => bail!("the watches have ended"),
@@ -127,8 +128,9 @@ async fn status(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// Returns the DaemonSet's selector. A watch would retry in silence, so each right is tried once.
-async fn find(clients: &Clients, namespace: &str, name: &str) -> anyhow::Result<Selector> {
+/// Returns the DaemonSet's selector, and whether Nodes can be read.
+/// A watch would retry in silence, so each right is tried once.
+async fn find(clients: &Clients, namespace: &str, name: &str) -> anyhow::Result<(Selector, bool)> {
     let client = || clients.calls.clone();
     let set = call(Api::<DaemonSet>::namespaced(client(), namespace).get_opt(name)).await?;
     let set =
@@ -137,13 +139,17 @@ async fn find(clients: &Clients, namespace: &str, name: &str) -> anyhow::Result<
     call(Api::<DaemonSet>::namespaced(client(), namespace).list_metadata(one)).await?;
     call(Api::<Pod>::namespaced(client(), namespace).list_metadata(one)).await?;
     call(Api::<ControllerRevision>::namespaced(client(), namespace).list_metadata(one)).await?;
-    if let Err(error) = call(Api::<PartialObjectMeta<Node>>::all(client()).list(one)).await {
+    let nodes = call(Api::<PartialObjectMeta<Node>>::all(client()).list(one)).await;
+    if let Err(error) = &nodes {
         let error = one_line(&error.to_string(), 300);
         terminal::complain(&format!(
             "a rollback will show only as a pod that is not Ready: {error}"
         ));
     }
-    Ok(set.spec.unwrap_or_default().selector.try_into()?)
+    Ok((
+        set.spec.unwrap_or_default().selector.try_into()?,
+        nodes.is_ok(),
+    ))
 }
 
 type Mirror<T> = watch::Receiver<crate::cluster::watch::Mirror<T>>;
@@ -153,14 +159,18 @@ struct Mirrors {
     pods: Mirror<facts::Pod>,
     revisions: Mirror<facts::Revision>,
     reports: Mirror<Vec<facts::Member>>,
+    can_read_nodes: bool,
 }
 
 impl Mirrors {
-    /// `None` until the objects have been read. The Nodes are not waited for, as they may be forbidden.
+    /// `None` until the objects have been read. Without the reports, a parked pod would pass for a serving one.
     fn judge(&mut self) -> anyhow::Result<Option<Progress>> {
         let (sets, pods) = (self.sets.borrow_and_update(), self.pods.borrow_and_update());
         let revisions = self.revisions.borrow_and_update();
         let reports = self.reports.borrow_and_update();
+        if self.can_read_nodes && reports.is_none() {
+            return Ok(None);
+        }
         let (Some(sets), Some(pods), Some(revisions)) = (&*sets, &*pods, &*revisions) else {
             return Ok(None);
         };

@@ -4,7 +4,7 @@
 //! - A report counts only for the pods whose UIDs it names. Its `last` result is never read, since
 //!   that may be an earlier rollout's.
 //! - Reports can fail a rollout and explain a wait. Only Kubernetes' own objects can complete one, so
-//!   an agent that is missing or dead does not hold it up.
+//!   an agent that is missing or dead holds it up no longer than a pod takes to terminate.
 
 #[cfg(test)]
 mod tests;
@@ -147,6 +147,15 @@ fn state(set: &Set, current: &str, pods: &[&Pod], members: &[Member]) -> State {
             pod: name.clone(),
             reason: failures.join("; "),
         };
+    }
+    // A parked pod is Ready, so after an undo Kubernetes is content before the duty is back.
+    let is_parked =
+        own().any(|it| matches!(it.role, Role::Parked | Role::Holder(UnitPhase::RollingBack)));
+    if let Some(leaving) = pods.iter().find(|pod| pod.terminating && is_parked) {
+        return State::Waiting(format!(
+            "pod {name} is taking the duty back from pod {}",
+            leaving.name
+        ));
     }
     let unsettled = own().find(|member| member.role != Role::Holder(UnitPhase::Serving));
     State::Waiting(

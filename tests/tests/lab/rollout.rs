@@ -112,6 +112,35 @@ fn a_rollback_fails_it_at_once_and_does_not_mislead_the_next() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
+fn an_undo_is_not_complete_until_the_duty_is_back() {
+    let lab = Lab::shared();
+    let (node, port) = (NODES[2], lab.unused_port());
+    let apply = |version| {
+        let drain = "annotations:\n        nodebaton.io/hook-drain: test $VERSION = v1 || until test -e /tmp/go; do sleep 0.1; done";
+        let manifest = nginx_manifest_on(&[node], port, version)
+            .replace("annotations:", drain)
+            .replace(
+                "spec:\n  selector",
+                "spec:\n  minReadySeconds: 15\n  selector",
+            );
+        apply_injected(&lab, &[], &manifest);
+    };
+    lab.load_nginx();
+    apply("v1");
+    complete(&lab);
+    apply("v2");
+    await_reason(&lab, "stays for minReadySeconds");
+
+    lab.kubectl(&["rollout", "undo", "daemonset/nginx"]);
+    let said = await_reason(&lab, "is taking the duty back from pod ");
+    let leaving = said.split_whitespace().last().unwrap();
+    // The container may end before the command has been seen to.
+    let _ = lab.try_kubectl(&["exec", leaving, "-c", "nginx", "--", "touch", "/tmp/go"]);
+    complete(&lab);
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
 fn pods_alone_tell_of_a_daemon_set_with_no_shim() {
     let lab = Lab::shared();
     let manifest = nginx_manifest_on(&NODES[2..], lab.unused_port(), "v1");

@@ -219,3 +219,18 @@ fn the_default_timeout_grows_with_the_turns() {
     );
     assert_eq!(timeout(25, 10), timeout(3, 1));
 }
+
+#[test]
+fn an_undo_is_not_complete_while_the_older_pod_is_parked() {
+    let undone = |role| {
+        let pods = [("old", "v2", true), ("new", "v3", true)];
+        let mut scene = Scene::with(&pods).counted().report("old", role, None);
+        scene.pods[1].terminating = true;
+        scene
+    };
+    let mut scene = undone(Role::Parked);
+    scene.assert_waits("pod old is taking the duty back from pod new");
+    assert_eq!(undone(SERVING).judge().verdict, Verdict::Complete);
+    scene.pods.pop();
+    assert_eq!(scene.judge().verdict, Verdict::Complete);
+}
