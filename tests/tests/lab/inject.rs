@@ -11,7 +11,7 @@ use nodebaton_tests::{
 };
 use serde_json::Value;
 
-use crate::rollout::{apply_injected, await_reason, complete};
+use crate::rollout::{apply_injected, await_reason, complete, status};
 
 fn template(lab: &Lab) -> Value {
     lab.get(&["daemonset/nginx"])["spec"]["template"].take()
@@ -187,4 +187,58 @@ fn kubectl_reads_the_output_as_it_read_the_input() {
     let removed = inject(&["--remove"], &injected).text();
     assert_ne!(injected, removed);
     assert_eq!(as_kubectl_reads(&removed), as_kubectl_reads(manifest));
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_pod_of_two_units_is_handed_over_and_rolled_back_as_a_whole() {
+    let lab = Lab::shared();
+    let directory = lab.shared_directory().join(lab.namespace());
+    let apply = |version| {
+        let manifest = include_str!("inject/units.yaml")
+            .replace("@NODE@", NODES[0])
+            .replace("@JOURNAL@", &format!("/srv/{}", lab.namespace()))
+            .replace("@VERSION@", version);
+        apply_injected(&lab, &[], &manifest);
+    };
+    let journal = || fs::read_to_string(directory.join("lines")).unwrap_or_default();
+    let take_journal = |last: &str| {
+        wait::until(last, || journal().contains(last));
+        let lines = Vec::from_iter(journal().lines()).join(", ");
+        fs::write(directory.join("lines"), "").unwrap();
+        lines
+    };
+    let shell =
+        |pod: &str, unit, line| lab.kubectl(&["exec", pod, "-c", unit, "--", "sh", "-c", line]);
+
+    apply("v1");
+    assert_eq!(
+        take_journal("start front"),
+        "start store v1, start front v1"
+    );
+    let old = pods(&lab).remove(0);
+    shell(&old, "store", "echo one >/tmp/value");
+    // The controller deletes an old pod that is not Ready.
+    lab.kubectl(&["wait", "--for=condition=Ready", "--timeout=2m", "pod", &old]);
+
+    apply("v2");
+    assert_eq!(
+        take_journal("start front"),
+        "stop front v1, stop store v1, start store v2, restore v2 handoff, start front v2"
+    );
+    let new = pods(&lab).into_iter().find(|pod| *pod != old).unwrap();
+    let value = shell(&new, "store", "cat /tmp/value; echo two >/tmp/value");
+    assert_eq!(value.trim(), "one");
+
+    shell(&new, "front", "touch /tmp/crash");
+    status(&lab, &["pair", "--timeout=2m"]).assert_failed(&[
+        "was rolled back on node-1",
+        "unit front failed: the daemon exited with status 3",
+        &format!("delete pod {new}"),
+    ]);
+    assert_eq!(
+        take_journal("start front"),
+        "crash front v2, stop store v2, start store v1, restore v1 rollback, start front v1"
+    );
+    assert_eq!(shell(&old, "store", "cat /tmp/value").trim(), "two");
 }
