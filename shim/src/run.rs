@@ -111,6 +111,7 @@ impl Supervisor {
                 .iter()
                 .map(|(hook, command)| (*hook, command.timeout))
                 .collect(),
+            drain_may_fail: options.drain_may_fail,
             overlaps: options.overlaps,
             needs: options.needs.clone(),
             units: options.units.clone(),

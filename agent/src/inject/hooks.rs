@@ -10,10 +10,6 @@ use super::{
     checks::spell, daemon_set::Findings, expansion::literal, model::Container, options::Options,
 };
 
-/// The shim sends the stop signal when a `stop` hook fails or runs out of time. So a hook that always
-/// fails does what the kubelet does: first the preStop, and then the signal whatever became of it.
-const THEN_SIGNAL: &str = r#""$@"; echo "preStop exited with status $?; asking the shim for the stop signal" >&2; exit 1"#;
-const SHELLS: [&str; 4] = ["sh", "ash", "bash", "dash"];
 /// The kubelet sets no limit, and every step of a hand-off needs one.
 const POST_START_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 
@@ -34,7 +30,7 @@ pub(super) fn flags(
             "preStop",
             &lifecycle.pre_stop,
             "hook-drain",
-            Hook::Stop,
+            Hook::Drain,
             grace,
         ),
         (
@@ -51,12 +47,16 @@ pub(super) fn flags(
         let key = options.key(option);
         let words = match (&hook.exec.command[..], when) {
             ([], _) => Err("is not exec, so the shim cannot run it"),
-            (words, Hook::Stop) => before_signal(words, container, options),
-            (words, _) => Ok(words.to_vec()),
+            (_, Hook::Drain) if options.get("mode") == Some("overlap") => Err(
+                "would run in overlap mode while the other pod's daemon serves, and might undo its work",
+            ),
+            (words, _) => Ok(words),
         };
         match words {
             Ok(words) => {
                 flags.push(literal(&format!("--hook={when}={}", json!(words))));
+                // The kubelet ignores a preStop's failure, so many that do fail have gone unnoticed.
+                flags.extend((when == Hook::Drain).then(|| "--drain-may-fail".into()));
                 flags.extend((timeout.is_none()).then(|| format!("--hook-timeout={when}={}", spell(limit))));
                 findings.notes.push(format!(
                     "its {field} hook is now the shim's {when} hook, which runs at every hand-off; the annotation {key} replaces it"
@@ -72,34 +72,4 @@ pub(super) fn flags(
 
 fn annotated(when: Hook, options: Options<'_>) -> Option<&str> {
     (options.get(&format!("hook-{when}"))).filter(|command| *command != "none")
-}
-
-/// A preStop as a `stop` hook. As a `drain` hook, its failure would abort every hand-off.
-fn before_signal(
-    words: &[String],
-    container: &Container,
-    options: Options,
-) -> Result<Vec<String>, &'static str> {
-    if options.get("mode") == Some("overlap") {
-        return Err(
-            "would run in overlap mode while the other pod's daemon serves, and might undo its work",
-        );
-    }
-    if annotated(Hook::Stop, options).is_some() {
-        return Err("cannot run as well as the option hook-stop");
-    }
-    let mut programs = words.first().into_iter().chain(container.command.first());
-    let shell = (programs.find_map(|program| shell_behind(program))).ok_or(
-        "needs a shell to ignore its failure as the kubelet does, and the image may have none (if it has, begin the hook with sh, -c)",
-    )?;
-    let wrapper = [shell, "-c", THEN_SIGNAL, "preStop"].map(String::from);
-    Ok([&wrapper, words].concat())
-}
-
-/// The shell that an image must have for `program` to run.
-fn shell_behind(program: &str) -> Option<&str> {
-    match program.rsplit('/').next()? {
-        name if SHELLS.contains(&name) => Some(program),
-        name => name.ends_with(".sh").then_some("/bin/sh"),
-    }
 }

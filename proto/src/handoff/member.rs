@@ -38,6 +38,8 @@ pub struct Settings {
     pub stop_timeout: Duration,
     /// The hooks that it has, and how long each may take.
     pub hooks: BTreeMap<Hook, Duration>,
+    /// Whether a hand-off goes on though its `drain` hook fails or runs out of time.
+    pub drain_may_fail: bool,
     /// Whether it allows overlap.
     pub overlaps: bool,
     /// The units that start before it and stop after it.
@@ -255,7 +257,10 @@ impl Member {
             None => Progress::Failed(format!("the {hook} hook took longer than {limit:?}").into()),
         };
         self.hook = None;
-        progress
+        match hook == Hook::Drain && self.settings.drain_may_fail {
+            true => Progress::Done(None),
+            false => progress,
+        }
     }
 
     /// Whether `deadline` has come. If not, the member wakes for it.

@@ -106,6 +106,7 @@ impl World {
                 .iter()
                 .map(|hook| (*hook, TIMEOUT))
                 .collect(),
+            drain_may_fail: false,
             overlaps: container.overlaps,
             needs: container.needs.iter().map(ToString::to_string).collect(),
             units: siblings.map(|it| it.unit.into()).collect(),

@@ -6,7 +6,7 @@ use lexopt::{Arg, Parser, ValueExt};
 use nodebaton_proto::text::one_line;
 
 /// The flags that take no value.
-const SWITCHES: [&str; 2] = ["keep-sockets", "own-address"];
+const SWITCHES: [&str; 3] = ["drain-may-fail", "keep-sockets", "own-address"];
 
 /// The command line, sorted but not yet understood.
 #[derive(Default)]

@@ -160,28 +160,15 @@ fn an_injection_that_was_edited_beyond_recognition_is_not_guessed_at() {
 
 #[test]
 fn a_pre_stop_that_cannot_keep_its_meaning_needs_a_decision() {
-    let hooked = |program| {
-        let lifecycle = json!({"preStop": {"exec": {"command": [program, "-c", "bye"]}}});
-        web(
-            json!({"lifecycle": lifecycle}),
-            json!({"hostNetwork": false}),
-        )
-    };
-    for (set, why) in [
-        (hooked("/bin/node"), "needs a shell"),
-        (
-            annotated(hooked("sh"), &[("nodebaton.io/mode", "overlap")]),
-            "overlap",
-        ),
-        (
-            annotated(hooked("sh"), &[("nodebaton.io/hook-stop", "halt")]),
-            "hook-stop",
-        ),
-    ] {
-        assert_refused(&set, &["preStop", why, "web.nodebaton.io/hook-drain"]);
-        let mended = inject(&annotated(set, &[("web.nodebaton.io/hook-drain", "bye")]));
-        assert_flags(&mended, &["--hook=drain=bye"]);
-    }
+    let lifecycle = json!({"preStop": {"exec": {"command": ["bye"]}}});
+    let set = web(
+        json!({"lifecycle": lifecycle}),
+        json!({"hostNetwork": false}),
+    );
+    let set = annotated(set, &[("nodebaton.io/mode", "overlap")]);
+    assert_refused(&set, &["preStop", "overlap", "web.nodebaton.io/hook-drain"]);
+    let mended = inject(&annotated(set, &[("web.nodebaton.io/hook-drain", "bye")]));
+    assert_flags(&mended, &["--hook=drain=bye"]);
 }
 
 #[test]

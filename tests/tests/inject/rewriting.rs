@@ -14,7 +14,7 @@ fn elaborate() -> Value {
         "readinessProbe": {"httpGet": {"port": "http"}},
         "livenessProbe": {"tcpSocket": {"port": 80}},
         "startupProbe": {"exec": {"command": ["true"]}},
-        "lifecycle": {"preStop": {"exec": {"command": ["bye.sh", "$A"]}}, "postStart": {"exec": {"command": ["hi"]}}},
+        "lifecycle": {"preStop": {"exec": {"command": ["bye", "$A"]}}, "postStart": {"exec": {"command": ["hi"]}}},
         "resources": {"limits": {"cpu": 0.5, "memory": "1Gi", "example.com/device": 1}},
         "fieldOfALaterRelease": {"big": u64::MAX},
     });
@@ -63,14 +63,13 @@ fn a_container_runs_under_the_shim_and_is_probed_through_it() {
     assert_flags(
         &set,
         &[
-            "--hook-timeout=stop=5s",
+            r#"--hook=drain=["bye","$$A"]"#,
+            "--drain-may-fail",
+            "--hook-timeout=drain=5s",
             r#"--hook=after=["hi"]"#,
             "--hook-timeout=after=600s",
         ],
     );
-    let is_pre_stop =
-        |flag: &&str| flag.starts_with("--hook=stop=") && flag.ends_with(r#","bye.sh","$$A"]"#);
-    assert!(flags(&set, 0).iter().any(is_pre_stop));
     assert_eq!(
         pod(&set)["volumes"][1]["hostPath"]["path"],
         "/run/nodebaton/demo/web"
