@@ -282,3 +282,13 @@ fn a_state_that_neither_release_can_restore_leaves_the_old_pod_ready() {
     );
     assert_eq!(old.record().failures, 0);
 }
+
+#[test]
+fn a_ready_daemon_is_drained_even_if_after_has_not_ended() {
+    let rig = Rig::default();
+    rig.write("v1.after", "touch running; sleep 600");
+    let mut shim = hooked(&rig, "v1").start();
+    wait::until("the hook", || rig.path("running").exists());
+    shim.process.end_with(Signal::SIGTERM);
+    assert!(rig.take_journal().contains("drain v1 final-stop"));
+}

@@ -262,6 +262,7 @@ impl Member {
             return self.start(again, seen);
         }
         let was_down = start.beside.is_none() && start.why != Why::Abort;
+        self.state = State::Starting(start.clone());
         self.begin_stop(cause, was_down.then_some(start.down_since), seen)
     }
 
@@ -341,6 +342,11 @@ impl Member {
 }
 
 impl Start {
+    /// Whether the daemon may have taken on work as the holder.
+    pub(super) fn has_been_ready(&self) -> bool {
+        self.steps == [Step::After]
+    }
+
     fn note_gap_until(&mut self, end: Moment) {
         if let Some(outcome) = self.outcome.as_mut().filter(|_| self.beside.is_none()) {
             outcome.gap_ms = outcome.gap_ms.max(millis(end.since(self.down_since)));

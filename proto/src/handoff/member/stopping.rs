@@ -82,7 +82,10 @@ impl Member {
         down_since: Option<Moment>,
         seen: &Observation<'_>,
     ) -> Option<Action> {
-        let has_served = self.record.phase == Phase::Holding;
+        let has_served = match &self.state {
+            State::Starting(start) => start.has_been_ready(),
+            _ => true,
+        };
         let why = match cause {
             Cause::HandOver { .. } => Why::Handoff,
             _ if self.has_parked_peer(seen.roster) || !seen.has_lock => Why::Rollback,
