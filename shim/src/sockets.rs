@@ -131,7 +131,7 @@ impl Sockets {
     pub(crate) fn tend(&mut self, mesh: &mut Mesh, roster: &Roster, stage: Stage, has_lock: bool) {
         let now = clock::now();
         self.has_lock = has_lock;
-        self.enter(stage);
+        self.enter(stage, mesh);
         self.settles_at.take_if(|at| now >= *at);
         if self.audit_at.take_if(|at| now >= *at).is_some() {
             self.audit(now);
@@ -157,9 +157,13 @@ impl Sockets {
         self.store.exchange(mesh, &mut self.notices);
     }
 
-    fn enter(&mut self, stage: Stage) {
+    fn enter(&mut self, stage: Stage, mesh: &Mesh) {
         if stage == self.stage {
             return;
+        }
+        if self.unlinks.is_some() {
+            // The last unlink may not have been heard yet.
+            self.restore_files();
         }
         self.store.commit_changes();
         self.settles_at = (stage == Stage::Serving
@@ -184,8 +188,9 @@ impl Sockets {
             Stage::Serving => {}
             Stage::Stopping => self.lengthen_queues(),
         }
+        // The store may not have heard yet of a successor that has only just come.
         let is_changing_hands =
-            stage == Stage::Starting || (stage == Stage::Stopping && self.store.has_peers());
+            stage == Stage::Starting || (stage == Stage::Stopping && mesh.peers().next().is_some());
         if is_changing_hands || (stage == Stage::Absent && self.unlinks.is_some()) {
             let paths = self
                 .store
@@ -344,7 +349,7 @@ impl Sockets {
 
     /// Leaves the sockets to the other members, or closes them if there is none.
     pub(crate) fn leave(&mut self, mesh: &mut Mesh) {
-        self.enter(Stage::Absent);
+        self.enter(Stage::Absent, mesh);
         if !self.store.sockets.is_empty() {
             self.store.settle(mesh, &mut self.notices);
         }

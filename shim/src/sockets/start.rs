@@ -17,7 +17,7 @@ impl Sockets {
         mesh: &mut Mesh,
         has_lock: bool,
     ) -> io::Result<()> {
-        self.enter(Stage::Absent);
+        self.enter(Stage::Absent, mesh);
         self.has_lock = has_lock;
         self.store.catch_up(mesh, &mut self.notices);
         self.store
@@ -44,7 +44,7 @@ impl Sockets {
         if !listens.is_empty() {
             self.store.touch();
         }
-        self.enter(Stage::Starting);
+        self.enter(Stage::Starting, mesh);
         self.installation = self
             .filter
             .as_ref()

@@ -49,6 +49,7 @@ fn a_new_daemon_that_fails_leaves_the_old_ones_sockets_as_they_were() {
     let failure = "\nfor s in served: s.shutdown(SHUT_RDWR)\nstop(); sys.exit(1)";
     let _v2 = start(&rig, "v2", &(listeners(&[both, new]) + failure)).until(Phase::Failed);
     local(new).comes_to_refuse();
+    wait::until("the file to be back", || rig.path("a.sock").exists());
     assert_eq!(
         [local(both).ask(), file(&rig, "a.sock").ask()],
         ["v1", "v1"]
