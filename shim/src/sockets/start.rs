@@ -17,7 +17,7 @@ impl Sockets {
         mesh: &mut Mesh,
         has_lock: bool,
     ) -> io::Result<()> {
-        self.enter(Stage::Absent);
+        self.enter(Stage::Absent, mesh);
         self.has_lock = has_lock;
         self.store.catch_up(mesh, &mut self.notices);
         self.store
@@ -28,12 +28,9 @@ impl Sockets {
             (self.network, self.listens.clone(), self.filter.is_some());
         let mut keeper = self.keeper(mesh);
         keeper.give_up("the last daemon shut it down", Kept::is_spoilt);
-        // Another namespace's listeners are in nobody's way, and may be serving still.
-        if has_lock {
-            keeper.give_up("it is in another network namespace", |kept| {
-                kept.about.file.is_none() && kept.about.network != network
-            });
-        }
+        keeper.give_up("it is in another network namespace", |kept| {
+            kept.about.file.is_none() && kept.about.network != network
+        });
         let passed = listens
             .iter()
             .map(|listen| listen.open(&listens, &mut keeper));
@@ -47,7 +44,7 @@ impl Sockets {
         if !listens.is_empty() {
             self.store.touch();
         }
-        self.enter(Stage::Starting);
+        self.enter(Stage::Starting, mesh);
         self.installation = self
             .filter
             .as_ref()

@@ -47,6 +47,12 @@ fn a_mistaken_annotation_is_named() {
         ("nodebaton.io/live", "notify", "exec:CMD"),
         ("nodebaton.io/ready", "https://a", "exec:CMD"),
         ("nodebaton.io/listen", "tcp:80, tcp:host:81", "[IP:]PORT"),
+        ("nodebaton.io/ready", "tcp:::1:80", "tcp:HOST:PORT"),
+        ("nodebaton.io/ready", "http://localhost:http/", "HOST:PORT"),
+        ("nodebaton.io/listen", "my web=tcp:80", "[NAME=]"),
+        ("nodebaton.io/listen", "unix:/run/web/", "unix:/PATH"),
+        ("nodebaton.io/listen", "a=tcp:80, b=tcp::80", "twice"),
+        ("nodebaton.io/listen", &format!("unix:/{:a<107}", ""), "107"),
         ("nodebaton.io/command", "serve -v", "JSON array"),
         ("nodebaton.io/hook-stop", " ", "empty"),
         ("web.nodebaton.io/needs", "db", "no container db"),
@@ -150,4 +156,30 @@ fn an_injection_that_was_edited_beyond_recognition_is_not_guessed_at() {
     let mut set = inject(&plain());
     set["spec"]["template"]["spec"]["containers"][0]["name"] = json!("renamed");
     run(&["--remove"], set.to_string()).assert_refused(&["container renamed"]);
+}
+
+#[test]
+fn a_pre_stop_that_cannot_keep_its_meaning_needs_a_decision() {
+    let lifecycle = json!({"preStop": {"exec": {"command": ["bye"]}}});
+    let set = web(
+        json!({"lifecycle": lifecycle}),
+        json!({"hostNetwork": false}),
+    );
+    let set = annotated(set, &[("nodebaton.io/mode", "overlap")]);
+    assert_refused(&set, &["preStop", "overlap", "web.nodebaton.io/hook-drain"]);
+    let mended = inject(&annotated(set, &[("web.nodebaton.io/hook-drain", "bye")]));
+    assert_flags(&mended, &["--hook=drain=bye"]);
+}
+
+#[test]
+fn a_stop_signal_that_the_shim_does_not_know_is_refused() {
+    let set = web(
+        json!({"lifecycle": {"stopSignal": "SIGRTMAX-1"}}),
+        json!({}),
+    );
+    assert_refused(
+        &set,
+        &["lifecycle.stopSignal", "web.nodebaton.io/stop-signal"],
+    );
+    inject(&annotated(set, &[("nodebaton.io/stop-signal", "63")]));
 }

@@ -64,8 +64,10 @@ fn a_container_runs_under_the_shim_and_is_probed_through_it() {
         &set,
         &[
             r#"--hook=drain=["bye","$$A"]"#,
+            "--drain-may-fail",
             "--hook-timeout=drain=5s",
             r#"--hook=after=["hi"]"#,
+            "--hook-timeout=after=600s",
         ],
     );
     assert_eq!(
