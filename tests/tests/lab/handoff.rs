@@ -231,10 +231,11 @@ fn undo_and_quick_releases_end_with_one_daemon_on_each_node() {
     web.release(&["VERSION=v2"]);
     let handed = everywhere("HandedOver");
     lab.kubectl(&["rollout", "undo", "daemonset/web"]);
+    // The controller keeps the newer pod until it counts the parked one as available.
+    window(1);
     for (handed, back) in handed.iter().zip(everywhere("RolledBack")) {
         assert_eq!(back["holder"], handed["parked"][0]);
     }
-    window(1);
     web.assert_settles_on("v1");
 
     window(3600);

@@ -27,7 +27,12 @@ impl Member {
             } else if let Err(action) = self.check(seen) {
                 return action;
             } else {
+                let was_prepared = self.record.prepared;
                 self.gather(seen);
+                // The roster must show the change before it can say whether the pod may ask.
+                if self.record.prepared != was_prepared {
+                    return Some(Action::Reread);
+                }
             }
         }
         match seen.roster.lock(&self.record.who.unit) {
