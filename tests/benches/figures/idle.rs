@@ -1,6 +1,6 @@
 //! A shim whose daemon has nothing to do.
 
-use std::{fs, process::Command, thread, time::Duration};
+use std::{fs, net::SocketAddr, process::Command, thread, time::Duration};
 
 use nix::unistd::Pid;
 use nodebaton_proto::handoff::format::Phase;
@@ -27,6 +27,15 @@ pub(crate) fn measure() -> Vec<Row> {
     };
     let (parked, holder) = (start("v1"), start("v2"));
     assert_eq!(load::http(address).unwrap(), "v2");
+    let (other_rig, other) = (
+        Rig::default(),
+        SocketAddr::from(([127, 0, 0, 1], ports::free())),
+    );
+    let check = format!("--ready=http://{other}/");
+    let checking = (other_rig.member("v1").nginx(other))
+        .with(&["--keep-sockets", &check])
+        .start()
+        .until(Phase::Holding);
     let mut command = Command::new("timeout");
     command.args(["1h", "sleep", "1h"]);
     let plain = Process::start(command, rig.path("timeout.log"));
@@ -59,7 +68,14 @@ pub(crate) fn measure() -> Vec<Row> {
                 },
             ]
         });
-    rows.collect()
+    let with_a_check = Row {
+        what: "resident memory of a holder with an HTTP check".into(),
+        unit: "MiB",
+        measured: status(checking.process.pid(), "VmRSS:") / 1024.0,
+        baseline: (rival, resident(2)),
+        target: Target::AtMost(2.0),
+    };
+    rows.chain([with_a_check]).collect()
 }
 
 fn switches(pid: Pid) -> f64 {
