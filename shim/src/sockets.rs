@@ -81,6 +81,8 @@ pub(crate) struct Sockets {
     notices: Notices,
     stage: Stage,
     has_lock: bool,
+    /// The daemon is stopping, and there is no member to take over.
+    is_last_stop: bool,
     /// When the daemon has had its time to bind.
     settles_at: Option<Moment>,
     /// When to see which sockets the daemon still has.
@@ -116,6 +118,7 @@ impl Sockets {
             notices,
             stage: Stage::Absent,
             has_lock: false,
+            is_last_stop: false,
             settles_at: None,
             audit_at: None,
             vacant_since: None,
@@ -131,7 +134,13 @@ impl Sockets {
     pub(crate) fn tend(&mut self, mesh: &mut Mesh, roster: &Roster, stage: Stage, has_lock: bool) {
         let now = clock::now();
         self.has_lock = has_lock;
+        let was_handing_over = self.stage == Stage::Stopping && !self.is_last_stop;
         self.enter(stage, mesh);
+        self.is_last_stop = stage == Stage::Stopping && mesh.peers().next().is_none();
+        if stage == Stage::Stopping && !self.is_last_stop && !was_handing_over {
+            self.audit_at = None;
+            self.lengthen_queues();
+        }
         self.settles_at.take_if(|at| now >= *at);
         if self.audit_at.take_if(|at| now >= *at).is_some() {
             self.audit(now);
@@ -142,6 +151,9 @@ impl Sockets {
             .any(|it| !matches!(it.phase, Phase::Candidate | Phase::Parked | Phase::Failed));
         if stage == Stage::Serving && self.settles_at.is_none() && has_lock && !another_runs {
             self.close("the daemon does not use it", |kept| !kept.is_in_use());
+        }
+        if self.is_last_stop {
+            self.close("the daemon has closed it", |kept| kept.usage == Usage::Left);
         }
         let is_vacant = stage == Stage::Absent && !another_runs && !self.store.sockets.is_empty();
         self.vacant_since = is_vacant.then(|| self.vacant_since.unwrap_or(now));
@@ -165,6 +177,7 @@ impl Sockets {
             // The last unlink may not have been heard yet.
             self.restore_files();
         }
+        self.share_listeners();
         self.store.commit_changes();
         self.settles_at = (stage == Stage::Serving
             && self.stage == Stage::Starting
@@ -185,8 +198,7 @@ impl Sockets {
                 });
             }
             Stage::Starting => self.notices.start_afresh(),
-            Stage::Serving => {}
-            Stage::Stopping => self.lengthen_queues(),
+            Stage::Serving | Stage::Stopping => {}
         }
         // The store may not have heard yet of a successor that has only just come.
         let is_changing_hands =
@@ -201,6 +213,19 @@ impl Sockets {
             self.restore_files();
         } else {
             self.unlinks = None;
+        }
+    }
+
+    /// The shim cannot tell which socket a `listen` is for once the daemon has changed its user.
+    fn share_listeners(&mut self) {
+        let mut is_changed = false;
+        for kept in &mut self.store.sockets {
+            if !kept.is_shared && kept.socket.is_listener().unwrap_or(false) {
+                (kept.is_shared, is_changed) = (true, true);
+            }
+        }
+        if is_changed {
+            self.store.touch();
         }
     }
 
@@ -232,6 +257,7 @@ impl Sockets {
 
     /// No call tells the shim that the daemon has closed a socket, so it looks, after a `bind` or a client.
     fn audit(&mut self, now: Moment) {
+        self.share_listeners();
         let mut census = Census::default();
         for kept in &mut self.store.sockets {
             let Usage::Bound { pid, fd, missed } = kept.usage else {
@@ -293,9 +319,12 @@ impl Sockets {
 
     /// The sockets at which a client would prompt an audit.
     fn watched(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let is_armed = self.stage == Stage::Serving && self.audit_at.is_none();
+        let is_armed =
+            (self.stage == Stage::Serving || self.is_last_stop) && self.audit_at.is_none();
         (self.store.sockets.iter().take_while(move |_| is_armed))
             .filter(|kept| matches!(kept.usage, Usage::Bound { .. }))
+            // One that does not listen reports a hang-up for ever.
+            .filter(|kept| kept.is_shared && !kept.is_spoilt())
             .map(|kept| kept.socket.as_fd())
     }
 
@@ -305,7 +334,7 @@ impl Sockets {
         if is_unlinked {
             self.restore_files();
         }
-        if self.stage != Stage::Stopping
+        if (self.stage != Stage::Stopping || self.is_last_stop)
             && self
                 .store
                 .sockets
@@ -343,6 +372,7 @@ impl Sockets {
 
     /// Tells the others of the latest set before they can start a daemon.
     pub(crate) fn hand_over(&mut self, mesh: &mut Mesh) {
+        self.share_listeners();
         self.store.commit_changes();
         self.store.exchange(mesh, &mut self.notices);
     }

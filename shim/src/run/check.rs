@@ -14,6 +14,8 @@ use nodebaton_proto::time::Moment;
 use nodebaton_shim::clock;
 
 const LONGEST_STATUS_LINE: u64 = 256;
+/// A listener that closes resets its queue once. This many resets in a row are a daemon's own.
+const DAEMONS_RESETS: u8 = 3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Check {
@@ -147,21 +149,42 @@ impl Endpoint {
         Ok(connection)
     }
 
-    fn ask(&self, deadline: Moment, unaccepted: Option<&Unaccepted>) -> io::Result<()> {
-        let connection = match unaccepted.and_then(|it| it.lock().ok()) {
-            None => self.connect(deadline)?,
-            Some(mut slot) => {
-                let connection = slot.take().map_or_else(|| self.connect(deadline), Ok)?;
-                if self.path.is_none() {
-                    // Most daemons answer this by closing, which is the quickest sign of them.
-                    let _ = connection.shutdown(Shutdown::Write);
-                }
-                if !acceptance::wait(&connection, time_until(deadline)) {
+    /// A connection that the daemon has accepted. One that is still queued goes back to `slot`.
+    fn reach_daemon(
+        &self,
+        deadline: Moment,
+        slot: &mut Option<TcpStream>,
+    ) -> io::Result<TcpStream> {
+        let mut resets = 0;
+        loop {
+            let connection = slot.take().map_or_else(|| self.connect(deadline), Ok)?;
+            if self.path.is_none() {
+                // Most daemons answer this by closing, which is the quickest sign of them.
+                let _ = connection.shutdown(Shutdown::Write);
+            }
+            match acceptance::wait(&connection, time_until(deadline)) {
+                Ok(true) => return Ok(connection),
+                Ok(false) => {
                     *slot = Some(connection);
                     return Err(io::Error::other("the daemon does not accept connections"));
                 }
-                connection
+                Err(error)
+                    if self.path.is_none() && error.kind() == io::ErrorKind::ConnectionReset =>
+                {
+                    resets += 1
+                }
+                Err(error) => return Err(error),
             }
+            if resets == DAEMONS_RESETS {
+                return Ok(connection);
+            }
+        }
+    }
+
+    fn ask(&self, deadline: Moment, unaccepted: Option<&Unaccepted>) -> io::Result<()> {
+        let connection = match unaccepted.and_then(|it| it.lock().ok()) {
+            None => self.connect(deadline)?,
+            Some(mut slot) => self.reach_daemon(deadline, &mut slot)?,
         };
         if self.path.is_none() {
             return Ok(());

@@ -1,6 +1,10 @@
 //! A socket that nobody serves is closed, so that its clients do not hang.
 
-use std::{io::Read, net::TcpListener};
+use std::{
+    io::Read,
+    net::TcpListener,
+    time::{Duration, Instant},
+};
 
 use nix::sys::signal::Signal;
 use nodebaton_proto::handoff::format::Phase;
@@ -172,4 +176,40 @@ fn a_client_that_binds_its_own_port_is_not_held_open() {
         assert_eq!(text, "hello");
     }
     assert!(!v1.process.log().contains("WARN"));
+}
+
+#[test]
+fn a_listener_that_the_last_daemon_closes_refuses_while_it_drains() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let set_up = listen_on(port) + "; stop = lambda: (close(s), await_removal('draining'))";
+    let v1 = holder(&rig, "v1", &set_up);
+    rig.touch("draining");
+    v1.process.signal(Signal::SIGTERM);
+    local(port).comes_to_refuse();
+    logs(&v1, "the daemon has closed it");
+    rig.remove("draining");
+    wait::until("the drain to end", || count(&rig, "stop v1") == 1);
+}
+
+#[test]
+fn a_socket_that_never_listens_lets_the_shim_sleep() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let set_up = format!(
+        "s = bound(('127.0.0.1', {port})); print(os.getppid(), file=open('shim', 'w'), flush=True)"
+    );
+    let _v1 = holder(&rig, "v1", &set_up);
+    let status = format!("/proc/{}/status", rig.read("shim").trim());
+    let sleeps = || {
+        let status = std::fs::read_to_string(&status).unwrap();
+        let line = status.lines().find(|it| it.starts_with("voluntary_ctxt"));
+        line.unwrap().to_owned()
+    };
+    let mut last = (sleeps(), Instant::now());
+    wait::until("the shim to stay asleep", || {
+        let now = sleeps();
+        if now != last.0 {
+            last = (now, Instant::now());
+        }
+        last.1.elapsed() > Duration::from_millis(2500)
+    });
 }

@@ -234,3 +234,54 @@ fn only_the_daemon_is_under_the_filter() {
     });
     assert_eq!([check, hook], [daemon - 1; 2]);
 }
+
+#[test]
+fn calling_out_from_the_listening_port_spares_the_listener() {
+    let (rig, [port, far]) = (Rig::default(), [ports::free(), ports::free()]);
+    let _server = std::net::TcpListener::bind(("127.0.0.1", far)).unwrap();
+    let set_up = format!(
+        "shared, kinds = [(SOL_SOCKET, SO_REUSEPORT, 1)], [SOCK_STREAM, SOCK_DGRAM]
+for kind in kinds: listen(('127.0.0.1', {port}), kind, shared)
+close(listen(('127.0.0.2', {port})))
+calls = []
+describe = lambda *_: [c.getpeername()[1] for c in calls]
+def reload():
+    for kind in kinds:
+        calls.append(bound(('127.0.0.1', {port}), kind, shared))
+        calls[-1].connect(('127.0.0.1', {far}))"
+    );
+    let v1 = holder(&rig, "v1", &set_up);
+    // The daemon's start is over once that has closed.
+    tcp("127.0.0.2", port).comes_to_refuse();
+    reload(&rig, &v1, "v1");
+    for place in [local(port), udp("127.0.0.1", port)] {
+        assert_eq!(place.ask(), format!("v1 [{far}, {far}]"));
+    }
+}
+
+#[test]
+fn a_reload_after_the_start_gets_the_same_group() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let set_up = format!(
+        "{}
+close(listen(('127.0.0.2', {port})))
+describe = lambda *_: sorted(os.fstat(s.fileno()).st_ino for s in served)",
+        group(3, port)
+    );
+    let v1 = holder(&rig, "v1", &set_up);
+    tcp("127.0.0.2", port).comes_to_refuse();
+    let before = local(port).ask();
+    reload(&rig, &v1, "v1");
+    (0..20).for_each(|_| assert_eq!(local(port).ask(), before));
+}
+
+#[test]
+fn a_daemon_may_hide_between_bind_and_listen() {
+    let port = ports::free();
+    let set_up = format!(
+        "s = bound(('127.0.0.1', {port}))
+SET_DUMPABLE = 4; libc.prctl(SET_DUMPABLE, ctypes.c_ulong(0))
+serve(s)"
+    );
+    is_kept(&set_up, &[local(port)]);
+}

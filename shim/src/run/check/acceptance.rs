@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Read},
-    net::{IpAddr, SocketAddr, TcpStream},
+    net::{IpAddr, SocketAddr, TcpStream, UdpSocket},
     os::fd::AsFd,
     time::Duration,
 };
@@ -22,7 +22,8 @@ const STATE_AT: usize = 17;
 const INODE_AT: usize = 84;
 
 /// Waits until the other end speaks or closes, or the kernel shows that a process has it.
-pub(super) fn wait(connection: &TcpStream, limit: Duration) -> bool {
+/// A reset is an error, as a listener that closes sends one to all in its queue.
+pub(super) fn wait(connection: &TcpStream, limit: Duration) -> io::Result<bool> {
     // Ending a little early lets the reason be heard before the check counts as overdue.
     let mut left = limit * 9 / 10;
     let mut pause = Duration::from_millis(5);
@@ -30,20 +31,22 @@ pub(super) fn wait(connection: &TcpStream, limit: Duration) -> bool {
         pause = (pause * 2).min(Duration::from_millis(250)).min(left);
         left -= pause;
         let mut reply = [PollFd::new(connection.as_fd(), PollFlags::POLLIN)];
-        if ppoll(&mut reply, Some(pause.into()), None) == Ok(1)
-            || is_accepted(connection).unwrap_or(false)
-        {
-            return true;
+        if ppoll(&mut reply, Some(pause.into()), None) == Ok(1) {
+            // What the daemon said comes before any error.
+            return connection.peek(&mut [0]).map(|_| true);
+        }
+        if is_accepted(connection).unwrap_or(false) {
+            return Ok(true);
         }
     }
-    false
+    Ok(false)
 }
 
 /// The other end has no inode until it is accepted. `/proc/net/tcp` says so too, but reading that
 /// takes seconds on a busy host.
 fn is_accepted(connection: &TcpStream) -> io::Result<bool> {
     let (client, server) = (connection.local_addr()?, connection.peer_addr()?);
-    if client.ip() != server.ip() && !server.ip().is_loopback() {
+    if client.ip() != server.ip() && is_foreign(server) {
         // That is another host's listener, not a kept one.
         return Ok(true);
     }
@@ -61,6 +64,12 @@ fn is_accepted(connection: &TcpStream) -> io::Result<bool> {
             && answer[STATE_AT] != TCP_LISTEN
             && answer[INODE_AT..] != [0; 4],
     )
+}
+
+/// A connection to a secondary address comes from the primary one, so the two may differ on one host.
+fn is_foreign(mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    UdpSocket::bind(address).is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }
 
 fn request(local: SocketAddr, remote: SocketAddr) -> Vec<u8> {

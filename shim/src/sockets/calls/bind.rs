@@ -31,6 +31,8 @@ enum Unkept {
     /// The same `bind` failed for the shim, so the daemon is about to learn why.
     Unbindable(io::Error),
     Because(String),
+    /// Only `listen` will show that it is not for calling out.
+    NotYet,
 }
 
 impl From<io::Error> for Unkept {
@@ -116,7 +118,7 @@ impl Interview<'_, '_> {
         if self.may_be_a_listener(kind, &address, &settings) {
             match self.keep(inode, kind, &address, &settings) {
                 Ok(()) => return Ok(Answer::Done),
-                Err(Unkept::Unbindable(_)) => {}
+                Err(Unkept::Unbindable(_) | Unkept::NotYet) => {}
                 Err(Unkept::Because(why)) => {
                     self.explain(kind, &address, &why);
                     let model = model(kind, &address, &settings)?;
@@ -166,6 +168,7 @@ impl Interview<'_, '_> {
             match &settings.bound_to {
                 Some((kind, address)) => match self.keep(inode, *kind, address, &settings) {
                     Ok(()) => inode = self.task().socket(self.fd())?,
+                    Err(Unkept::NotYet) => {}
                     Err(Unkept::Because(why)) => self.explain(*kind, address, &why),
                     Err(Unkept::Unbindable(error)) if error.kind() == ErrorKind::AddrInUse => {
                         self.explain(*kind, address, "it was bound after the daemon's start, without SO_REUSEADDR");
@@ -242,7 +245,11 @@ impl Interview<'_, '_> {
         }
         let (model, has_lock) = (open()?, self.keeper.has_lock);
         let wanted = Binding::of(&model, kind, address.clone());
-        let kept = match self.choose(&wanted) {
+        let is_listening = settings.bound_to.is_some();
+        let kept = match self.choose(&wanted, is_listening) {
+            None if !is_listening && self.may_reload_a_group(&wanted) => {
+                return Err(Unkept::NotYet);
+            }
             Some(chosen) => {
                 let kept = self.keeper.store.find(chosen).ok_or("it has been closed")?;
                 settings::copy_unseen(&model, &kept.socket);
@@ -274,8 +281,16 @@ impl Interview<'_, '_> {
         Ok(replace(self.notifier, self.call, &copies, &kept.socket)?)
     }
 
+    /// A daemon also joins its own group to call out from the port on which it listens.
+    fn may_reload_a_group(&self, wanted: &Binding) -> bool {
+        wanted.kind.is_tcp()
+            && wanted.reuse_port
+            && !self.is_starting
+            && (self.keeper.store.sockets.iter()).any(|kept| kept.serves(wanted))
+    }
+
     /// The kept socket that the daemon should get for `wanted`.
-    fn choose(&mut self, wanted: &Binding) -> Option<u64> {
+    fn choose(&mut self, wanted: &Binding, is_listening: bool) -> Option<u64> {
         if let Some(kept) = self.keeper.adopt(wanted, |kept| !kept.is_in_use()) {
             return Some(kept.inode);
         }
@@ -283,7 +298,7 @@ impl Interview<'_, '_> {
         // A reload binds anew before it closes. A second socket would strand the first one's clients.
         let is_reload = match wanted.address.path() {
             Some(path) => std::fs::symlink_metadata(path).is_err(),
-            None => wanted.reuse_port && !self.is_starting,
+            None => is_listening && self.may_reload_a_group(wanted),
         };
         let kept = self
             .keeper
