@@ -329,6 +329,8 @@ impl Supervisor {
 
     fn finish(mut self, exit: Exit) -> ExitCode {
         self.sockets.leave(self.seat.mesh());
+        // A daemon that ends at once leaves no sleep in which to say what could not be kept.
+        self.log_sockets();
         let status = self.children.daemon_status();
         let failed = exit == Exit::CheckFailed || (exit == Exit::DaemonEnded && !status.success());
         // In a pod even a daemon that exits with 0 is started again.
