@@ -300,7 +300,11 @@ impl Member {
             false => roster.has_fallback(id),
         };
         let failed = roster.failed_sibling(&self.record).filter(|_| yields)?;
-        let why = failed.detail.clone().unwrap_or_default();
+        let why = roster
+            .refusal(failed)
+            .or(failed.detail.as_ref())
+            .cloned()
+            .unwrap_or_default();
         Some(format!("unit {} of its pod failed: {why}", failed.who.unit).into())
     }
 

@@ -78,6 +78,13 @@ impl World {
                 successor.is_seeking(),
                 "H2: handing over to a member that has failed",
             )?;
+            let is_doomed = roster
+                .of_pod(&successor.who.id)
+                .any(|it| roster.refusal(it).is_some());
+            require(
+                !is_doomed,
+                "H2: handing over to a pod that has been refused",
+            )?;
             let follows_a_need = roster
                 .needed_by(after)
                 .any(|it| it.phase == Phase::HandingOver);

@@ -117,7 +117,7 @@ fn a_failed_save_brings_back_the_dependants_that_had_stopped() {
     rig.touch("v1-switch.unsaved");
     let _new = pod(&rig, "v2").map(|shim| shim.until(Phase::Failed));
     result_of(&old[2], HandoffResult::RolledBack);
-    result_of(&old[0], HandoffResult::Aborted);
+    old[0].reaches(Phase::Holding);
     assert_eq!(
         rig.take_journal(),
         "save v1-controller, stop v1-controller, save v1-switch, start v1-controller"

@@ -84,7 +84,7 @@ impl Member {
         let leading = (roster.needed_by(&self.record))
             .filter(|needed| needed.phase == Phase::HandingOver)
             .find_map(|needed| roster.member(needed.handoff?))
-            .filter(|other| is_fit(other) && roster.refusal(other).is_none());
+            .filter(|other| is_fit(other) && roster.contenders().any(|id| id == other.who.id));
         let mut candidates = self
             .others(roster)
             .filter(|other| other.phase == Phase::Candidate)
