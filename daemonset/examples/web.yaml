@@ -1,6 +1,6 @@
 # A web server on every node's port 8080, which nodebaton hands from old pod to new.
 #
-#   kubectl apply -f web.yaml
+#   kubectl apply -f web.yaml && kubectl rollout status daemonset/web
 #   kubectl set env daemonset/web VERSION=v2                  # an upgrade
 #   kubectl set env daemonset/web VERSION=v3 BROKEN=crash     # rolled back; BROKEN=hang never gets ready
 #   kubectl rollout undo daemonset/web

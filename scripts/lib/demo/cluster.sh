@@ -26,6 +26,8 @@ upgrade_under_traffic() {
   tell "A web server owns port 8080 of every node. A client for each keeps asking it."
   show kubectl apply -f daemonset/examples/web.yaml
   await 180 "v1 on every node" web_pods_are "v1 v1 v1"
+  # Pods that are younger than minReadySeconds would all be replaced at once.
+  quietly kubectl rollout status daemonset/web --timeout 180s
   for node in "${NODES[@]}"; do start_client "$node" "$(node_address "${node#node-}")" 8080 exec_in_network; done
   show kubectl set env daemonset/web VERSION=v2
   tell "One node at a time, the new pod starts beside the old and takes the port. The old one stands by for 10 s."

@@ -231,8 +231,9 @@ fn undo_and_quick_releases_end_with_one_daemon_on_each_node() {
     web.release(&["VERSION=v2"]);
     let handed = everywhere("HandedOver");
     lab.kubectl(&["rollout", "undo", "daemonset/web"]);
-    // The controller keeps the newer pod until it counts the parked one as available.
-    window(1);
+    // The controller keeps the newer pod until it counts the parked one as available. With any
+    // longer window it can miss that moment when several nodes surge at once.
+    window(0);
     for (handed, back) in handed.iter().zip(everywhere("RolledBack")) {
         assert_eq!(back["holder"], handed["parked"][0]);
     }
@@ -243,7 +244,7 @@ fn undo_and_quick_releases_end_with_one_daemon_on_each_node() {
     everywhere("HandedOver");
     web.release(&["VERSION=v2.1"]);
     web.release(&["VERSION=v3"]);
-    window(1);
+    window(0);
     web.assert_settles_on("v3");
 }
 
