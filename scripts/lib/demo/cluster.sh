@@ -24,7 +24,9 @@ upgrade_under_traffic() {
   local node
   scene "1. An upgrade under traffic"
   tell "A web server owns port 8080 of every node. A client for each keeps asking it."
-  show kubectl apply -f daemonset/examples/web.yaml
+  tell "It is daemonset/examples/web.yaml, with --keep-sockets so that clients wait for the next daemon."
+  tell "busybox's httpd has no graceful stop, so a request that it is answering at that moment can still fail."
+  sed 's/^\( *\)- --unit=web$/&\n\1- --keep-sockets/' daemonset/examples/web.yaml | kubectl apply -f - | indent
   await 180 "v1 on every node" web_pods_are "v1 v1 v1"
   # Pods that are younger than minReadySeconds would all be replaced at once.
   quietly kubectl rollout status daemonset/web --timeout 180s
