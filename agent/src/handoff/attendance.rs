@@ -122,16 +122,27 @@ impl Attendance {
             }
             return Ok(());
         }
-        // The orders go first, so that no shim takes an earlier agent's grant for this one's.
-        if *orders != self.survey.roster.orders {
-            self.write(orders)?;
-        }
-        self.given = Some(orders.clone());
-        if !self.mesh.is_listening(&self.dir) {
+        let is_arriving = !self.mesh.is_listening(&self.dir);
+        if is_arriving {
+            // The orders go first, so that no shim takes an earlier agent's grant for this one's,
+            // and say that an agent is coming, so that none goes on by itself in between.
+            self.write_pending(orders)?;
             self.mesh.listen(&self.dir, self.token)?;
             self.mesh.announce();
         }
+        if is_arriving || *orders != self.survey.roster.orders {
+            self.write(orders)?;
+        }
+        self.given = Some(orders.clone());
         Ok(())
+    }
+
+    /// Orders that count for a while though no agent listens.
+    fn write_pending(&self, orders: &Orders) -> io::Result<()> {
+        self.write(&Orders {
+            back_by: Some(clock::now() + REPLACEMENT_TIME),
+            ..orders.clone()
+        })
     }
 
     fn write(&self, orders: &Orders) -> io::Result<()> {
@@ -155,10 +166,7 @@ impl Drop for Attendance {
             .take()
             .filter(|_| self.mesh.is_listening(&self.dir))
         {
-            let _ = self.write(&Orders {
-                back_by: Some(clock::now() + REPLACEMENT_TIME),
-                ..orders
-            });
+            let _ = self.write_pending(&orders);
         }
     }
 }

@@ -72,10 +72,11 @@ fn nginx() {
 #[test]
 fn haproxy() {
     let (rig, address) = (Rig::default(), loopback());
+    // Without `idle-close-on-response`, a soft stop closes connections that have not asked yet.
     let member = |id: &str| {
         let configuration = format!(
             "global\n maxconn 100\n nbthread 2\n stats socket {}\n\
-             frontend web\n mode http\n timeout client 1m\n bind {address}\n \
+             frontend web\n mode http\n option idle-close-on-response\n timeout client 1m\n bind {address}\n \
              http-request return status 200 content-type text/plain string {id}\n",
             rig.path("stats.sock").display()
         );
