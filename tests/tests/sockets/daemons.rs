@@ -73,6 +73,7 @@ fn nginx() {
 fn haproxy() {
     let (rig, address) = (Rig::default(), loopback());
     // Without `idle-close-on-response`, a soft stop closes connections that have not asked yet.
+    // With `-W`, the master misses a signal that comes just after its start.
     let member = |id: &str| {
         let configuration = format!(
             "global\n maxconn 100\n nbthread 2\n stats socket {}\n\
@@ -84,7 +85,7 @@ fn haproxy() {
         let options = ["--stop-signal=USR1", &format!("--ready=tcp:{address}")];
         confined(&rig, id)
             .with(&options)
-            .running(&["/usr/sbin/haproxy", "-W", "-db", "-f", id])
+            .running(&["/usr/sbin/haproxy", "-db", "-f", id])
     };
     let traffic = upgrade_under_load(member, || load::http(address));
     assert_eq!((traffic.refused, traffic.lost), (0, 0), "{traffic:?}");
