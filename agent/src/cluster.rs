@@ -1,5 +1,7 @@
 //! The way to the API server. Every call has a deadline, and retrying is the caller's decision.
 
+pub(crate) mod ledger;
+pub(crate) mod nodes;
 pub(crate) mod own_node;
 pub(crate) mod watch;
 

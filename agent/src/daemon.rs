@@ -2,6 +2,7 @@
 
 mod node_lock;
 mod options;
+pub(crate) mod trusted;
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::options::Options;
 use crate::{
     cluster::{Clients, own_node},
-    fence, handoff,
+    handoff,
     report::{annotations::Annotations, board::Board, events::Recorder, http, logs},
 };
 
@@ -79,7 +80,7 @@ async fn serve(options: Options) -> anyhow::Result<()> {
     let board = Board::default();
     post_identity(&board, &report);
     let mut duties = JoinSet::new();
-    let mut fencing = JoinSet::new();
+    let mut trusted_duties = JoinSet::new();
     let mut link = None;
     if let Some((clients, node_name)) = clients.zip(options.node_name) {
         let (events, send_events) = Recorder::new(clients.calls.clone(), node_name.clone());
@@ -95,7 +96,7 @@ async fn serve(options: Options) -> anyhow::Result<()> {
         };
         link = Some(report_on_node(&context, &report, &mut duties));
         if options.trusted {
-            fencing.spawn(fence::duty::run(context, options.fence));
+            trusted_duties.spawn(trusted::run(context, options.fence, options.maintenance));
         }
     }
     duties.spawn(handoff::start(&options.root, board.clone(), link)?);
@@ -105,12 +106,12 @@ async fn serve(options: Options) -> anyhow::Result<()> {
         biased;
         () = shutdown.cancelled() => {}
         Some(end) = duties.join_next() => bail!("a duty ended: {end:?}"),
-        Some(end) = fencing.join_next() => bail!("fencing ended: {end:?}"),
+        Some(end) = trusted_duties.join_next() => bail!("a trusted duty ended: {end:?}"),
     }
     tracing::info!("agent stopping");
-    let _ = tokio::time::timeout(SHUTDOWN_LIMIT, fencing.join_next()).await;
+    let _ = tokio::time::timeout(SHUTDOWN_LIMIT, trusted_duties.join_next()).await;
     // Every duty has ended before the lock is free for the next agent.
-    fencing.shutdown().await;
+    trusted_duties.shutdown().await;
     duties.shutdown().await;
     Ok(())
 }

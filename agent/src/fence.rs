@@ -1,14 +1,20 @@
 //! Fencing.
 
+mod checker;
 pub(crate) mod cli;
 pub(crate) mod crds;
+mod detector;
 mod device;
 mod dispatcher;
 pub(crate) mod duty;
 mod executor;
-mod ledger;
-mod objects;
+pub(crate) mod ledger;
+mod lookout;
+pub(crate) mod objects;
+mod policies;
+mod pruner;
 mod release;
 mod reporter;
 pub(crate) mod runner;
 mod trouble;
+mod vetting;

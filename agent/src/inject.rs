@@ -29,7 +29,7 @@ use anyhow::{Context, bail};
 use nodebaton_proto::text::one_line;
 
 use self::manifests::{Goal, Settings, Source};
-pub(crate) use self::shape::NAMESPACE_VARIABLE;
+pub(crate) use self::{shape::NAMESPACE_VARIABLE, yaml::write as write_yaml};
 use crate::terminal;
 
 /// Far more than a Helm release may hold, and little enough to keep in memory.
@@ -102,6 +102,20 @@ impl Args {
     }
 }
 
+/// The objects in these files, for another command. Those of other `kinds` may be left out.
+pub(crate) fn read_objects(
+    paths: &[PathBuf],
+    kinds: &[&str],
+) -> anyhow::Result<Vec<serde_json::Value>> {
+    let (mut room, mut objects) = (LARGEST_INPUT, Vec::new());
+    for path in paths {
+        let parsed = manifests::parse(&read(path, &mut room)?, kinds)
+            .map_err(|problem| anyhow::Error::msg(one_line(&problem, LONGEST_MESSAGE)))?;
+        objects.extend(parsed.into_iter().map(|parsed| parsed.content));
+    }
+    Ok(objects)
+}
+
 fn is_stdin(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
@@ -119,7 +133,7 @@ fn read(path: &Path, room: &mut u64) -> anyhow::Result<Source> {
     let length = length.with_context(|| format!("cannot read {name}"))?;
     *room = room.checked_sub(length as u64).with_context(|| {
         let limit = LARGEST_INPUT >> 20;
-        format!("{name}: the input is larger than {limit} MiB; inject it in parts")
+        format!("{name}: the input is larger than {limit} MiB; pass it in parts")
     })?;
     Ok(Source { name, bytes })
 }

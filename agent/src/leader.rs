@@ -1,5 +1,7 @@
 //! Trusted agents elect a leader through one Lease. A follower only watches it.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, api::ObjectMeta, runtime::watcher};
@@ -17,10 +19,34 @@ use crate::{
     daemon::Context,
 };
 
-const LEASE: &str = "nodebaton-leader";
+pub(crate) const LEASE: &str = "nodebaton-leader";
+/// Kubelets whose writes take this long may well be missing renewals.
+const SLOW_WRITE: Duration = Duration::from_secs(2);
+
+/// What the election's writes show of the way to the API server. Only a write proves a quorum.
+pub(crate) struct Contact {
+    /// Since when none has failed or been slow.
+    pub(crate) steady_since: Moment,
+    /// The node whose agent led before this one, if it fell silent and did not resign.
+    pub(crate) lapsed_leader: Option<String>,
+}
+
+impl Contact {
+    /// The API server may have come back only a moment before this agent did.
+    pub(crate) fn at_start() -> Self {
+        Self {
+            steady_since: clock::now(),
+            lapsed_leader: None,
+        }
+    }
+}
 
 /// Keeps `leading` true while this agent leads. At shutdown it gives the Lease up and returns.
-pub(crate) async fn campaign(context: Context, leading: watch::Sender<bool>) {
+pub(crate) async fn campaign(
+    context: Context,
+    leading: watch::Sender<bool>,
+    contact: watch::Sender<Contact>,
+) {
     let identity = format!("{}_{:08x}", context.node_name, fastrand::u32(..));
     let (term, term_seen) = watch::channel(Term::default());
     let mut candidate = Candidate {
@@ -29,6 +55,8 @@ pub(crate) async fn campaign(context: Context, leading: watch::Sender<bool>) {
         identity,
         lease: None,
         term,
+        contact,
+        has_failed: false,
     };
     let (mirror, seen) = watch::channel(None);
     let follow = cluster::watch::mirror(
@@ -95,6 +123,9 @@ struct Candidate {
     /// What the election last observed.
     lease: Option<Lease>,
     term: watch::Sender<Term>,
+    contact: watch::Sender<Contact>,
+    /// Whether the last write did.
+    has_failed: bool,
 }
 
 impl Candidate {
@@ -117,6 +148,8 @@ impl Candidate {
                 () = clock::sleep_until(self.election.next_write()) => match self.write().await {
                     Ok(()) => backoff.reset(),
                     Err(error) => {
+                        self.has_failed = true;
+                        self.contact.send_modify(|it| it.steady_since = clock::now());
                         tracing::warn!(%error, "cannot write the leader's Lease; retrying");
                         context.shutdown.run_until_cancelled(backoff.wait()).await;
                     }
@@ -159,6 +192,7 @@ impl Candidate {
         let sent = clock::now();
         match cluster::create_or_replace(&self.leases, &lease).await {
             Ok(written) => {
+                self.note_contact(sent);
                 let version = written.metadata.resource_version.clone();
                 self.election.won(version, sent, clock::now());
                 self.lease = Some(written);
@@ -169,11 +203,25 @@ impl Candidate {
                 if current == self.lease {
                     return Err(error);
                 }
+                self.note_contact(sent);
                 self.observe(current);
             }
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// For a write that was answered, before the election is told.
+    fn note_contact(&mut self, sent: Moment) {
+        let now = clock::now();
+        let was_troubled = std::mem::take(&mut self.has_failed) || sent + SLOW_WRITE <= now;
+        let rival = self.election.holder().filter(|it| *it != self.identity);
+        self.contact.send_modify(|contact| {
+            contact.lapsed_leader = rival.and_then(|it| it.split('_').next()).map(Into::into);
+            if was_troubled {
+                contact.steady_since = now;
+            }
+        });
     }
 
     /// Spares the next leader the wait. If this fails, the Lease expires.

@@ -2,11 +2,13 @@
 
 mod clock;
 mod cluster;
+mod contents;
 mod daemon;
 mod fence;
 mod handoff;
 mod inject;
 mod leader;
+mod maintenance;
 mod report;
 mod rollout;
 mod terminal;
@@ -18,7 +20,7 @@ use std::{
 
 use clap::Parser;
 
-/// Hands a node's daemons from old pod to new, and fences failed nodes.
+/// Hands a node's daemons from old pod to new, fences failed nodes, and drains nodes for maintenance.
 #[derive(Parser)]
 #[command(name = "nodebaton", version)]
 enum Command {
@@ -29,11 +31,17 @@ enum Command {
     /// Follow a rollout
     #[command(subcommand)]
     Rollout(rollout::Command),
-    /// Run fence agents by hand, and list them
+    /// Fence nodes, put them back, and check their devices
     #[command(subcommand)]
     Fence(fence::cli::Command),
+    /// Take nodes out of service, and say when they will be back
+    #[command(subcommand)]
+    Maintenance(maintenance::cli::Command),
     /// Print the CustomResourceDefinitions
-    Crds,
+    Crds {
+        /// Only that of this kind, as in NodeMaintenance
+        kind: Option<String>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -49,7 +57,10 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Inject(args) => return args.run(),
         Command::Rollout(command) => return command.run(),
         Command::Fence(command) => return command.run(),
-        Command::Crds => io::stdout().write_all(fence::crds::yaml()?.as_bytes())?,
+        Command::Maintenance(command) => return command.run(),
+        Command::Crds { kind } => {
+            io::stdout().write_all(fence::crds::yaml(kind.as_deref())?.as_bytes())?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -12,13 +12,12 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod},
 };
 use kube::{
-    Api, Config,
+    Api,
     api::{ListParams, PartialObjectMeta},
-    config::KubeConfigOptions,
     core::Selector,
     runtime::watcher,
 };
-use nodebaton_proto::{duration, text::one_line};
+use nodebaton_proto::text::one_line;
 use tokio::{sync::watch, time::Instant};
 
 use self::{
@@ -27,7 +26,7 @@ use self::{
 };
 use crate::{
     cluster::{Clients, call, watch::mirror},
-    terminal,
+    terminal::{self, connection::Connection, object_name, timeout},
 };
 
 /// A large cluster changes all the time, and each look goes through all of its pods.
@@ -50,9 +49,8 @@ pub(crate) struct Args {
     /// Its namespace [default: the context's]
     #[arg(short, long, value_parser = object_name)]
     namespace: Option<String>,
-    /// The kubeconfig context [default: the current one]
-    #[arg(long)]
-    context: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
     /// How long to wait, as in 10m, or 0 for no limit [default: grows with the number of nodes]
     #[arg(long, value_name = "D", value_parser = timeout)]
     timeout: Option<Duration>,
@@ -61,24 +59,14 @@ pub(crate) struct Args {
 impl Command {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         let Self::Status(args) = self;
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        runtime.enable_all().build()?.block_on(status(args))
+        terminal::block_on(status(args))
     }
 }
 
 async fn status(args: Args) -> anyhow::Result<ExitCode> {
-    let config = match args.context.clone() {
-        None => Config::infer().await.map_err(anyhow::Error::from),
-        context => Config::from_kubeconfig(&KubeConfigOptions {
-            context,
-            ..Default::default()
-        })
-        .await
-        .map_err(anyhow::Error::from),
-    };
-    let config = config.context("no cluster is configured; check KUBECONFIG and --context")?;
-    let namespace = (args.namespace.clone()).unwrap_or_else(|| config.default_namespace.clone());
-    let clients = Clients::from_config(config)?;
+    let cluster = args.connection.connect().await?;
+    let namespace = (args.namespace.clone()).unwrap_or(cluster.default_namespace);
+    let clients = cluster.clients;
     let (selector, can_read_nodes) = find(&clients, &namespace, &args.name).await?;
 
     let client = || clients.watches.clone();
@@ -197,7 +185,7 @@ impl Mirrors {
 
 async fn follow(mut mirrors: Mirrors, args: &Args, namespace: &str) -> anyhow::Result<ExitCode> {
     let started = Instant::now();
-    let mut display = Display::new(&args.name, namespace, args.context.as_deref());
+    let mut display = Display::new(&args.name, namespace, &args.connection.kubectl());
     loop {
         let progress = mirrors.judge()?.unwrap_or_else(Progress::unread);
         display.show(&progress)?;
@@ -224,15 +212,4 @@ fn daemon_set_name(text: &str) -> Result<String, &'static str> {
         "ds" | "daemonset" | "daemonsets" => object_name(name),
         _ => Err("only a DaemonSet can be followed; write daemonset/NAME"),
     }
-}
-
-fn object_name(text: &str) -> Result<String, &'static str> {
-    match crate::cluster::is_object_name(text) {
-        true => Ok(text.into()),
-        false => Err("a name has lower-case letters, digits, '-' and '.'"),
-    }
-}
-
-fn timeout(text: &str) -> Result<Duration, duration::InvalidDuration> {
-    duration::parse(if text == "0" { "0s" } else { text })
 }

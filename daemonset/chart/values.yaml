@@ -30,6 +30,12 @@ fence:
   # Whoever can edit a FencePolicy can use those that you list.
   allowedParameters: []
 
+maintenance:
+  # How many nodes may be in maintenance at once: N, or "N%" of all nodes, rounded down but at least 1. At most 100; 0 admits none.
+  maxNodes: 1
+  # No maintenance takes a working node away while this many are in maintenance, fenced or not Ready.
+  maxUnavailable: "25%"
+
 # For how long after an upgrade a node's old agent stands by, to take over again if the new one crashes.
 minReadySeconds: 30
 

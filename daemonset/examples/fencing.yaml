@@ -1,8 +1,8 @@
 # Fencing through each node's BMC. See docs/fencing.md.
 #
 # The last object is an order: applying it REBOOTS node-3. Leave it out to only set fencing up.
-# The addresses and the login are those of scripts/lab. Try yours first, which switches nothing:
-#   nodebaton fence run --agent fence_ipmilan --action status --params-file FILE
+# The addresses and the login are those of scripts/lab. Once the policy is applied, try yours with
+# `nodebaton fence check`, which switches nothing.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -25,6 +25,7 @@ spec:
           agent: fence_ipmilan
           timeout: 30s # for each run of the agent
           attempts: 3
+          interval: 2s # after an attempt that failed
           secretName: bmc-login
           parameters:
             lanplus: "1"
@@ -34,6 +35,11 @@ spec:
             node-1: {parameters: {ip: 10.77.0.1, ipport: "6231"}}
             node-2: {parameters: {ip: 10.77.0.1, ipport: "6232"}}
             node-3: {parameters: {ip: 10.77.0.1, ipport: "6233"}}
+    # A BMC dies with its host's power. This second level would then cut both of the host's supplies,
+    # at outlets that are named after the nodes:
+    # - devices:
+    #     - {name: pdu-a, agent: fence_apc_snmp, secretName: pdu-login, parameters: {ip: 10.0.0.8, plug: "{{.NodeName}}"}}
+    #     - {name: pdu-b, agent: fence_apc_snmp, secretName: pdu-login, parameters: {ip: 10.0.0.9, plug: "{{.NodeName}}"}}
 ---
 # Deleting a job cancels it.
 apiVersion: nodebaton.io/v1alpha1

@@ -24,6 +24,23 @@ pub fn parse(text: &str) -> Result<Duration, InvalidDuration> {
         .ok_or_else(|| InvalidDuration(crate::text::one_line(text, 64)))
 }
 
+/// Writes whole seconds in the form that [`parse`], CEL and Go all read, as in `1h30m`.
+pub fn format(span: Duration) -> String {
+    let seconds = span.as_secs();
+    let parts = [
+        (seconds / 3600, 'h'),
+        (seconds / 60 % 60, 'm'),
+        (seconds % 60, 's'),
+    ];
+    let parts = parts.iter().filter(|(count, _)| *count > 0);
+    match seconds {
+        0 => "0s".into(),
+        _ => parts
+            .map(|(count, unit)| format!("{count}{unit}"))
+            .collect(),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -39,6 +56,13 @@ mod tests {
             ("0s", 0),
         ] {
             assert_eq!(parse(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_written_is_read_back() {
+        for text in ["0s", "59s", "45m", "1h30m", "1h5s", "8784h"] {
+            assert_eq!(format(parse(text).unwrap()), text);
         }
     }
 

@@ -3,17 +3,28 @@
 
 #[doc(hidden)]
 pub mod admission;
+pub mod checks;
 #[doc(hidden)]
 pub mod execution;
 #[doc(hidden)]
 pub mod facts;
 #[doc(hidden)]
+pub mod guards;
+#[doc(hidden)]
+pub mod history;
+#[doc(hidden)]
 pub mod ledger;
 #[doc(hidden)]
 pub mod protocol;
+#[doc(hidden)]
+pub mod quorum;
 pub mod record;
 pub mod report;
 #[cfg(feature = "crd")]
 pub mod resources;
+#[doc(hidden)]
+pub mod rules;
+#[doc(hidden)]
+pub mod sentry;
 #[doc(hidden)]
 pub mod taints;

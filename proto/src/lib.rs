@@ -1,8 +1,9 @@
 //! nodebaton's contracts and decisions. Nothing here does I/O or reads a clock.
 //!
 //! What this documentation shows is the stable interface: the [`names`], the [`report`]s in Node
-//! annotations, and with the feature `crd` the custom resources. The hidden modules are the state
-//! machines of nodebaton's own programs, and may change in any release.
+//! annotations, the wait-or-rebuild rule of [`maintenance`], and with the feature `crd` the custom
+//! resources. The hidden modules are the state machines of nodebaton's own programs, and may change
+//! in any release.
 
 #[doc(hidden)]
 pub mod duration;
@@ -11,6 +12,7 @@ pub mod election;
 pub mod fence;
 #[doc(hidden)]
 pub mod handoff;
+pub mod maintenance;
 pub mod names;
 pub mod report;
 #[doc(hidden)]

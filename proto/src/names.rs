@@ -6,6 +6,11 @@ pub const AGENT_ANNOTATION: &str = "nodebaton.io/agent";
 pub const HANDOFF_ANNOTATION: &str = "nodebaton.io/handoff";
 /// Node annotation that describes the current or last fence job against the node.
 pub const FENCE_ANNOTATION: &str = "nodebaton.io/fence";
+/// Node annotation that describes the node's maintenance, from Pending until it ends.
+pub const MAINTENANCE_ANNOTATION: &str = "nodebaton.io/maintenance";
+/// An annotation with this prefix, on a Node or a NodeMaintenance, holds the drain back until it is
+/// removed or the maintenance's `drain.holdTimeout` is up. Its value says why.
+pub const HOLD_PREFIX: &str = "hold.nodebaton.io/";
 /// Node annotation or label that an administrator sets to hold hand-offs back.
 pub const PAUSE_HANDOFFS: &str = "nodebaton.io/pause-handoffs";
 /// The `NoSchedule` taint of a node that is being fenced.

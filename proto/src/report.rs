@@ -24,6 +24,10 @@ pub struct AgentReport {
     pub trusted: bool,
     /// Whether it is trusted and has fence agents to run.
     pub can_fence: bool,
+    /// Rises when objects gain a field that an older agent would do harm by ignoring. From 1 on, it
+    /// knows a FenceJob's `release` and `confirmedOff`.
+    #[serde(default)]
+    pub api_level: u32,
 }
 
 impl AgentReport {
@@ -40,6 +44,7 @@ impl AgentReport {
             boot_time,
             trusted,
             can_fence,
+            api_level: 1,
         }
     }
 }

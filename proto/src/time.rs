@@ -2,6 +2,7 @@
 
 use std::{ops::Add, time::Duration};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 /// A reading of one machine's monotonic clock, in microseconds. Readings of different machines or
@@ -30,4 +31,9 @@ impl Add<Duration> for Moment {
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(Self::from_origin(span).0))
     }
+}
+
+/// The time of day that lies `span` after `time`, or the last that there is.
+pub fn later(time: Timestamp, span: Duration) -> Timestamp {
+    time.checked_add(span).unwrap_or(Timestamp::MAX)
 }

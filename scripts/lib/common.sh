@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # What every script needs: places, messages and waiting.
 
-LIB=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+LIB=$(cd "${BASH_SOURCE[0]%/*}" && pwd)
 export REPOSITORY=${LIB%/scripts/lib}
 CACHE=${NODEBATON_CACHE:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/nodebaton}
 # Debian leaves these out for users other than root, and the fence agents and `ip` live there.

@@ -6,14 +6,14 @@ host_state() {
   findmnt --noheadings --list --output TARGET | grep -E "nodebaton|netns|kubelet|containers$|^$TMPDIR" || true
   grep -oE '\b(switch|pods|cable-[0-9]):' /proc/net/dev || true
   grep . /proc/sys/{kernel/{hostname,panic,panic_on_oops},vm/{overcommit_memory,panic_on_oom},net/ipv4/ip_forward}
-  find /sys/fs/cgroup -type d -name "nodebaton-lab-$NODEBATON_LAB" -print -prune 2>/dev/null || true
-  ls -d "$LAB" /run/{containerd,netns/*,nodebaton} /var/lib/{cni,containerd,kubelet} /var/log/pods 2>/dev/null || true
+  find /sys/fs/cgroup -type d -name "nodebaton-lab-$NODEBATON_LAB*" -print -prune 2>/dev/null || true
+  ls -d "$LAB"* /run/{containerd,netns/*,nodebaton} /var/lib/{cni,containerd,kubelet} /var/log/pods 2>/dev/null || true
 }
 
-# The processes that were started with this run's NODEBATON_LAB, which is all but the running script.
+# The processes that were started with this run's NODEBATON_LAB or that of one of its labs, which is all but the running script.
 leftover_processes() {
   local environ
-  for environ in $(env -u NODEBATON_LAB grep -lzsx "NODEBATON_LAB=$NODEBATON_LAB" /proc/[0-9]*/environ); do
+  for environ in $(env -u NODEBATON_LAB grep -lzsx -E "NODEBATON_LAB=$NODEBATON_LAB(-[1-9])?" /proc/[0-9]*/environ); do
     echo "${environ//[^0-9]/} $(tr '\0' ' ' <"${environ%/*}/cmdline")"
   done
 }

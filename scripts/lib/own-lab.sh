@@ -7,33 +7,42 @@ NODEBATON_LAB=${0##*/}-$(cksum <<<"$(readlink -f "$0")" | cut -d' ' -f1)
 source "$(dirname "${BASH_SOURCE[0]}")/lab/all.sh"
 
 # Fetching waits on the network and compiling on the cores, so they run side by side.
-prepare_in_background() {
-  PREPARE_LOG=$(mktemp)
+prepare_in_background() { start_background "$REPOSITORY/scripts/lab" prepare; }
+await_preparation() { await_background "the lab could not be prepared"; }
+
+# start_background COMMAND...: one at a time. Its output is shown only if it fails.
+start_background() {
+  BACKGROUND_LOG=$(mktemp)
   # A process group of its own, so that all of it can be stopped.
   set -m
-  "$REPOSITORY/scripts/lab" prepare </dev/null >"$PREPARE_LOG" 2>&1 &
-  PREPARING=$!
+  "$@" </dev/null >"$BACKGROUND_LOG" 2>&1 &
+  BACKGROUND=$!
   set +m
 }
 
-await_preparation() {
-  wait "$PREPARING" || die "the lab could not be prepared:"$'\n'"$(<"$PREPARE_LOG")"
-  rm "$PREPARE_LOG"
-  PREPARING=''
+# await_background COMPLAINT
+await_background() {
+  wait "$BACKGROUND" || die "$1:"$'\n'"$(<"$BACKGROUND_LOG")"
+  rm "$BACKGROUND_LOG"
+  BACKGROUND=''
 }
 
+# start_own_lab TIMINGS
 start_own_lab() {
   lab_down
-  "$REPOSITORY/scripts/lab" up
+  "$REPOSITORY/scripts/lab" up --timings "$1"
   "$REPOSITORY/scripts/lab" deploy
 }
 
 # Undoes prepare_in_background and start_own_lab, however far they came.
 remove_own_lab() {
-  if [[ ${PREPARING:-} ]]; then
-    kill -TERM -- "-$PREPARING" 2>/dev/null || true
-    wait "$PREPARING" || true
-    rm -f "$PREPARE_LOG"
-  fi
+  stop_background
   lab_down
+}
+
+stop_background() {
+  [[ ${BACKGROUND:-} ]] || return 0
+  kill -TERM -- "-$BACKGROUND" 2>/dev/null || true
+  wait "$BACKGROUND" || true
+  rm -f "$BACKGROUND_LOG"
 }

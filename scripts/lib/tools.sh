@@ -1,10 +1,11 @@
 # shellcheck shell=bash
 # Kubernetes, Helm and Rust: from PATH, else from conda-forge, else from their makers.
-# Each need_* function leaves a working set first on PATH.
+# The Redfish emulator comes from PyPI. Each need_* function leaves a working set first on PATH.
 
 KUBERNETES_VERSION=1.34.3
 OLDEST_KUBERNETES_MINOR=32
 HELM_VERSION=3.19.0
+SUSHY_VERSION=2.2.0
 KUBERNETES_SERVERS=(kube-apiserver kube-controller-manager kube-scheduler kubelet)
 
 need_kubernetes() {
@@ -56,6 +57,22 @@ get_helm() {
   mkdir -p "$1/bin"
   tar -xzf "$1/helm.tar.gz" -C "$1/bin" --no-same-owner --strip-components 1 "$platform/helm"
   rm "$1/helm.tar.gz"
+}
+
+need_sushy() {
+  have sushy-emulator && return
+  /usr/bin/python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv:
+  cached "sushy-$SUSHY_VERSION" get_sushy
+  PATH=$PATH:$CACHE/sushy-$SUSHY_VERSION/bin
+}
+
+# Only the emulator goes on PATH, not the environment's Python.
+get_sushy() {
+  say "Fetching sushy-tools $SUSHY_VERSION"
+  quietly /usr/bin/python3 -m venv "$1/python"
+  quietly "$1/python/bin/pip" install "sushy-tools==$SUSHY_VERSION"
+  mkdir "$1/bin"
+  ln -s ../python/bin/sushy-emulator "$1/bin/"
 }
 
 # need_rust [CARGO SUBCOMMAND...]

@@ -4,11 +4,13 @@
 //! failed, and then undoes what the test did.
 
 mod agents;
+mod api_server;
 mod diagnostics;
 mod kubectl;
 mod network;
 mod nginx;
 mod nodes;
+mod reads;
 mod restore;
 
 use std::{

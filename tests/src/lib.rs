@@ -2,8 +2,11 @@
 
 pub mod commands;
 pub mod csi;
+pub mod fencing;
 pub mod lab;
 pub mod load;
+pub mod maintenance;
+pub mod ovs;
 pub mod ports;
 pub mod programs;
 pub mod rig;

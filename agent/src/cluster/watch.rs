@@ -23,7 +23,7 @@ pub(crate) type Mirror<T> = Option<BTreeMap<String, T>>;
 pub(crate) async fn mirror<K, T: PartialEq>(
     api: Api<K>,
     selection: watcher::Config,
-    summarise: impl Fn(K) -> Option<T>,
+    mut summarise: impl FnMut(K) -> Option<T>,
     mirror: watch::Sender<Mirror<T>>,
 ) where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,

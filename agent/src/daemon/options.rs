@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use crate::{fence::runner, report::logs};
+use crate::{fence::runner, maintenance, report::logs};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -30,6 +30,8 @@ pub(crate) struct Options {
     pub(super) namespace: Option<String>,
     #[command(flatten)]
     pub(super) fence: runner::Config,
+    #[command(flatten)]
+    pub(super) maintenance: maintenance::Config,
     #[command(flatten)]
     pub(super) logs: logs::Options,
 }

@@ -1,8 +1,17 @@
-//! `nodebaton fence`: the runner by hand, with no cluster.
+//! `nodebaton fence`.
 
 mod agents;
+mod check;
+mod confirm;
+mod follow;
+mod history;
+mod import;
+mod node;
+mod order;
 mod params_file;
+mod release;
 mod run;
+mod site;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -11,11 +20,28 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::runner::guard;
-use crate::terminal::{complain, print};
+use crate::terminal::{Format, block_on, complain, print};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Run a fence agent under a deadline
+    /// Power a node off, free its pods, and show each step
+    #[command(after_help = order::EXIT_CODES)]
+    Node(node::Args),
+    /// Have the agents probe every device, and show the results
+    #[command(after_help = check::EXIT_CODES)]
+    Check(check::Args),
+    /// Vouch that a node is off, so that its pods are freed with no device
+    #[command(after_help = order::EXIT_CODES)]
+    Confirm(confirm::Args),
+    /// Put a fenced node back: remove its taints, or switch it on
+    #[command(after_help = order::EXIT_CODES)]
+    Release(release::Args),
+    /// List the fence jobs, oldest first
+    History(history::Args),
+    /// Convert the templates of fence-agents-remediation (FAR)
+    #[command(after_help = import::HELP)]
+    Import(import::Args),
+    /// Run a fence agent on this machine, under a deadline
     #[command(after_help = run::EXIT_CODES)]
     Run(run::Args),
     /// List the installed fence agents, or describe one
@@ -26,16 +52,16 @@ pub(crate) enum Command {
     Exec { guard: i32, program: PathBuf },
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
 impl Command {
     /// Call this before any thread starts: the guard's signal mask has to cover the whole process.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Node(args) => return block_on(args.run()),
+            Self::Check(args) => return block_on(args.run()),
+            Self::Confirm(args) => return block_on(args.run()),
+            Self::Release(args) => return block_on(args.run()),
+            Self::History(args) => return block_on(args.run()),
+            Self::Import(args) => return block_on(args.run()),
             Self::Run(args) => return args.run(),
             Self::Agents(args) => return args.run(),
             Self::Guard { program } => guard::guard(&program)?,

@@ -1,83 +1,227 @@
-//! From a policy and its Secrets to a device that the runner can drive. Only an executor comes here,
-//! and the Secrets' values live no longer than its turn.
+//! From a policy and its Secrets to a device that can be driven. Jobs and probes both come here, and
+//! [`Loaded::run`] is the one way to a fence agent: nothing else knows that it is a local process.
+
+mod clash;
+mod turns;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::Api;
+use kube::{Api, Client, ResourceExt};
 use nodebaton_proto::fence::{
-    execution::DeviceRules,
+    execution::{DeviceRules, Level, MOST_DEVICES},
     protocol::{Action, Parameters, Power},
-    record::{FenceAction, Operation, Record, RunResult},
+    record::{FenceAction, Operation, RunResult},
+    resources::{Device, FencePolicy, Settings},
 };
+use ring::digest;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    duty::Duty,
-    runner::{Device, Ending, LoadError, Outcome},
+    runner::{self, Ending, Limits, LoadError, Outcome},
     trouble::Trouble,
 };
-use crate::cluster::call;
+use crate::cluster::{CallError, call, is_object_name};
 
 /// What the ClusterLabs agents say when a device stays silent for their own time limit, which may be
 /// shorter than ours. It only chooses between the phases TimedOut and Failed.
 const GAVE_UP: &str = "Connection timed out";
+/// Enough for every device of a large cluster. Beyond it they are all validated afresh.
+const MOST_VALIDATED: usize = 20_000;
 
-/// The inner error is a mistake that somebody has to mend.
-pub(super) async fn load(
-    duty: &Duty,
-    record: &Record,
-) -> Result<Result<(Device, DeviceRules), String>, Trouble> {
-    let (node, namespace) = (&record.node_name, &duty.context.namespace);
-    let name = record.policy.as_deref().unwrap_or_default();
-    let mistake = |what: &str| {
-        Ok(Err(format!(
-            "FencePolicy {name}: {what}; then create the job again"
-        )))
-    };
+/// The revisions that their agents have accepted. Asking again would cost each fence a process.
+static VALIDATED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-    let Some(policy) = call(duty.objects.policies.get_opt(name)).await? else {
-        return mistake("it no longer exists; restore it");
-    };
-    let Some(device) = policy.spec.device() else {
-        return mistake("this agent takes one level with one device; finish the upgrade");
-    };
-    let Some(own) = device.nodes.get(node) else {
-        return mistake(&format!(
-            "its device no longer lists {node}; add it under `nodes`"
-        ));
-    };
+/// Reads each Secret once. Their values live as long as it does, and as the devices that it loads.
+pub(super) struct Loader<'a> {
+    client: Client,
+    namespace: &'a str,
+    runner: &'a runner::Config,
+    secrets: Mutex<BTreeMap<String, Option<Arc<Secret>>>>,
+}
 
-    let secrets = Api::<Secret>::namespaced(duty.context.clients.calls.clone(), namespace);
-    let mut parameters = Parameters::default();
-    for settings in [&device.shared, own] {
-        for (name, value) in &settings.parameters {
-            parameters.set(name, value);
-        }
-        let Some(secret_name) = &settings.secret_name else {
-            continue;
-        };
-        let Some(secret) = call(secrets.get_opt(secret_name)).await? else {
-            return mistake(&format!(
-                "there is no Secret {secret_name} in namespace {namespace}; create it, or mend secretName"
-            ));
-        };
-        for (name, value) in secret.data.iter().flatten() {
-            parameters.set_secret(name, &value.0);
+/// One node's plug on one device.
+#[derive(Clone, Debug)]
+pub(super) struct Loaded {
+    /// The same for all plugs of the device.
+    pub(super) key: String,
+    /// The same for two nodes whose parameters lead to the very same plug.
+    pub(super) outlet: String,
+    /// Changes with the agent, the node's parameters and the versions of its Secrets.
+    pub(super) revision: String,
+    pub(super) timeout: Duration,
+    agent: runner::Device,
+}
+
+impl<'a> Loader<'a> {
+    pub(super) fn new(client: &Client, namespace: &'a str, runner: &'a runner::Config) -> Self {
+        Self {
+            client: client.clone(),
+            namespace,
+            runner,
+            secrets: Mutex::default(),
         }
     }
 
-    let needs: &[_] = match record.action {
-        Some(FenceAction::Reboot) => &[Action::Status, Action::Off, Action::On],
-        _ => &[Action::Status, Action::Off],
-    };
-    let rules = DeviceRules {
+    /// The inner error is a mistake that somebody has to mend.
+    pub(super) async fn load(
+        &self,
+        policy: &FencePolicy,
+        device: &Device,
+        node: &str,
+        needs: &[Action],
+    ) -> Result<Result<Loaded, String>, Trouble> {
+        let mistake = |what: &str| Ok(Err(mistake_in(policy, device, what)));
+        let (parameters, revision) = match self.parameters(device, node).await? {
+            Ok(found) => found,
+            Err(what) => return mistake(&what),
+        };
+        let is_new = !locked(&VALIDATED).contains(&revision);
+        let agent = match (self
+            .runner
+            .device(&device.agent, &parameters, needs, is_new))
+        .await
+        {
+            Ok(agent) => agent,
+            Err(LoadError::Refused(refusal)) => return mistake(&refusal.to_string()),
+            Err(LoadError::Failed(why)) => return Err(Trouble::AgentMetadata(why)),
+        };
+        let mut validated = locked(&VALIDATED);
+        if validated.len() >= MOST_VALIDATED {
+            validated.clear();
+        }
+        validated.insert(revision.clone());
+        let address = parameters.address(&device.agent);
+        Ok(Ok(Loaded {
+            key: fingerprint(&address.device()),
+            outlet: fingerprint(&address.outlet()),
+            revision,
+            timeout: device.timeout(),
+            agent,
+        }))
+    }
+
+    /// With their revision, which no Secret's value goes into.
+    async fn parameters(
+        &self,
+        device: &Device,
+        node: &str,
+    ) -> Result<Result<(Parameters, String), String>, CallError> {
+        let all = match device.settings_for(node) {
+            Ok(all) => all,
+            Err(what) => return Ok(Err(what)),
+        };
+        let (mut parameters, mut versions) = (Parameters::default(), Vec::new());
+        for settings in &all {
+            set_plain(&mut parameters, settings);
+            let Some(name) = &settings.secret_name else {
+                continue;
+            };
+            let Some(secret) = self.secret(name).await? else {
+                return Ok(Err(format!(
+                    "there is no Secret {name} in namespace {}; create it, or mend secretName",
+                    self.namespace
+                )));
+            };
+            for (name, value) in secret.data.iter().flatten() {
+                parameters.set_secret(name, &value.0);
+            }
+            versions.push((secret.uid(), secret.resource_version()));
+        }
+        let plain: Vec<_> = all.iter().map(|settings| &settings.parameters).collect();
+        let revision = fingerprint(&json!([device.agent, plain, versions]).to_string());
+        Ok(Ok((parameters, revision)))
+    }
+
+    async fn secret(&self, name: &str) -> Result<Option<Arc<Secret>>, CallError> {
+        let known = locked(&self.secrets).get(name).cloned();
+        if known.is_some() || !is_object_name(name) {
+            return Ok(known.flatten());
+        }
+        let secrets = Api::<Secret>::namespaced(self.client.clone(), self.namespace);
+        let secret = call(secrets.get_opt(name)).await?.map(Arc::new);
+        locked(&self.secrets).insert(name.into(), secret.clone());
+        Ok(secret)
+    }
+}
+
+impl Loaded {
+    /// Runs the agent for a job, which must hold the device in the ledger. A probe makes way.
+    pub(super) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
+        let queue = turns::Queue::of(&self.key);
+        let _turn = queue.jump().await;
+        self.agent.run(action, limits).await
+    }
+
+    /// Reads the power state when the device is free. `None` if a job has needed it meanwhile.
+    pub(super) async fn probe(&self, timeout: Duration) -> Option<Outcome> {
+        let limits = Limits {
+            timeout,
+            cancel: CancellationToken::new(),
+            claim: None,
+        };
+        let run = self.agent.run(Action::Status, &limits);
+        (turns::Queue::of(&self.key).unless_needed(run, &limits.cancel)).await
+    }
+}
+
+/// The levels that cover a node, or what to mend.
+pub(super) fn plan(policy: &FencePolicy, node: &str) -> Result<Vec<Level>, String> {
+    let rules = |device: &Device| DeviceRules {
         name: device.name.clone(),
         timeout: device.timeout(),
         attempts: device.attempts(),
+        interval: device.interval(),
     };
-    match duty.runner.device(&device.agent, &parameters, needs).await {
-        Ok(device) => Ok(Ok((device, rules))),
-        Err(LoadError::Refused(refusal)) => mistake(&format!("device {}: {refusal}", rules.name)),
-        Err(LoadError::Failed(why)) => Err(Trouble::AgentMetadata(why)),
+    let levels: Vec<_> = ((0..).zip(&policy.spec.levels))
+        .filter(|(_, level)| level.covers(node))
+        .map(|(index, level)| Level {
+            index,
+            devices: level.devices.iter().map(rules).collect(),
+        })
+        .collect();
+    let count: usize = levels.iter().map(|level| level.devices.len()).sum();
+    let what = match count {
+        1..=MOST_DEVICES => return Ok(levels),
+        0 => format!("no level has {node} in all of its devices; add it under `nodes`"),
+        _ => format!("this agent takes at most {MOST_DEVICES} devices; finish the upgrade"),
+    };
+    Err(format!("FencePolicy {}: {what}", policy.name_any()))
+}
+
+/// The actions that an agent must offer.
+pub(super) fn needs(action: FenceAction) -> &'static [Action] {
+    match action {
+        FenceAction::Reboot => &[Action::Status, Action::Off, Action::On],
+        FenceAction::PowerOff => &[Action::Status, Action::Off],
     }
+}
+
+fn set_plain(parameters: &mut Parameters, settings: &Settings) {
+    for (name, value) in &settings.parameters {
+        parameters.set(name, value);
+    }
+}
+
+fn mistake_in(policy: &FencePolicy, device: &Device, what: &str) -> String {
+    let (policy, device) = (policy.name_any(), &device.name);
+    format!("FencePolicy {policy}: device {device}: {what}")
+}
+
+/// Stored in jobs and in the ledger, so every release must make the same.
+fn fingerprint(text: &str) -> String {
+    let hash = digest::digest(&digest::SHA256, text.as_bytes());
+    let bytes = hash.as_ref().iter().take(8);
+    bytes.map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn action(operation: Operation) -> Action {

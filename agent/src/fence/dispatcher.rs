@@ -4,27 +4,27 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt, api::ListParams, runtime::watcher};
-use nodebaton_proto::{
-    fence::{
-        admission::{Admission, Case, Policy, Step, without_ledger},
-        record::job_id,
-        resources::{FenceJob, FencePolicy},
-        taints::Vigil,
-    },
-    names::AGENT_ANNOTATION,
-    report::AgentReport,
+use kube::ResourceExt;
+use nodebaton_proto::fence::{
+    admission::{Admission, Case, Step, Vetting, without_ledger},
+    facts::Terms,
+    ledger::MOST_ENTRIES,
+    record::job_id,
+    resources::{FenceJob, FencePolicy},
+    taints::Vigil,
 };
-use tokio::sync::watch::{self, Receiver};
 
 use super::{
     duty::{Duty, OpenJob},
+    lookout::Lookout,
     objects::{node_facts, now},
+    policies,
     trouble::Trouble,
+    vetting::Subject,
 };
 use crate::{
     clock,
-    cluster::{self, Backoff, call, watch::Mirror},
+    cluster::{Backoff, nodes::Nodes},
 };
 
 /// Claims expire and policies are mended with no event on a job, so open jobs are also looked at this often.
@@ -33,40 +33,11 @@ const TICK: Duration = Duration::from_secs(1);
 const IDLE_TICK: Duration = Duration::from_secs(30);
 /// More writes than one job ever needs in a row; a job that keeps losing races waits for the next round.
 const MOST_STEPS: usize = 8;
+/// Enough to leave a choice when every place in the ledger is taken.
+const MOST_EXECUTORS: usize = 2 * MOST_ENTRIES;
 
-/// Only nodes that can execute or carry our taint are kept, so the cache does not grow with the cluster.
-#[derive(PartialEq)]
-struct NodeOfNote {
-    can_execute: bool,
-    tainted: bool,
-    may_be_back: bool,
-}
-
-pub(super) async fn run(duty: &Duty) {
-    let (mirror, nodes) = watch::channel(None);
-    let follow = cluster::watch::mirror(
-        Api::all(duty.context.clients.watches.clone()),
-        // A page is held in memory whole, and a Node with its image list can take 50 KB.
-        watcher::Config::default().page_size(100),
-        summarise,
-        mirror,
-    );
-    tokio::join!(follow, dispatch(duty, nodes.clone()), untaint(duty, nodes));
-}
-
-fn summarise(node: Node) -> Option<NodeOfNote> {
-    let facts = node_facts(&node);
-    let agent = node.annotations().get(AGENT_ANNOTATION);
-    let agent = agent.and_then(|report| serde_json::from_str::<AgentReport>(report).ok());
-    let note = NodeOfNote {
-        can_execute: facts.ready == Some(true) && agent.is_some_and(|agent| agent.can_fence),
-        tainted: facts.taints.mark.is_some(),
-        may_be_back: Vigil::is_worth_keeping(&facts),
-    };
-    (note.can_execute || note.tainted).then_some(note)
-}
-
-async fn dispatch(duty: &Duty, mut nodes: Receiver<Mirror<NodeOfNote>>) {
+pub(super) async fn dispatch(duty: &Duty, lookout: &Lookout) {
+    let mut nodes = lookout.term.nodes.clone();
     let mut jobs = duty.jobs.clone();
     let mut admission = Admission::default();
     let mut backoff = Backoff::default();
@@ -79,8 +50,9 @@ async fn dispatch(duty: &Duty, mut nodes: Receiver<Mirror<NodeOfNote>>) {
         open.sort_by_key(|job| job.created_at);
         duty.reporter.waiting(&open);
         let own = can_fence.then_some(duty.context.node_name.as_str());
-        let executors = executors(&nodes.borrow_and_update(), own, &open);
-        let Some(tick) = round(duty, &mut admission, &open, &executors).await else {
+        nodes.mark_unchanged();
+        let executors = executors(lookout, own, &open);
+        let Some(tick) = round(duty, lookout, &mut admission, &open, &executors).await else {
             backoff.wait().await;
             continue;
         };
@@ -93,27 +65,63 @@ async fn dispatch(duty: &Duty, mut nodes: Receiver<Mirror<NodeOfNote>>) {
     }
 }
 
-/// The leader comes first, being the one agent that is known to be alive. Nodes that a job is waiting
-/// to fence come last.
-fn executors(nodes: &Mirror<NodeOfNote>, own: Option<&str>, open: &[OpenJob]) -> Vec<String> {
+/// A node that seems able to run fence agents.
+struct Executor {
+    name: String,
+    /// It has missed a renewal, or a job is waiting to fence it.
+    is_last_resort: bool,
+    /// Its agent would take a release, a confirmation or an automatic job for a plain order to fence.
+    ignores_terms: bool,
+}
+
+/// The leader comes first, being the one agent that is known to be alive.
+fn executors(lookout: &Lookout, own: Option<&str>, open: &[OpenJob]) -> Vec<Executor> {
+    let nodes = lookout.term.nodes.borrow();
     let note = |name: &str| nodes.as_ref()?.get(name);
     let peers = (nodes.iter().flatten())
-        .filter(|(name, note)| note.can_execute && Some(name.as_str()) != own)
-        .map(|(name, _)| name.as_str());
-    let mut executors: Vec<String> = (own.into_iter().chain(peers))
-        .filter(|name| note(name).is_none_or(|note| !note.tainted))
-        .map(Into::into)
+        .filter(|(_, note)| note.can_fence && note.facts.ready == Some(true))
+        .map(|(name, _)| name.as_str())
+        .filter(|name| Some(*name) != own);
+    let mut executors: Vec<Executor> = (own.into_iter().chain(peers))
+        .filter(|name| note(name).is_none_or(|note| note.facts.taints.mark.is_none()))
+        .map(|name| Executor {
+            name: name.into(),
+            ignores_terms: Some(name) != own && note(name).is_some_and(|note| note.api_level == 0),
+            is_last_resort: open.iter().any(|job| job.node == name)
+                || (Some(name) != own && lookout.sentry().is_in_doubt(name, now())),
+        })
         .collect();
-    executors.sort_by_key(|name| open.iter().any(|job| job.node == *name));
+    executors.sort_by_key(|executor| executor.is_last_resort);
+    executors.truncate(MOST_EXECUTORS);
     executors
+}
+
+/// Those that have reached the node's devices come first.
+fn best_first(
+    executors: &[Executor],
+    policy: Option<&FencePolicy>,
+    node: &str,
+    terms: &Terms,
+) -> Vec<String> {
+    let status = policy.and_then(|policy| policy.status.as_ref());
+    let is_plain = *terms == Terms::default();
+    let mut ranked = Vec::from_iter(executors.iter().filter(|it| is_plain || !it.ignores_terms));
+    ranked.sort_by_cached_key(|it| {
+        (
+            it.is_last_resort,
+            status.map(|status| status.rank(node, &it.name)),
+        )
+    });
+    ranked.into_iter().map(|it| it.name.clone()).collect()
 }
 
 /// Attends to every job once. Returns how long to rest, or `None` if the ledger could not be read.
 async fn round(
     duty: &Duty,
+    lookout: &Lookout,
     admission: &mut Admission,
     open: &[OpenJob],
-    executors: &[String],
+    executors: &[Executor],
 ) -> Option<Duration> {
     let ledger = match duty.ledger.read().await {
         Ok(read) => read.ledger,
@@ -136,7 +144,7 @@ async fn round(
             continue;
         }
         for _ in 0..MOST_STEPS {
-            match step(duty, admission, name, uid, executors).await {
+            match step(duty, lookout, admission, name, uid, executors).await {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(error) if error.is_outdated() => {}
@@ -167,10 +175,11 @@ async fn explain_to(duty: &Duty, open: &[OpenJob], why: &str) -> Result<(), Trou
 /// Reads everything about one job and makes one write. Returns whether there was one to make.
 async fn step(
     duty: &Duty,
+    lookout: &Lookout,
     admission: &mut Admission,
     name: &str,
     uid: &str,
-    executors: &[String],
+    executors: &[Executor],
 ) -> Result<bool, Trouble> {
     let objects = &duty.objects;
     let read = duty.ledger.read().await?;
@@ -179,9 +188,44 @@ async fn step(
         Some(job) => objects.node(&job.node_name()).await?,
         None => None,
     };
-    let policies = match &node {
-        Some(node) => policies_selecting(duty, node).await?,
+    let all = match &node {
+        Some(_) => duty.policies.current().await?,
         None => Vec::new(),
+    };
+    let target = node.as_ref().map(Node::name_any).unwrap_or_default();
+    let label = |key: &str| node.as_ref()?.labels().get(key).map(String::as_str);
+    let policies = policies::selecting(&all, &target, label);
+    let policy = policies::covering(&all, &target, label).ok();
+    let terms = job
+        .as_ref()
+        .map(|job| job.facts().terms)
+        .unwrap_or_default();
+    let executors = &best_first(executors, policy, &target, &terms);
+    let vetting = match (&job, &node, policy) {
+        (Some(job), Some(node), Some(policy)) if Vetting::is_needed(&read.ledger, &job.facts()) => {
+            match (Subject {
+                duty,
+                lookout,
+                policy,
+                node,
+            })
+            .vet(job, &read)
+            .await
+            {
+                // A job that is to end does so whatever cannot be read.
+                Err(_) if job.facts().is_halted() || job.facts().deadline + TICK <= now().wall => {
+                    None
+                }
+                Err(error @ Trouble::Ledger(_)) => {
+                    if let Some(record) = without_ledger(&job.facts(), &error.to_string()) {
+                        duty.reporter.store(objects, job, None, &record).await?;
+                    }
+                    return Ok(false);
+                }
+                vetting => Some(vetting?),
+            }
+        }
+        _ => None,
     };
     let (job_facts, node_facts) = (
         job.as_ref().map(FenceJob::facts),
@@ -195,7 +239,11 @@ async fn step(
         policies: &policies,
         executors,
     };
-    match (admission.next(case, now()), &job, &node) {
+    match (
+        admission.next_vetted(case, vetting.as_ref(), now()),
+        &job,
+        &node,
+    ) {
         (Some(Step::Ledger(ledger)), ..) => {
             let before = read.ledger.clone();
             duty.ledger.replace(read, &ledger).await?;
@@ -217,23 +265,11 @@ async fn step(
     Ok(true)
 }
 
-async fn policies_selecting(duty: &Duty, node: &Node) -> Result<Vec<Policy>, Trouble> {
-    let policies = call(duty.objects.policies.list(&ListParams::default())).await?;
-    let selecting =
-        (policies.iter()).filter(|policy| policy.spec.node_selector.selects(node.labels()));
-    let summarise = |policy: &FencePolicy| Policy {
-        name: policy.name_any(),
-        action: policy.spec.action,
-        lists_node: policy.spec.lists(&node.name_any()),
-    };
-    Ok(selecting.map(summarise).collect())
-}
-
-async fn untaint(duty: &Duty, mut nodes: Receiver<Mirror<NodeOfNote>>) {
+pub(super) async fn untaint(duty: &Duty, mut nodes: Nodes) {
     let mut vigils = BTreeMap::<String, Vigil>::new();
     loop {
         vigils = (nodes.borrow_and_update().iter().flatten())
-            .filter(|(_, note)| note.may_be_back)
+            .filter(|(_, note)| Vigil::is_worth_keeping(&note.facts))
             .map(|(name, _)| (name.clone(), vigils.remove(name).unwrap_or_default()))
             .collect();
         for (name, vigil) in &mut vigils {
@@ -266,4 +302,25 @@ async fn untaint_if_back(duty: &Duty, name: &str, vigil: &mut Vigil) -> Result<(
         duty.reporter.node_is_back(&node, &mark.job);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_of_the_first_release_gets_only_plain_jobs() {
+        let executors = [("old", true), ("new", false)].map(|(name, ignores_terms)| Executor {
+            name: name.into(),
+            is_last_resort: false,
+            ignores_terms,
+        });
+        let named = |terms| best_first(&executors, None, "target", &terms);
+        assert_eq!(named(Terms::default()), ["old", "new"]);
+        let release = Terms {
+            release: true,
+            ..Terms::default()
+        };
+        assert_eq!(named(release), ["new"]);
+    }
 }

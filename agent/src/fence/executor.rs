@@ -1,5 +1,7 @@
 //! One turn at one job: take it up, keep the claim alive, and carry out [`Execution`]'s orders.
 
+mod devices;
+
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -8,21 +10,19 @@ use nodebaton_proto::{
     fence::{
         execution::{Execution, Order, View},
         facts::Job,
-        ledger::{Claim, Entry, RENEW_EVERY},
-        record::{Operation, job_id},
+        ledger::{Claim, Entry, Ledger, RENEW_EVERY},
+        record::job_id,
         resources::FenceJob,
     },
     time::Moment,
 };
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
+use self::devices::{Devices, Holding};
 use super::{
-    device,
     duty::{Duty, OpenJob},
     objects::{node_facts, now},
     release::{self, Volumes},
-    runner::{Device, Limits},
     trouble::Trouble,
 };
 use crate::{
@@ -51,23 +51,26 @@ pub(super) async fn run(duty: &Duty, entry: &Entry) {
     };
     let _executing = duty.reporter.executing(entry);
     // Dropping the life cycle kills the fence agent that it runs.
-    let ended = tokio::select! {
+    let end = tokio::select! {
         biased;
-        () = turn.lapse() => false,
-        () = turn.keep_claim() => false,
-        ended = turn.life_cycle() => ended,
+        () = turn.lapse() => End::Lost,
+        () = turn.keep_claim() => End::Lost,
+        end = turn.life_cycle() => end,
     };
-    let outcome = match ended {
-        true => turn.discharge().await,
-        false => {
-            return tracing::warn!(
-                id = turn.id,
-                "lost the claim on a fence job; stopped working on it"
-            );
+    let id = &turn.id;
+    match end {
+        End::Finished => {
+            if let Err(error) = turn.discharge().await {
+                tracing::warn!(id, %error, "cannot close an ended fence job; the leader will");
+            }
         }
-    };
-    if let Err(error) = outcome {
-        tracing::warn!(id = turn.id, %error, "cannot close an ended fence job; the leader will");
+        End::HandOver => {
+            let hand_back = |ledger: &Ledger| ledger.handed_back(&entry.uid, &turn.claim_name);
+            if let Err(error) = duty.ledger.change(hand_back).await {
+                tracing::warn!(id, %error, "cannot hand a fence job back; its claim will expire");
+            }
+        }
+        End::Lost => tracing::warn!(id, "lost the claim on a fence job; stopped working on it"),
     }
 }
 
@@ -92,14 +95,18 @@ async fn renew(duty: &Duty, entry: &Entry, claim_name: &str) -> Result<Option<Mo
     .await
 }
 
-/// Returns when the watch shows the job being deleted, or gone, as it is at once if somebody has
-/// removed its finalizer. A job that the watch has yet to show is not gone.
-async fn deletion(mut jobs: watch::Receiver<Mirror<OpenJob>>, uid: &str) {
+/// Returns when the watch shows that the job has been stopped or confirmed since it was read, or is
+/// gone, as it is at once if somebody has removed its finalizer. A job that the watch has yet to show
+/// is not gone.
+async fn news(mut jobs: watch::Receiver<Mirror<OpenJob>>, read: &Job) {
     let mut seen = false;
     let _ = (jobs.wait_for(|jobs| {
-        let job = (jobs.iter().flatten()).find(|(_, job)| job.uid == uid);
+        let job = (jobs.iter().flatten()).find(|(_, job)| job.uid == read.uid);
         seen |= job.is_some();
-        job.map_or(seen, |(_, job)| job.cancelled)
+        job.map_or(seen, |(_, job)| {
+            (job.halted && !read.is_halted())
+                || (job.confirmed && read.terms.confirmation.is_none())
+        })
     }))
     .await;
 }
@@ -117,15 +124,20 @@ struct Turn<'a> {
 /// What one turn has loaded and learnt.
 struct Work {
     execution: Execution,
-    device: Option<Device>,
+    devices: Devices,
     volumes: Volumes,
 }
 
 enum Flow {
-    /// Apart from `Continue`, because storing a hindrance must not clear it.
+    /// Apart from `Continue`, because storing a hindrance, or taking a device, must not clear it.
     Stored,
     Continue,
-    Ended,
+    End(End),
+}
+
+enum End {
+    Finished,
+    HandOver,
     Lost,
 }
 
@@ -171,25 +183,24 @@ impl Turn<'_> {
         Ok(true)
     }
 
-    /// Returns whether the job has ended.
-    async fn life_cycle(&self) -> bool {
+    async fn life_cycle(&self) -> End {
         let mut work = Work {
             execution: Execution::new(&self.duty.context.node_name, &self.claim_name),
-            device: None,
+            devices: Devices::default(),
             volumes: Volumes::default(),
         };
         let mut backoff = Backoff::default();
         let mut races = 0;
+        let mut holding = Holding::default();
         loop {
-            match self.step(&mut work).await {
+            match self.step(&mut work, &mut holding).await {
                 Ok(Flow::Stored) => {}
                 Ok(Flow::Continue) => {
                     work.execution.hindered(None);
                     backoff.reset();
                     races = 0;
                 }
-                Ok(Flow::Ended) => return true,
-                Ok(Flow::Lost) => return false,
+                Ok(Flow::End(end)) => return end,
                 Err(error) if error.is_outdated() && races < USUAL_RACES => races += 1,
                 Err(error) => {
                     tracing::warn!(id = self.id, %error, "a step of a fence job failed; retrying");
@@ -200,7 +211,7 @@ impl Turn<'_> {
         }
     }
 
-    async fn step(&self, work: &mut Work) -> Result<Flow, Trouble> {
+    async fn step(&self, work: &mut Work, holding: &mut Holding) -> Result<Flow, Trouble> {
         let (objects, entry) = (&self.duty.objects, self.entry);
         let asked_at = clock::now();
         let (job, node, heartbeat) = tokio::try_join!(
@@ -213,7 +224,7 @@ impl Turn<'_> {
                 id = self.id,
                 "a fence job was removed in spite of its finalizer; the node's power is left as it is"
             );
-            return Ok(Flow::Ended);
+            return Ok(Flow::End(End::Finished));
         };
         let (facts, node_facts) = (job.facts(), node.as_ref().map(node_facts));
         let view = View {
@@ -224,7 +235,26 @@ impl Turn<'_> {
         };
         let claim = *self.claim.borrow();
         let order = work.execution.next(view, claim, now());
-        self.obey(order, work, (&job, &facts), node.as_ref()).await
+        if let Order::Run { device, .. } = &order
+            && let Some(flow) = self.take_device(work, holding, device).await?
+        {
+            return Ok(flow);
+        }
+        // A device is kept from one run to the next, so that a switch and its check stay together.
+        let keeps_device = matches!(
+            order,
+            Order::Run { .. } | Order::Store(_) | Order::RenewClaim | Order::Discharge
+        );
+        let put_down = async {
+            if !keeps_device {
+                self.put_device_down(holding).await;
+            }
+        };
+        tokio::join!(
+            self.obey(order, work, (&job, &facts), node.as_ref()),
+            put_down
+        )
+        .0
     }
 
     async fn obey(
@@ -236,6 +266,7 @@ impl Turn<'_> {
     ) -> Result<Flow, Trouble> {
         let (duty, target) = (self.duty, &self.entry.node);
         let client = &duty.context.clients.calls;
+        let news = || news(duty.jobs.clone(), facts);
         match order {
             Order::Store(record) => {
                 (duty.reporter.store(&duty.objects, job, node, &record)).await?;
@@ -245,29 +276,36 @@ impl Turn<'_> {
                 let node = node.expect("taints are only ordered for a Node in the view");
                 duty.objects.set_taints(node, &taints).await?;
             }
-            Order::LoadDevice => {
+            Order::LoadPlan => self.load_plan(work, &facts.record).await?,
+            Order::LoadDevice(name) => {
                 let left = Duration::try_from(facts.deadline.duration_since(Timestamp::now()));
                 tokio::select! {
-                    loaded = device::load(duty, &facts.record) => {
-                        let loaded = loaded?;
-                        work.device = loaded.as_ref().ok().map(|(device, _)| device.clone());
-                        work.execution.loaded(loaded.map(|(_, rules)| rules));
-                    }
-                    () = self.cancellation(), if !facts.cancelled => {}
+                    loaded = self.load_device(work, facts, &name) => loaded?,
+                    () = news() => {}
                     () = clock::sleep_until(left.ok().map(|left| clock::now() + left)) => {}
                 }
             }
-            Order::RenewClaim if !self.renew().await? => return Ok(Flow::Lost),
+            Order::RenewClaim if !self.renew().await? => return Ok(Flow::End(End::Lost)),
             Order::RenewClaim => {}
             Order::Run {
+                device,
                 operation,
                 timeout,
                 cancellable,
-            } => self.run_agent(work, operation, timeout, cancellable).await,
+            } => {
+                let stop = async {
+                    match cancellable {
+                        true => news().await,
+                        false => std::future::pending().await,
+                    }
+                };
+                let device = (device.as_str(), work.devices.get(&device));
+                (self.run_agent(&mut work.execution, device, (operation, timeout), stop)).await;
+            }
             Order::DeletePods => {
                 work.volumes = Volumes::default();
                 if !release::delete_pods(client, target, &self.id, &|| self.holds_claim()).await? {
-                    return Ok(Flow::Lost);
+                    return Ok(Flow::End(End::Lost));
                 }
                 work.execution.pods_are_gone(Timestamp::now());
             }
@@ -277,47 +315,13 @@ impl Turn<'_> {
             }
             Order::Wait(until) => tokio::select! {
                 () = clock::sleep_until(Some(until)) => {}
-                () = self.cancellation(), if !facts.cancelled => {}
+                () = news() => {}
             },
-            Order::Discharge => return Ok(Flow::Ended),
-            Order::Leave => return Ok(Flow::Lost),
+            Order::HandOver => return Ok(Flow::End(End::HandOver)),
+            Order::Discharge => return Ok(Flow::End(End::Finished)),
+            Order::Leave => return Ok(Flow::End(End::Lost)),
         }
         Ok(Flow::Continue)
-    }
-
-    async fn run_agent(
-        &self,
-        work: &mut Work,
-        operation: Operation,
-        timeout: Duration,
-        cancellable: bool,
-    ) {
-        let device = work
-            .device
-            .as_ref()
-            .expect("runs are only ordered on a loaded device");
-        let limits = Limits {
-            timeout,
-            cancel: CancellationToken::new(),
-            claim: Some(self.expiry.subscribe()),
-        };
-        let started = Timestamp::now();
-        let mut run = std::pin::pin!(device.run(device::action(operation), &limits));
-        let outcome = tokio::select! {
-            outcome = &mut run => outcome,
-            () = self.cancellation(), if cancellable => {
-                limits.cancel.cancel();
-                run.await
-            }
-        };
-        let result = device::result(&outcome);
-        self.duty.reporter.agent_ran(&self.id, operation, &outcome);
-        work.execution
-            .ran(result, &outcome.summary(), started, clock::now());
-    }
-
-    async fn cancellation(&self) {
-        deletion(self.duty.jobs.clone(), &self.entry.uid).await;
     }
 
     async fn discharge(&self) -> Result<(), Trouble> {
@@ -341,33 +345,42 @@ impl Turn<'_> {
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
-    use nodebaton_proto::fence::record::Reason;
+    use serde_json::{Value, json};
 
     use super::*;
+    use crate::fence::duty::summarise;
+
+    fn job(uid: &str, mut metadata: Value, spec: Value) -> FenceJob {
+        (metadata["name"], metadata["uid"]) = (json!("job"), json!(uid));
+        serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+    }
 
     #[test]
-    fn a_job_is_cancelled_when_it_is_marked_or_vanishes_but_not_before_it_appears() {
-        let only = |uid: &str, cancelled| {
-            let job = OpenJob {
-                name: "job".into(),
-                uid: uid.into(),
-                node: "node".into(),
-                created_at: Timestamp::UNIX_EPOCH,
-                cancelled,
-                reason: Reason::PoweringOff,
-            };
-            Some([(job.name.clone(), job)].into())
-        };
-        let nothing = Some([].into());
-        for last in [only("ours", true), nothing, only("another", false)] {
+    fn a_job_that_is_stopped_confirmed_or_vanishes_is_news_but_not_one_that_has_yet_to_appear() {
+        let only = |job| Some([("job".to_owned(), summarise(job).unwrap())].into());
+        let plain = |uid| job(uid, json!({}), json!({}));
+        let deleted = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
+        let timed_out = json!({"annotations": {"remediation.medik8s.io/nhc-timed-out": "now"}});
+        let read = plain("ours").facts();
+        for last in [
+            only(job("ours", deleted.clone(), json!({}))),
+            only(job("ours", timed_out, json!({}))),
+            only(job(
+                "ours",
+                json!({}),
+                json!({"confirmedOff": {"by": "admin"}}),
+            )),
+            Some([].into()),
+            only(plain("another")),
+        ] {
             let (mirror, jobs) = watch::channel(None);
-            let mut deleted = std::pin::pin!(deletion(jobs, "ours"));
-            for earlier in [only("another", true), only("ours", false)] {
-                mirror.send_replace(earlier);
-                assert_eq!(deleted.as_mut().now_or_never(), None);
+            let mut news = std::pin::pin!(news(jobs, &read));
+            for earlier in [job("another", deleted.clone(), json!({})), plain("ours")] {
+                mirror.send_replace(only(earlier));
+                assert_eq!(news.as_mut().now_or_never(), None);
             }
             mirror.send_replace(last);
-            assert_eq!(deleted.now_or_never(), Some(()));
+            assert_eq!(news.now_or_never(), Some(()));
         }
     }
 }

@@ -1,65 +1,83 @@
-//! The ConfigMap that holds the ledger.
+//! Fencing's key in the ledger's ConfigMap.
 
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, runtime::watcher};
+use std::sync::Arc;
+
 use nodebaton_proto::{
     fence::ledger::{Ledger, Unreadable},
+    maintenance::slots::Slots,
     time::Moment,
 };
-use serde_json::json;
 use tokio::sync::{Mutex, watch};
 
 use super::trouble::Trouble;
+pub(super) use crate::cluster::ledger::NAME;
 use crate::{
     clock,
-    cluster::{self, CallError, call, watch::Mirror},
+    cluster::{
+        CallError,
+        ledger::{Page, Store},
+        watch::Mirror,
+    },
     daemon::Context,
 };
 
-pub(super) const NAME: &str = "nodebaton-ledger";
-/// Other keys are left as they are, so that other kinds of work can be admitted through the same object.
 const KEY: &str = "fence";
 const TRIES: usize = 8;
 
 pub(super) struct SharedLedger {
-    maps: Api<ConfigMap>,
+    store: Store,
     /// This agent's own executors take turns, so as not to spoil each other's writes.
     turn: Mutex<()>,
 }
 
-/// The ledger as it was read, with the version that a write must name.
+/// The ledger as it was read.
 pub(super) struct Snapshot {
     pub(super) ledger: Ledger,
-    map: ConfigMap,
+    page: Page,
+}
+
+/// Both keys.
+#[derive(Default, PartialEq)]
+pub(super) struct Books {
+    pub(super) ledger: Ledger,
+    pub(super) slots: Slots,
+}
+
+impl Snapshot {
+    pub(super) fn books(&self) -> Result<Books, Unreadable> {
+        Ok(Books {
+            ledger: self.ledger.clone(),
+            slots: slots(&self.page)?,
+        })
+    }
 }
 
 impl SharedLedger {
     pub(super) fn new(context: &Context) -> Self {
         Self {
-            maps: Api::namespaced(context.clients.calls.clone(), &context.namespace),
+            store: Store::new(context),
             turn: Mutex::default(),
         }
     }
 
-    pub(super) async fn follow(context: &Context, mirror: watch::Sender<Mirror<Ledger>>) {
-        let maps = Api::namespaced(context.clients.watches.clone(), &context.namespace);
-        let selection = watcher::Config::default().fields(&format!("metadata.name={NAME}"));
-        cluster::watch::mirror(maps, selection, |map| parse(&map).ok(), mirror).await;
+    pub(super) async fn follow(&self, mirror: watch::Sender<Mirror<Arc<Books>>>) {
+        let summarise = |page: &Page| {
+            let (ledger, slots) = (parse(page).ok()?, slots(page).unwrap_or_default());
+            Some(Arc::new(Books { ledger, slots }))
+        };
+        self.store.follow(summarise, mirror).await;
     }
 
     pub(super) async fn read(&self) -> Result<Snapshot, Trouble> {
-        let mut map = call(self.maps.get_opt(NAME)).await?.unwrap_or_default();
-        map.metadata.name = Some(NAME.into());
+        let page = self.store.read().await?;
         Ok(Snapshot {
-            ledger: parse(&map)?,
-            map,
+            ledger: parse(&page)?,
+            page,
         })
     }
 
     pub(super) async fn replace(&self, read: Snapshot, ledger: &Ledger) -> Result<(), CallError> {
-        let mut map = read.map;
-        (map.data.get_or_insert_default()).insert(KEY.into(), json!(ledger).to_string());
-        cluster::create_or_replace(&self.maps, &map).await.map(drop)
+        self.store.replace(read.page, KEY, ledger).await
     }
 
     /// Applies `change` to the current ledger. Returns when the write that succeeded was sent, or
@@ -85,7 +103,12 @@ impl SharedLedger {
     }
 }
 
-fn parse(map: &ConfigMap) -> Result<Ledger, Unreadable> {
-    let text = map.data.as_ref().and_then(|data| data.get(KEY));
-    text.map_or_else(|| Ok(Ledger::default()), |text| Ledger::parse(text))
+/// The active fence jobs.
+pub(crate) fn parse(page: &Page) -> Result<Ledger, Unreadable> {
+    (page.text(KEY)).map_or_else(|| Ok(Ledger::default()), Ledger::parse)
+}
+
+/// The nodes in maintenance.
+pub(crate) fn slots(page: &Page) -> Result<Slots, Unreadable> {
+    (page.text(crate::maintenance::LEDGER_KEY)).map_or_else(|| Ok(Slots::default()), Slots::parse)
 }

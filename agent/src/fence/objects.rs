@@ -31,17 +31,21 @@ use crate::{
 
 pub(super) struct Objects {
     pub(super) policies: Api<FencePolicy>,
-    jobs: Api<FenceJob>,
+    pub(super) jobs: Api<FenceJob>,
     nodes: Api<Node>,
     heartbeats: Api<Lease>,
 }
 
 impl Objects {
     pub(super) fn new(context: &Context) -> Self {
-        let client = || context.clients.calls.clone();
+        Self::in_namespace(&context.clients.calls, &context.namespace)
+    }
+
+    pub(super) fn in_namespace(client: &kube::Client, namespace: &str) -> Self {
+        let client = || client.clone();
         Self {
-            policies: Api::namespaced(client(), &context.namespace),
-            jobs: Api::namespaced(client(), &context.namespace),
+            policies: Api::namespaced(client(), namespace),
+            jobs: Api::namespaced(client(), namespace),
             nodes: Api::all(client()),
             heartbeats: Api::namespaced(client(), "kube-node-lease"),
         }
@@ -59,13 +63,7 @@ impl Objects {
 
     pub(super) async fn heartbeat(&self, node: &str) -> Result<Heartbeat, CallError> {
         let lease = call(self.heartbeats.get_opt(node)).await?;
-        let spec = lease.and_then(|lease| lease.spec).unwrap_or_default();
-        Ok(Heartbeat {
-            renewed_at: spec.renew_time.map(|time| time.0),
-            duration: (spec.lease_duration_seconds)
-                .and_then(|seconds| seconds.try_into().ok())
-                .map(Duration::from_secs),
-        })
+        Ok(lease.map(heartbeat_of).unwrap_or_default())
     }
 
     pub(super) async fn store(&self, read: &FenceJob, record: &Record) -> Result<(), Trouble> {
@@ -128,14 +126,24 @@ impl Objects {
     }
 }
 
-pub(super) fn now() -> Now {
+pub(crate) fn now() -> Now {
     Now {
         moment: clock::now(),
         wall: Timestamp::now(),
     }
 }
 
-pub(super) fn node_facts(node: &Node) -> facts::Node {
+pub(super) fn heartbeat_of(lease: Lease) -> Heartbeat {
+    let spec = lease.spec.unwrap_or_default();
+    Heartbeat {
+        renewed_at: spec.renew_time.map(|time| time.0),
+        duration: (spec.lease_duration_seconds)
+            .and_then(|seconds| seconds.try_into().ok())
+            .map(Duration::from_secs),
+    }
+}
+
+pub(crate) fn node_facts(node: &Node) -> facts::Node {
     let status = node.status.as_ref();
     let mut conditions = status
         .into_iter()

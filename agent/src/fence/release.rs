@@ -1,6 +1,6 @@
 //! Freeing the pods and volumes of a node that is proved off.
 
-use std::{collections::BTreeSet, fmt::Debug};
+use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::{
@@ -8,16 +8,18 @@ use k8s_openapi::api::{
     storage::v1::VolumeAttachment,
 };
 use kube::{
-    Api, Client, Resource, ResourceExt,
+    Api, Client, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Preconditions},
 };
-use serde::de::DeserializeOwned;
+use nodebaton_proto::maintenance::pods::claim_names;
 
 use super::objects::out_of_service;
-use crate::cluster::{CallError, call};
+use crate::{
+    cluster::{CallError, call},
+    contents::{list, pods_on},
+};
 
 const DELETIONS_AT_ONCE: usize = 8;
-const PAGE: u32 = 200;
 
 /// Deletes, with no grace period, the node's pods that do not tolerate the out-of-service taint.
 /// Kubernetes would do the same, but only on a 20 s tick, and only once the node is not Ready.
@@ -112,45 +114,6 @@ async fn volumes_of_pods_that_stay(
         }
     }
     Ok(volumes)
-}
-
-fn claim_names(pod: &Pod) -> Vec<String> {
-    let volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
-    let names =
-        volumes.filter_map(
-            |volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
-                (Some(claim), _) => Some(claim.claim_name.clone()),
-                (None, Some(_)) => Some(format!("{}-{}", pod.name_any(), volume.name)),
-                (None, None) => None,
-            },
-        );
-    names.collect()
-}
-
-async fn pods_on<T>(
-    client: &Client,
-    node: &str,
-    pick: impl Fn(Pod) -> Option<T>,
-) -> Result<Vec<T>, CallError> {
-    let selection = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    list(&Api::all(client.clone()), selection, pick).await
-}
-
-async fn list<K: Resource + Clone + DeserializeOwned + Debug, T>(
-    api: &Api<K>,
-    selection: ListParams,
-    pick: impl Fn(K) -> Option<T>,
-) -> Result<Vec<T>, CallError> {
-    let mut selection = selection.limit(PAGE);
-    let mut picked = Vec::new();
-    loop {
-        let page = call(api.list(&selection)).await?;
-        picked.extend(page.items.into_iter().filter_map(&pick));
-        selection.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if selection.continue_token.is_none() {
-            return Ok(picked);
-        }
-    }
 }
 
 /// A toleration that is limited in time counts: Kubernetes evicts the pod when it runs out.

@@ -37,15 +37,6 @@ const ENDINGS: [Phase; 4] = [
     Phase::TimedOut,
     Phase::Cancelled,
 ];
-const OBSTACLES: [Reason; 7] = [
-    Reason::NoPolicy,
-    Reason::SeveralPolicies,
-    Reason::NodeBusy,
-    Reason::NodeIsExecutor,
-    Reason::TooManyJobs,
-    Reason::LedgerUnreadable,
-    Reason::NoExecutor,
-];
 const MOST_WAITING_SHOWN: usize = 32;
 
 pub(super) struct Reporter {
@@ -145,7 +136,8 @@ impl Reporter {
         record: &Record,
     ) -> Result<(), Trouble> {
         let before = job.facts();
-        let node = node.filter(|node| node.uid() == record.node_uid);
+        // Switching a node on is no fence, and must not hide the last one.
+        let node = node.filter(|node| node.uid() == record.node_uid && !before.terms.release);
         let report = json!(FenceReport::new(&before.name, record));
         // First, because nobody comes back to a job that is stored as ended.
         if let Some(node) = node
@@ -169,7 +161,11 @@ impl Reporter {
                 .with_label_values(&[record.phase.to_string()])
                 .inc();
         }
-        if before.record.claim.is_some() && before.record.claim != record.claim {
+        let was_handed_over = before
+            .record
+            .could_not_reach(before.record.executor.as_deref().unwrap_or_default());
+        if before.record.claim.is_some() && before.record.claim != record.claim && !was_handed_over
+        {
             self.takeovers.inc();
         }
         if let (None, Some(released)) = (before.record.released_at, record.released_at) {
@@ -185,7 +181,8 @@ impl Reporter {
     fn announce(&self, job: &FenceJob, node: Option<&Node>, record: &Record) {
         let (id, name, target) = (&record.id, job.name_any(), &record.node_name);
         let (phase, reason, detail) = (record.phase, record.reason.as_str(), &record.message);
-        let severity = if OBSTACLES.contains(&record.reason)
+        let severity = if Reason::OBSTACLES.contains(&record.reason)
+            || matches!(record.reason, Reason::FallingBack | Reason::HandingOver)
             || matches!(phase, Phase::Failed | Phase::TimedOut)
         {
             tracing::warn!(id, job = name, node = target, %phase, reason, detail, "fence job");
@@ -225,7 +222,13 @@ impl Reporter {
         }
     }
 
-    pub(super) fn agent_ran(&self, id: &str, operation: Operation, outcome: &Outcome) {
+    pub(super) fn agent_ran(
+        &self,
+        id: &str,
+        device: &str,
+        operation: Operation,
+        outcome: &Outcome,
+    ) {
         let (action, result) = (device::action(operation).as_str(), outcome.ending.label());
         let seconds = outcome.elapsed.as_secs_f64();
         self.runs.with_label_values(&[action, result]).inc();
@@ -234,6 +237,7 @@ impl Reporter {
             .observe(seconds);
         tracing::info!(
             id,
+            device,
             action,
             result,
             seconds,
@@ -266,12 +270,12 @@ impl Reporter {
     }
 
     pub(super) fn waiting(&self, open: &[OpenJob]) {
-        for reason in OBSTACLES {
+        for &reason in Reason::OBSTACLES {
             let count = open.iter().filter(|job| job.reason == reason).count();
             let gauge = self.waiting.with_label_values(&[reason.as_str()]);
             gauge.set(count.try_into().unwrap_or(i64::MAX));
         }
-        let waiting = (open.iter().filter(|job| OBSTACLES.contains(&job.reason)))
+        let waiting = (open.iter().filter(|job| Reason::OBSTACLES.contains(&job.reason)))
             .take(MOST_WAITING_SHOWN)
             .map(|job| json!({"id": job_id(&job.uid), "job": job.name, "node": job.node, "reason": job.reason}));
         self.update(|status| status.waiting = waiting.collect());

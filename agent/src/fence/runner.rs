@@ -14,7 +14,12 @@ mod metadata;
 mod outcome;
 mod supervisor;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, SystemTime},
+};
 
 use nodebaton_proto::{
     fence::protocol::{Action, Checked, Metadata, Parameters, Redactor, Refusal},
@@ -31,6 +36,9 @@ pub(super) const LOAD_TIMEOUT: Duration = Duration::from_secs(20);
 const OUTPUT_LIMIT: usize = 16 * 1024;
 /// The largest metadata among Debian's agents has 11 KiB.
 const METADATA_LIMIT: usize = 256 * 1024;
+
+/// What each program said of itself, and when it had last been changed.
+static DESCRIBED: Mutex<BTreeMap<PathBuf, (SystemTime, Metadata)>> = Mutex::new(BTreeMap::new());
 
 /// Where fence agents are, and what they may be told.
 #[derive(clap::Args, Clone, Debug)]
@@ -101,19 +109,24 @@ impl Config {
     }
 
     /// Checks that `agent` takes these parameters and offers the actions in `needs`, without
-    /// using the device. Dropping the future cancels it.
+    /// using the device. `ask_agent` has the agent look at them too. Dropping the future cancels it.
     pub(crate) async fn device(
         &self,
         agent: &str,
         parameters: &Parameters,
         needs: &[Action],
+        ask_agent: bool,
     ) -> Result<Device, LoadError> {
         let limits = Limits {
             timeout: LOAD_TIMEOUT,
             cancel: CancellationToken::new(),
             claim: None,
         };
-        let device = self.load(agent, parameters, needs, &limits).await;
+        let device = match ask_agent {
+            true => self.load(agent, parameters, needs, &limits).await,
+            false => (self.metadata(agent, &limits).await)
+                .and_then(|metadata| Ok(self.checked(agent, &metadata, parameters, needs)?)),
+        };
         device.map_err(|failure| failure.error)
     }
 
@@ -125,18 +138,28 @@ impl Config {
         limits: &Limits,
     ) -> Result<Device, LoadFailure> {
         let metadata = self.metadata(agent, limits).await?;
-        if let Some(missing) = needs.iter().find(|need| !metadata.offers(need.as_str())) {
-            return Err(Refusal::NoSuchAction(*missing).into());
-        }
-        let device = Device {
-            program: self.agent_dir.join(agent),
-            parameters: Arc::new(parameters.check(&metadata, &self.allowed_parameters)?),
-        };
+        let device = self.checked(agent, &metadata, parameters, needs)?;
         // Only the agent knows what it requires: the marks in its metadata are often wrong.
         if metadata.offers("validate-all") {
             device.validate(limits).await?;
         }
         Ok(device)
+    }
+
+    fn checked(
+        &self,
+        agent: &str,
+        metadata: &Metadata,
+        parameters: &Parameters,
+        needs: &[Action],
+    ) -> Result<Device, Refusal> {
+        if let Some(missing) = needs.iter().find(|need| !metadata.offers(need.as_str())) {
+            return Err(Refusal::NoSuchAction(*missing));
+        }
+        Ok(Device {
+            program: self.agent_dir.join(agent),
+            parameters: Arc::new(parameters.check(metadata, &self.allowed_parameters)?),
+        })
     }
 
     pub(super) async fn metadata(
@@ -145,15 +168,23 @@ impl Config {
         limits: &Limits,
     ) -> Result<Metadata, LoadFailure> {
         let program = catalog::find(&self.agent_dir, agent)?;
+        let described = || DESCRIBED.lock().unwrap_or_else(PoisonError::into_inner);
+        let changed = program.metadata().and_then(|file| file.modified()).ok();
+        let known = described().get(&program).cloned();
+        if let Some((_, metadata)) = known.filter(|(then, _)| Some(*then) == changed) {
+            return Ok(metadata);
+        }
         let input = "action=metadata\n".to_owned();
         let run = supervisor::run(&program, input, limits, METADATA_LIMIT).await;
         if run.ending != Ending::Done {
             return Err(Outcome::new("metadata", run, &Redactor::default()).into());
         }
-        metadata::parse(&run.stdout).map_err(|error| LoadFailure {
+        let metadata = metadata::parse(&run.stdout).map_err(|error| LoadFailure {
             error: LoadError::Failed(format!("the metadata of {agent} {error}")),
             ending: None,
-        })
+        })?;
+        described().extend(changed.map(|changed| (program, (changed, metadata.clone()))));
+        Ok(metadata)
     }
 }
 

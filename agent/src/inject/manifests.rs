@@ -41,7 +41,8 @@ pub(super) fn rewrite(
     settings: &Settings,
 ) -> Result<Output, Vec<String>> {
     let parse_all = |sources: &[Source]| {
-        Result::<Vec<_>, _>::from_iter(sources.iter().map(parse)).map_err(|problem| vec![problem])
+        Result::<Vec<_>, _>::from_iter(sources.iter().map(|source| parse(source, &RELEVANT)))
+            .map_err(|problem| vec![problem])
     };
     let (mut files, mut references) = (parse_all(input)?, parse_all(references)?);
     let (mut neighbours, mut findings) = (Neighbours::default(), Findings::default());
@@ -98,14 +99,17 @@ pub(super) fn rewrite(
     })
 }
 
-struct Parsed {
+pub(super) struct Parsed {
     /// `FILE:LINE`
     place: String,
     document: Document,
-    content: Value,
+    pub(super) content: Value,
 }
 
-fn parse(Source { name, bytes }: &Source) -> Result<Vec<Parsed>, String> {
+pub(super) fn parse(
+    Source { name, bytes }: &Source,
+    relevant: &[&str],
+) -> Result<Vec<Parsed>, String> {
     let text = stream::decode(bytes).ok_or_else(|| {
         let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         format!(
@@ -118,11 +122,11 @@ fn parse(Source { name, bytes }: &Source) -> Result<Vec<Parsed>, String> {
         return Err(format!("{name} is empty"));
     }
     let documents = stream::split(&text).ok_or_else(|| {
-        format!("{name}: more than {MOST_DOCUMENTS} documents; inject them in parts")
+        format!("{name}: more than {MOST_DOCUMENTS} documents; pass them in parts")
     })?;
     let parse_one = |document: Document| {
         let place = format!("{name}:{}", document.line);
-        let content = match is_irrelevant(&document) {
+        let content = match is_irrelevant(&document, relevant) {
             true => Value::Null,
             false => (document.parse())
                 .map_err(|error| format!("{name}:{}: {}", error.line, error.problem))?,
@@ -142,11 +146,11 @@ fn parse(Source { name, bytes }: &Source) -> Result<Vec<Parsed>, String> {
 }
 
 /// Such a document is not even parsed, so nothing in it can stand in the way.
-fn is_irrelevant(document: &Document) -> bool {
+fn is_irrelevant(document: &Document, relevant: &[&str]) -> bool {
     let is_other = |kind: &str| {
         !kind.is_empty()
             && kind.chars().all(|it| it.is_ascii_alphanumeric())
-            && !RELEVANT.iter().any(|relevant| kind.ends_with(relevant))
+            && !relevant.iter().any(|relevant| kind.ends_with(relevant))
     };
     document.kinds().next().is_some() && document.kinds().all(is_other)
 }

@@ -5,7 +5,8 @@ mod read;
 mod scalar;
 mod write;
 
-pub(super) use self::{read::read, write::write};
+pub(super) use self::read::read;
+pub(crate) use self::write::write;
 
 /// Text that is not a document.
 #[derive(Debug, PartialEq)]

@@ -24,7 +24,7 @@ pub(super) struct Display {
 }
 
 impl Display {
-    pub(super) fn new(name: &str, namespace: &str, context: Option<&str>) -> Self {
+    pub(super) fn new(name: &str, namespace: &str, kubectl: &str) -> Self {
         let style = ProgressStyle::with_template(BAR);
         let bar = ProgressBar::with_draw_target(Some(1), ProgressDrawTarget::stdout())
             .with_style(
@@ -36,11 +36,10 @@ impl Display {
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_secs(1));
         }
-        let context = context.map(|it| format!(" --context '{}'", it.replace('\'', r"'\''")));
         Self {
             bar,
             name: name.into(),
-            kubectl: format!("kubectl{} -n {namespace}", context.unwrap_or_default()),
+            kubectl: format!("{kubectl} -n {namespace}"),
             shown: BTreeMap::new(),
             shown_wait: wait(&Progress::unread()),
         }

@@ -21,6 +21,12 @@ spec:
     - jsonPath: .spec.levels[0].devices[0].agent
       name: Agent
       type: string
+    - jsonPath: .status.conditions[?(@.type=='DevicesHealthy')].reason
+      name: Devices
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='AutomaticFencing')].reason
+      name: Automatic
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -42,21 +48,139 @@ spec:
                 - PowerOff
                 type: string
               automatic:
-                description: Not supported by this release.
+                description: Without it, only a FenceJob fences. `{}` takes the defaults.
+                nullable: true
+                properties:
+                  dryRun:
+                    description: "Only report what would be fenced. Default: false."
+                    nullable: true
+                    type: boolean
+                  fastPath:
+                    description: "Whether a node that misses one renewal of its Lease is fenced at once if its devices say that it is off. Default: true."
+                    nullable: true
+                    type: boolean
+                  fenceCordoned:
+                    description: "Also fence a node that somebody has cordoned. Default: false."
+                    nullable: true
+                    type: boolean
+                  fenceOverdue:
+                    description: "Also fence a Drained node that is unhealthy after its maintenance should have ended. Default: false."
+                    nullable: true
+                    type: boolean
+                  unhealthyFor:
+                    description: "How long Ready must be False or Unknown. Default: 60s."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 24h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('24h')
                 type: object
-                x-kubernetes-preserve-unknown-fields: true
-                x-kubernetes-validations:
-                - message: >-
-                    this release does not fence automatically; remove `automatic` and create a
-                    FenceJob to fence a node
-                  rule: "false"
+              checks:
+                description: How the devices are checked. The defaults apply without it.
+                nullable: true
+                properties:
+                  enabled:
+                    description: "Without checks no device is seen on, so there is no fast path. Default: true."
+                    nullable: true
+                    type: boolean
+                  interval:
+                    description: "The time between two checks of a device that works. Default: 10m."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 24h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('24h')
+                type: object
+              guards:
+                description: What holds jobs back. The defaults apply without it.
+                nullable: true
+                properties:
+                  apiGrace:
+                    description: "How long the API server must have answered steadily. Default: 30s."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 24h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('24h')
+                  bootTime:
+                    description: "How long a node has to become Ready after a fence, or after it joined. Default: 15m."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 24h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('24h')
+                  maxConcurrent:
+                    description: "Wait while this many jobs are active in the cluster. Default: 2."
+                    format: int32
+                    maximum: 16.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  maxReboots:
+                    description: "How often one node is switched off within rebootWindow. Default: 3."
+                    format: int32
+                    maximum: 20.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  maxUnhealthy:
+                    description: "Stop while more of the policy's nodes, or of the cluster's, are unhealthy, silent or being fenced. One always may be. Default: 49%."
+                    maxLength: 8
+                    nullable: true
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number of nodes from 1 to 5000, or a share from 1% to 100%
+                      rule: "type(self) == int ? self >= 1 && self <= 5000 : self.matches('^([1-9][0-9]?|100)%$')"
+                  paused:
+                    description: "Start no job but those made by hand. Default: false."
+                    nullable: true
+                    type: boolean
+                  protectControlPlane:
+                    description: "One control-plane node at a time, and none that a quorum needs. Turn it off only if the labelled nodes do not run the control plane. Default: true."
+                    nullable: true
+                    type: boolean
+                  rebootWindow:
+                    description: "The time over which reboots are counted. Default: 6h."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 24h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('24h')
+                  stormCooldown:
+                    description: "How long it stays stopped after that. Default: 30s."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 24h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('24h')
+                type: object
               levels:
-                description: The ways to switch a node. This release takes exactly one.
+                description: The ways to switch a node, tried in order.
                 items:
                   description: Devices that together cut a node's power.
                   properties:
                     devices:
-                      description: This release takes exactly one.
+                      description: >-
+                        All of them are switched off before any is switched on, such as the outlets of
+                        two power supplies.
                       items:
                         description: A fence agent and its parameters.
                         properties:
@@ -76,8 +200,17 @@ spec:
                             minimum: 1.0
                             nullable: true
                             type: integer
+                          interval:
+                            description: "The pause after an attempt that failed. Default: 2s."
+                            maxLength: 32
+                            type: string
+                            x-kubernetes-validations:
+                            - message: must be from 0s to 5m, in whole numbers with units, as in 30s or 1m30s
+                              rule: >-
+                                self != '' &&
+                                self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('0s') && duration(self) <= duration('5m')
                           name:
-                            description: What statuses and logs call the device.
+                            description: What statuses and logs call the device. No two in a policy have the same name.
                             maxLength: 63
                             pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                             type: string
@@ -89,40 +222,46 @@ spec:
                                   additionalProperties:
                                     maxLength: 4096
                                     type: string
-                                  description: By the names that `nodebaton fence agents AGENT` shows. Put numbers in quotes.
+                                  description: |-
+                                    By the names that `nodebaton fence agents AGENT` shows. Put numbers in quotes.
+                                    `{{.NodeName}}` stands for the node's name.
                                   maxProperties: 64
                                   type: object
                                 secretName:
-                                  description: >-
-                                    A Secret in the policy's namespace. Each key is a parameter, and overrides
-                                    `parameters`.
+                                  description: |-
+                                    A Secret in the policy's namespace. Each key is a parameter, and overrides `parameters`.
+                                    `{{.NodeName}}` stands for the node's name here, but not in the Secret's values.
                                   maxLength: 253
                                   nullable: true
-                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  pattern: ^([a-z0-9]|\{\{ *\.NodeName *\}\})([-.]*([a-z0-9]|\{\{ *\.NodeName *\}\}))*$
                                   type: string
                               type: object
-                            description: >-
-                              The nodes that the device switches, by name. Their settings override the shared
-                              ones.
+                            description: |-
+                              The nodes that the device switches, by name. Their settings override the shared ones.
+                              Default: every Node that the policy selects.
                             maxProperties: 5000
                             type: object
                             x-kubernetes-validations:
-                            - message: list each node that the device switches, with the parameters that single it out
+                            - message: >-
+                                list each node that the device switches, with the parameters that single it
+                                out, or leave `nodes` out and use {{.NodeName}} in a parameter
                               rule: size(self) > 0
                           parameters:
                             additionalProperties:
                               maxLength: 4096
                               type: string
-                            description: By the names that `nodebaton fence agents AGENT` shows. Put numbers in quotes.
+                            description: |-
+                              By the names that `nodebaton fence agents AGENT` shows. Put numbers in quotes.
+                              `{{.NodeName}}` stands for the node's name.
                             maxProperties: 64
                             type: object
                           secretName:
-                            description: >-
-                              A Secret in the policy's namespace. Each key is a parameter, and overrides
-                              `parameters`.
+                            description: |-
+                              A Secret in the policy's namespace. Each key is a parameter, and overrides `parameters`.
+                              `{{.NodeName}}` stands for the node's name here, but not in the Secret's values.
                             maxLength: 253
                             nullable: true
-                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            pattern: ^([a-z0-9]|\{\{ *\.NodeName *\}\})([-.]*([a-z0-9]|\{\{ *\.NodeName *\}\}))*$
                             type: string
                           timeout:
                             description: "How long one run of the agent may take. Default: 60s."
@@ -137,29 +276,29 @@ spec:
                         required:
                         - agent
                         - name
-                        - nodes
                         type: object
                       maxItems: 8
+                      minItems: 1
                       type: array
-                      x-kubernetes-validations:
-                      - message: >-
-                          this release takes exactly one device; use one that cuts all of a node's power,
-                          such as its BMC
-                        rule: size(self) == 1
                   required:
                   - devices
                   type: object
                 maxItems: 9
+                minItems: 1
                 type: array
                 x-kubernetes-validations:
-                - message: this release takes exactly one level; it has no fallback to further levels
-                  rule: size(self) == 1
+                - message: two devices have the same name; give each its own, also in different levels
+                  rule: >-
+                    self.all(l, l.devices.all(d, self.map(m, size(m.devices.filter(e, e.name ==
+                    d.name))).sum() == 1))
+                - message: a policy takes at most 16 devices; split it by nodeSelector
+                  rule: self.map(l, size(l.devices)).sum() <= 16
               nodeSelector:
                 default: {}
                 description: "The policy covers the Nodes that this selects and its device lists. Default: every Node."
                 properties:
                   matchExpressions:
-                    description: Requirements that a Node must meet.
+                    description: Requirements that an object must meet.
                     items:
                       description: A requirement on one label.
                       properties:
@@ -197,12 +336,176 @@ spec:
                   matchLabels:
                     additionalProperties:
                       type: string
-                    description: Labels that a Node must have.
+                    description: Labels that an object must have.
                     maxProperties: 32
                     type: object
                 type: object
             required:
             - levels
+            type: object
+          status:
+            description: What the agents have found. It is written only when it changes.
+            nullable: true
+            properties:
+              checkers:
+                description: >-
+                  The leader's node, which checks every device, and then up to two peers, which
+                  check the leader's own and those that fail.
+                items:
+                  type: string
+                maxItems: 3
+                type: array
+              checks:
+                description: At most 256 results, problems first.
+                items:
+                  description: What one agent found when it asked one device about one node.
+                  properties:
+                    checker:
+                      description: The node that asked.
+                      type: string
+                    device:
+                      description: The device's name in the policy.
+                      type: string
+                    message:
+                      description: What went wrong, with secrets removed.
+                      nullable: true
+                      type: string
+                    millis:
+                      description: How long the fence agent took that time.
+                      format: int32
+                      type: integer
+                    node:
+                      description: The node that the device switches.
+                      type: string
+                    result:
+                      description: On, Off, OffWhileAlive, Failed or Invalid.
+                      type: string
+                    since:
+                      description: When this result was first found, or last asked for.
+                      format: date-time
+                      type: string
+                  required:
+                  - checker
+                  - device
+                  - millis
+                  - node
+                  - result
+                  - since
+                  type: object
+                maxItems: 256
+                type: array
+              conditions:
+                description: >-
+                  DevicesHealthy, and AutomaticFencing, whose reason says why it is off or has
+                  stopped.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              heldBack:
+                description: The first 32 nodes that would be fenced automatically but for a guard.
+                items:
+                  description: A node that a guard keeps from being fenced.
+                  properties:
+                    message:
+                      description: The reason in words.
+                      type: string
+                    node:
+                      description: Its name.
+                      type: string
+                    reason:
+                      description: The guard.
+                      type: string
+                  required:
+                  - message
+                  - node
+                  - reason
+                  type: object
+                maxItems: 32
+                type: array
+              probeRequest:
+                description: >-
+                  The last value of the annotation nodebaton.io/probe-requested after which every
+                  device has been checked.
+                nullable: true
+                type: string
+              seenOn:
+                description: >-
+                  A digest for each device that was seen on while its node was alive, for the
+                  next leader.
+                type: string
+              summary:
+                description: The leader's checks, counted.
+                nullable: true
+                properties:
+                  checked:
+                    description: Those with a result.
+                    format: int32
+                    type: integer
+                  failing:
+                    description: Those whose result is a problem.
+                    format: int32
+                    type: integer
+                  seenOn:
+                    description: Those that the fast path can use.
+                    format: int32
+                    type: integer
+                  total:
+                    description: All of them.
+                    format: int32
+                    type: integer
+                required:
+                - checked
+                - failing
+                - seenOn
+                - total
+                type: object
             type: object
         required:
         - spec
@@ -210,6 +513,8 @@ spec:
         type: object
     served: true
     storage: true
+    subresources:
+      status: {}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -257,7 +562,9 @@ spec:
         properties:
           spec:
             default: {}
-            description: Which node to fence, and how. It cannot be changed.
+            description: >-
+              Which node to fence, and how. It cannot be changed, except that `confirmedOff`
+              may be added.
             properties:
               action:
                 description: "Reboot or PowerOff. Default: the policy's action."
@@ -267,6 +574,32 @@ spec:
                 - null
                 nullable: true
                 type: string
+              confirmedOff:
+                description: >-
+                  An administrator's word that the node is off, in place of a device's.
+                  `nodebaton fence confirm` writes it.
+                nullable: true
+                properties:
+                  bootID:
+                    description: The node's boot id.
+                    maxLength: 64
+                    nullable: true
+                    type: string
+                  by:
+                    description: >-
+                      The user's name, as `kubectl auth whoami` shows it. The API server refuses any
+                      other.
+                    maxLength: 512
+                    minLength: 1
+                    type: string
+                  leaseRenewedAt:
+                    description: The last renewal of the node's Lease.
+                    format: date-time
+                    nullable: true
+                    type: string
+                required:
+                - by
+                type: object
               deadline:
                 description: "The time from the job's creation by which the node must be proved off. Default: 5m."
                 maxLength: 32
@@ -278,17 +611,41 @@ spec:
                     self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                     duration('24h')
               nodeName:
-                description: "The Node to fence. Default: the job's name."
+                description: "The Node to fence. Default: the annotation remediation.medik8s.io/node-name, else the job's name."
                 maxLength: 253
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                 type: string
+              powerOnIfOff:
+                description: "Whether a Reboot also switches on a node that was off before the job. Default: false."
+                nullable: true
+                type: boolean
+              release:
+                description: "If true, the job fences nothing: it switches the node on. `nodebaton fence release --power-on` writes it."
+                nullable: true
+                type: boolean
             type: object
             x-kubernetes-validations:
             - message: >-
                 a FenceJob's spec cannot be changed; delete the job, which cancels it, and
                 create another
-              rule: self == oldSelf
+              rule: >-
+                has(self.nodeName) == has(oldSelf.nodeName) && (!has(oldSelf.nodeName) ||
+                (has(self.nodeName) && self.nodeName == oldSelf.nodeName)) && has(self.action) ==
+                has(oldSelf.action) && (!has(oldSelf.action) || (has(self.action) && self.action ==
+                oldSelf.action)) && has(self.deadline) == has(oldSelf.deadline) &&
+                (!has(oldSelf.deadline) || (has(self.deadline) && self.deadline == oldSelf.deadline)) &&
+                has(self.powerOnIfOff) == has(oldSelf.powerOnIfOff) && (!has(oldSelf.powerOnIfOff) ||
+                (has(self.powerOnIfOff) && self.powerOnIfOff == oldSelf.powerOnIfOff)) &&
+                has(self.release) == has(oldSelf.release) && (!has(oldSelf.release) || (has(self.release)
+                && self.release == oldSelf.release)) && (!has(oldSelf.confirmedOff) ||
+                (has(self.confirmedOff) && self.confirmedOff == oldSelf.confirmedOff))
+            - message: >-
+                a release only switches the node on; remove action, powerOnIfOff and
+                confirmedOff
+              rule: "!has(self.release) || !self.release || !(has(self.action) || has(self.powerOnIfOff) || has(self.confirmedOff))"
+            - message: powerOnIfOff is for a Reboot; remove it, or change action
+              rule: "!has(self.powerOnIfOff) || !self.powerOnIfOff || !has(self.action) || self.action == 'Reboot'"
           status:
             description: How a fence job stands.
             nullable: true
@@ -349,8 +706,8 @@ spec:
               conditions:
                 default: []
                 description: >-
-                  PoweredOff, PodsReleased and Succeeded. Each is Unknown until it is met or the
-                  job ends.
+                  PoweredOff, PodsReleased and Succeeded, each Unknown until it is met or the job
+                  ends; and Processing.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -401,6 +758,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              confirmedBy:
+                description: The administrator whose word that the node is off stands in for the devices'.
+                nullable: true
+                type: string
               devices:
                 description: What each device has said.
                 items:
@@ -443,6 +804,41 @@ spec:
                 - phase
                 - reason
                 type: object
+              evidence:
+                description: Why the leader holds that a device's "off" is proof at once.
+                nullable: true
+                properties:
+                  bootID:
+                    description: The boot during which the devices were seen on.
+                    type: string
+                  devices:
+                    description: The devices of one level. Each was seen on while the Lease was fresh.
+                    items:
+                      description: A device that was seen on while its node was alive.
+                      properties:
+                        name:
+                          description: The device's name in the policy.
+                          type: string
+                        revision:
+                          description: >-
+                            The versions of the policy and the Secrets at that time. An edit may point it
+                            at another machine.
+                          type: string
+                      required:
+                      - name
+                      - revision
+                      type: object
+                    maxItems: 8
+                    type: array
+                  leaseRenewedAt:
+                    description: The last renewal of the node's Lease, by the node's clock.
+                    format: date-time
+                    type: string
+                required:
+                - bootID
+                - devices
+                - leaseRenewedAt
+                type: object
               executor:
                 description: The node whose agent runs the job, or ran it last.
                 nullable: true
@@ -456,11 +852,26 @@ spec:
                 default: ""
                 description: The `id` field of this job's log lines.
                 type: string
+              level:
+                description: >-
+                  The index in the policy's `levels` of the level in use, once the job has gone
+                  past the first.
+                format: int32
+                nullable: true
+                type: integer
               message:
                 default: ""
                 description: The reason in words.
                 maxLength: 1024
                 type: string
+              neverSeenOn:
+                description: |-
+                  Devices that the leader never saw on while the node was alive. If one is found off, it may be
+                  another machine's, and its level fails.
+                items:
+                  type: string
+                maxItems: 32
+                type: array
               nodeName:
                 default: ""
                 description: The Node to fence.
@@ -477,6 +888,10 @@ spec:
                 description: The FencePolicy that covers the Node.
                 nullable: true
                 type: string
+              powerOnIfOff:
+                description: Whether the job asks for a node that was already off to be switched on.
+                nullable: true
+                type: boolean
               proof:
                 description: Present while the node is proved off.
                 nullable: true
@@ -519,6 +934,445 @@ spec:
             type: object
         title: FenceJob
         type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: fencejobtemplates.nodebaton.io
+spec:
+  group: nodebaton.io
+  names:
+    categories:
+    - nodebaton
+    kind: FenceJobTemplate
+    plural: fencejobtemplates
+    singular: fencejobtemplate
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.template.spec.action
+      name: Action
+      type: string
+    - jsonPath: .spec.template.spec.deadline
+      name: Deadline
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          What Node Health Check makes FenceJobs from. It belongs in the agents'
+          namespace.
+        properties:
+          spec:
+            description: The jobs that Node Health Check makes.
+            properties:
+              template:
+                default:
+                  spec: {}
+                description: The job. Node Health Check takes a template without it for broken.
+                properties:
+                  spec:
+                    default: {}
+                    description: The job's spec.
+                    properties:
+                      action:
+                        description: "Reboot or PowerOff. Default: the policy's action."
+                        enum:
+                        - Reboot
+                        - PowerOff
+                        - null
+                        nullable: true
+                        type: string
+                      deadline:
+                        description: "The time from a job's creation by which the node must be proved off. Default: 5m."
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be from 1s to 24h, in whole numbers with units, as in 30s or 1m30s
+                          rule: >-
+                            self != '' &&
+                            self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                            duration('24h')
+                      powerOnIfOff:
+                        description: "Whether a Reboot also switches on a node that was off before the job. Default: false."
+                        nullable: true
+                        type: boolean
+                    type: object
+                    x-kubernetes-validations:
+                    - message: powerOnIfOff is for a Reboot; remove it, or change action
+                      rule: "!has(self.powerOnIfOff) || !self.powerOnIfOff || !has(self.action) || self.action == 'Reboot'"
+                type: object
+            type: object
+        required:
+        - spec
+        title: FenceJobTemplate
+        type: object
+    served: true
+    storage: true
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodemaintenances.nodebaton.io
+spec:
+  group: nodebaton.io
+  names:
+    categories:
+    - nodebaton
+    kind: NodeMaintenance
+    plural: nodemaintenances
+    singular: nodemaintenance
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.nodeName
+      name: Node
+      type: string
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.estimatedDuration
+      name: Estimate
+      type: string
+    - jsonPath: .status.expectedEnd
+      name: Expected end
+      type: string
+    - jsonPath: .status.overdue
+      name: Overdue
+      type: boolean
+    - jsonPath: .spec.reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .spec.requester
+      name: Requester
+      priority: 1
+      type: string
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          Takes a node out of service and says when it will be back. Deleting it ends the
+          maintenance. Several may hold one node.
+        properties:
+          spec:
+            description: Which node, for how long, and how to drain it.
+            properties:
+              drain:
+                default: {}
+                description: How to drain. Each option can be changed at any time.
+                properties:
+                  deleteEmptyDirData:
+                    description: Also evict pods with emptyDir volumes, whose data is lost.
+                    type: boolean
+                  detachTimeout:
+                    description: "For how long after the last pod a volume may stay attached before the drain is Failed. Default: 5m."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 8760h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('8760h')
+                  force:
+                    description: Also evict pods that no controller will replace.
+                    type: boolean
+                  gracePeriod:
+                    description: "The time that each pod gets to stop. Default: its own."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 8760h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('8760h')
+                  holdTimeout:
+                    description: "The time from the start after which hold.nodebaton.io/ annotations are ignored. Default: 10m."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 0s to 8760h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('0s') && duration(self) <=
+                        duration('8760h')
+                  timeout:
+                    description: "The time from the start after which an unfinished drain stops and is Failed. Default: no limit."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 8760h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('8760h')
+                  waitForPods:
+                    description: Evict nothing until the pods with these labels have finished.
+                    nullable: true
+                    properties:
+                      matchExpressions:
+                        description: Requirements that an object must meet.
+                        items:
+                          description: A requirement on one label.
+                          properties:
+                            key:
+                              description: The label's key.
+                              maxLength: 317
+                              minLength: 1
+                              type: string
+                            operator:
+                              description: In, NotIn, Exists or DoesNotExist.
+                              enum:
+                              - In
+                              - NotIn
+                              - Exists
+                              - DoesNotExist
+                              type: string
+                            values:
+                              description: The values for In and NotIn.
+                              items:
+                                maxLength: 63
+                                type: string
+                              maxItems: 5000
+                              type: array
+                          required:
+                          - key
+                          - operator
+                          type: object
+                          x-kubernetes-validations:
+                          - message: In and NotIn need values; Exists and DoesNotExist take none
+                            rule: >-
+                              (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                              0)
+                        maxItems: 32
+                        type: array
+                      matchLabels:
+                        additionalProperties:
+                          type: string
+                        description: Labels that an object must have.
+                        maxProperties: 32
+                        type: object
+                    type: object
+                  waitTimeout:
+                    description: "The time from the start after which those pods are evicted too. Default: no limit."
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be from 1s to 8760h, in whole numbers with units, as in 30s or 1m30s
+                      rule: >-
+                        self != '' &&
+                        self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                        duration('8760h')
+                type: object
+              estimatedDuration:
+                description: >-
+                  How long it should take from its start, drain included, as in 45m. It can be
+                  changed at any time.
+                maxLength: 32
+                type: string
+                x-kubernetes-validations:
+                - message: must be from 1s to 8760h, in whole numbers with units, as in 30s or 1m30s
+                  rule: >-
+                    self != '' &&
+                    self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
+                    duration('8760h')
+              ignoreQuorum:
+                description: >-
+                  Start even if too few control-plane nodes would be left, as is always so with
+                  one or two.
+                type: boolean
+              nodeName:
+                description: The Node. It cannot be changed.
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; delete this NodeMaintenance and create another
+                  rule: self == oldSelf
+              notBefore:
+                description: The earliest start, as in 2026-03-02T22:00:00Z.
+                format: date-time
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$
+                type: string
+              permanent:
+                description: The node is not coming back.
+                type: boolean
+              reason:
+                description: Why, for people.
+                maxLength: 256
+                nullable: true
+                type: string
+              requester:
+                description: The person or program that asks.
+                maxLength: 256
+                nullable: true
+                type: string
+            required:
+            - nodeName
+            type: object
+            x-kubernetes-validations:
+            - message: >-
+                a node that is not coming back has no estimate; remove permanent or
+                estimatedDuration
+              rule: "!(has(self.permanent) && self.permanent && has(self.estimatedDuration))"
+          status:
+            description: How a maintenance stands. It is absent until an agent has seen the object.
+            nullable: true
+            properties:
+              blockers:
+                description: "What blocks the drain: the first 32."
+                items:
+                  description: Something that a drain waits for.
+                  properties:
+                    kind:
+                      description: Pod, PodDisruptionBudget, VolumeAttachment, Lease, Hold or Node.
+                      type: string
+                    message:
+                      description: Why it blocks.
+                      type: string
+                    name:
+                      description: Its name, after its namespace and a slash if it has one.
+                      type: string
+                  required:
+                  - kind
+                  - message
+                  - name
+                  type: object
+                type: array
+              conditions:
+                default: []
+                description: Drained, for `kubectl wait`.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              detachingSince:
+                description: Since when only volumes have been left.
+                format: date-time
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$
+                type: string
+              drainedAt:
+                description: When the node was first found drained.
+                format: date-time
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$
+                type: string
+              expectedEnd:
+                description: startedAt plus the estimate.
+                format: date-time
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$
+                type: string
+              message:
+                default: ""
+                description: The same in a sentence.
+                type: string
+              nodeUid:
+                description: The Node on which it started. Another of the same name is left alone.
+                nullable: true
+                type: string
+              observedGeneration:
+                description: The generation of the spec that this describes.
+                format: int64
+                nullable: true
+                type: integer
+              overdue:
+                default: false
+                description: The expected end has passed.
+                type: boolean
+              phase:
+                default: Pending
+                description: Pending, Draining, Drained or Failed.
+                type: string
+              podsRemaining:
+                default: 0
+                description: The pods that still have to leave.
+                format: int32
+                type: integer
+              podsTotal:
+                default: 0
+                description: The most pods that had to leave at any time.
+                format: int32
+                type: integer
+              reason:
+                default: ""
+                description: What it waits for, in one word.
+                type: string
+              startedAt:
+                description: When it started.
+                format: date-time
+                pattern: >-
+                  ^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$
+                type: string
+            type: object
+        required:
+        - spec
+        title: NodeMaintenance
+        type: object
+    selectableFields:
+    - jsonPath: .spec.nodeName
     served: true
     storage: true
     subresources:

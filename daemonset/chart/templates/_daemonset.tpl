@@ -88,6 +88,10 @@ spec:
             - --log-level={{ $values.log.level }}
             {{- if .trusted }}
             - --trusted
+            {{- with $values.maintenance }}
+            - --maintenance-max-nodes={{ .maxNodes }}
+            - --maintenance-max-unavailable={{ .maxUnavailable }}
+            {{- end }}
             {{- range $values.fence.allowedParameters }}
             - --fence-allow-parameter={{ . }}
             {{- end }}

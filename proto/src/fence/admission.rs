@@ -8,8 +8,9 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     facts::{Job, Node, Now},
+    guards::{Obstacle, Situation, Trigger},
     ledger::{CLAIM_TERM, Entry, Ledger, MOST_ENTRIES, SETTLING_TIME},
-    record::{Ending, FenceAction, Phase, Reason, Record},
+    record::{Ending, Evidence, FenceAction, Phase, Reason, Record},
     taints::Taints,
 };
 use crate::{time::Moment, unchanged::Unchanged};
@@ -47,6 +48,49 @@ pub struct Case<'a> {
     pub executors: &'a [String],
 }
 
+/// What a job's first admission rests on besides its [`Case`].
+#[derive(Clone, Debug)]
+pub struct Vetting {
+    /// What the guards look at.
+    pub situation: Situation,
+    /// Whether the node is Ready and renews its Lease.
+    pub is_healthy: bool,
+    /// Why the leader made a job of the fast path, if it was this leader.
+    pub evidence: Option<Evidence>,
+    /// The devices whose "off" would prove nothing.
+    pub never_seen_on: Vec<String>,
+}
+
+impl Vetting {
+    /// Whether the guards have a say. They have none over a job that is under way, nor over one
+    /// that switches nothing off on an administrator's word.
+    pub fn is_needed(ledger: &Ledger, job: &Job) -> bool {
+        job.record.phase == Phase::Pending
+            && ledger.entry(&job.uid).is_none()
+            && !job.terms.release
+            && job.terms.confirmation.is_none()
+    }
+
+    /// How an automatic job ends whose cause has gone.
+    fn withdrawal(&self, record: &Record) -> Option<Ending> {
+        let trigger = self.situation.trigger;
+        let why = if trigger.is_automatic() && self.is_healthy {
+            "is healthy again"
+        } else if trigger == Trigger::PoweredOff && record.evidence.is_none() {
+            // Without evidence the job would switch off a node that has only missed one renewal.
+            "is looked at afresh by a new leader"
+        } else {
+            return None;
+        };
+        let message = format!("{} {why}; its power was not touched", record.node_name);
+        Some(Ending::new(
+            Phase::Cancelled,
+            Reason::NodeRecovered,
+            &message,
+        ))
+    }
+}
+
 /// One write. Read everything again after it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -75,8 +119,6 @@ struct Watched {
     let_us_down: Vec<String>,
 }
 
-type Obstacle = (Reason, String);
-
 impl Admission {
     /// Whether the job is an executor's business, so that nothing more need be read.
     pub fn is_in_hand(&mut self, ledger: &Ledger, uid: &str, now: Moment) -> bool {
@@ -99,6 +141,16 @@ impl Admission {
 
     /// The next write for one job, or `None` if there is nothing to do for now.
     pub fn next(&mut self, case: Case<'_>, now: Now) -> Option<Step> {
+        self.next_vetted(case, None, now)
+    }
+
+    /// The same, for a job that has a policy and so has guards.
+    pub fn next_vetted(
+        &mut self,
+        case: Case<'_>,
+        vetting: Option<&Vetting>,
+        now: Now,
+    ) -> Option<Step> {
         let Case { ledger, uid, .. } = case;
         if self.is_in_hand(ledger, uid, now.moment) {
             return None;
@@ -115,6 +167,11 @@ impl Admission {
         };
 
         let mut record = job.record.clone();
+        let vetting = vetting.filter(|_| Vetting::is_needed(ledger, job));
+        if let Some(vetting) = vetting {
+            record.evidence = record.evidence.or_else(|| vetting.evidence.clone());
+            record.never_seen_on.clone_from(&vetting.never_seen_on);
+        }
         let node = case.node.filter(|node| match &record.node_uid {
             Some(bound) => *bound == node.uid,
             None => node.created_at <= job.created_at,
@@ -124,7 +181,8 @@ impl Admission {
         let has_executor = eligible(case, &record.node_name).next().is_some();
         let needs_executor =
             record.owes_power_on() && (node.is_some() || (is_deleted && has_executor));
-        if let Some(ending) = ending(job, node, now).filter(|_| !needs_executor) {
+        let ending = ending(job, node, now).or_else(|| vetting?.withdrawal(&record));
+        if let Some(ending) = ending.filter(|_| !needs_executor) {
             if let Some(node) = node.filter(|node| Taints::after(&record, node) != node.taints) {
                 return Some(Step::Taint(Taints::after(&record, node)));
             }
@@ -135,7 +193,7 @@ impl Admission {
             record.node_uid = Some(node.uid.clone());
         }
 
-        let admitted = self.admit(case, job, &mut record);
+        let admitted = self.admit(case, job, vetting, &mut record, now);
         if let Err((reason, message)) = &admitted {
             record.say(*reason, message);
         }
@@ -144,7 +202,13 @@ impl Admission {
         }
         match admitted {
             Ok(_) if !job.has_finalizer && !job.cancelled => Some(Step::Hold),
-            Ok(entry) => Some(Step::Ledger(ledger.with(entry))),
+            Ok(entry) => {
+                let mut ledger = ledger.with(entry);
+                if let Some(Vetting { situation, .. }) = vetting {
+                    (ledger.history).add(situation.as_fence(now.wall), &situation.target.node);
+                }
+                Some(Step::Ledger(ledger))
+            }
             Err((Reason::NodeIsExecutor, _)) => recall(case, job, now),
             Err(_) => None,
         }
@@ -158,26 +222,34 @@ impl Admission {
             .let_us_down;
         silent.retain(|node| Some(node) != entry.executor.as_ref());
         silent.extend(entry.executor.clone());
-        Step::Ledger(ledger.with(Entry {
-            executor: None,
-            claim: None,
-            recalled: false,
-            ..entry.clone()
-        }))
+        Step::Ledger(ledger.with(entry.vacated()))
     }
 
     /// The entry that hands the job to an executor.
-    fn admit(&self, case: Case<'_>, job: &Job, record: &mut Record) -> Result<Entry, Obstacle> {
+    fn admit(
+        &self,
+        case: Case<'_>,
+        job: &Job,
+        vetting: Option<&Vetting>,
+        record: &mut Record,
+        now: Now,
+    ) -> Result<Entry, Obstacle> {
         let target = record.node_name.clone();
         if record.phase == Phase::Pending {
-            let policy = only_policy(case.policies, &target)?;
-            record.policy = Some(policy.name.clone());
-            record.action = Some(job.action.unwrap_or(policy.action));
+            let policy = match only_policy(case.policies, &target) {
+                // An administrator's word needs no device.
+                Err(_) if job.terms.confirmation.is_some() => None,
+                policy => Some(policy?),
+            };
+            record.policy = policy.map(|policy| policy.name.clone());
+            let usual = policy.map_or(FenceAction::PowerOff, |policy| policy.action);
+            record.action = Some(job.action.unwrap_or(usual)).filter(|_| !job.terms.release);
         }
         let mut entry = match case.ledger.entry(&job.uid) {
             Some(entry) => entry.clone(),
             None => {
                 check_room(case.ledger, &target)?;
+                vetting.map_or(Ok(()), |it| it.situation.check(case.ledger, now.wall))?;
                 Entry {
                     node: target.clone(),
                     name: job.name.clone(),
@@ -195,7 +267,10 @@ impl Admission {
         }
         let silent = (self.watched.get(&job.uid)).map_or(&[][..], |job| &job.let_us_down);
         let executor = eligible(case, &target)
-            .min_by_key(|node| silent.iter().position(|silent| silent == *node))
+            .min_by_key(|node| {
+                let fell_silent = silent.iter().position(|silent| silent == *node);
+                (fell_silent, record.could_not_reach(node))
+            })
             .ok_or_else(|| no_executor(&target))?;
         let message = format!("waiting for the agent on {executor} to take the job up");
         record.say(Reason::Admitted, &message);
@@ -220,12 +295,13 @@ fn ending(job: &Job, node: Option<&Node>, now: Now) -> Option<Ending> {
     match node {
         None => Some(Ending::node_gone(record)),
         Some(_) if record.ending.is_some() => record.ending.clone(),
-        Some(_) if job.cancelled => Some(Ending::cancelled()),
+        Some(_) if job.is_halted() => job.interruption(),
         Some(_) => (job.is_overdue(record, now.wall)).then(|| Ending::overdue(record)),
     }
 }
 
-fn only_policy<'a>(policies: &'a [Policy], node: &str) -> Result<&'a Policy, Obstacle> {
+/// The one policy that covers a node, out of those that select it.
+pub fn only_policy<'a>(policies: &'a [Policy], node: &str) -> Result<&'a Policy, Obstacle> {
     let covering: Vec<_> = policies.iter().filter(|policy| policy.lists_node).collect();
     match (covering.as_slice(), policies.first()) {
         ([policy], _) => Ok(policy),
@@ -277,7 +353,7 @@ fn check_room(ledger: &Ledger, target: &str) -> Result<(), Obstacle> {
 fn no_executor(target: &str) -> Obstacle {
     let message = format!(
         "no trusted agent with fence agents runs on a Ready node other than {target} that is not itself being fenced; \
-         bring one back, or trust another node (the chart's trustedNodes)"
+         bring one back, finish its upgrade, or trust another node (the chart's trustedNodes)"
     );
     (Reason::NoExecutor, message)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{
-    record::{FenceAction, Record},
+    record::{Ending, FenceAction, Phase, Reason, Record},
     taints::Taints,
 };
 use crate::time::Moment;
@@ -40,11 +40,56 @@ pub struct Job {
     pub cancelled: bool,
     /// Whether it carries our finalizer.
     pub has_finalizer: bool,
+    /// What else it asks for.
+    pub terms: Terms,
     /// Its status.
     pub record: Record,
 }
 
+/// How a job differs from a plain order to fence.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    /// The leader made it for an unhealthy node, which is left alone if it recovers in time.
+    pub automatic: bool,
+    /// A Reboot also switches on a node that was off before the job.
+    pub power_on_if_off: bool,
+    /// It is no fence, and only switches the node on.
+    pub release: bool,
+    /// Node Health Check has stopped waiting for it.
+    pub timed_out: bool,
+    /// An administrator says that the node is off.
+    pub confirmation: Option<Confirmation>,
+}
+
+/// An administrator's word that a node is off, and the signs of life that they saw then.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Confirmation {
+    /// Their user name.
+    pub by: String,
+    /// The node's boot id.
+    pub boot_id: Option<String>,
+    /// The last renewal of its Lease.
+    pub lease_renewed_at: Option<Timestamp>,
+}
+
 impl Job {
+    /// Whether the job has been told to stop.
+    pub fn is_halted(&self) -> bool {
+        self.cancelled || self.terms.timed_out
+    }
+
+    /// How the job ends, if it has been told to stop.
+    pub(super) fn interruption(&self) -> Option<Ending> {
+        self.is_halted().then(|| match self.cancelled {
+            true => Ending::cancelled(),
+            false => Ending::new(
+                Phase::TimedOut,
+                Reason::CallerTimedOut,
+                "Node Health Check marked the job as timed out",
+            ),
+        })
+    }
+
     pub(super) fn is_overdue(&self, record: &Record, wall: Timestamp) -> bool {
         record.proved_at.is_none() && wall >= self.deadline
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::{facts::Node, history::History};
 use crate::time::Moment;
 
 /// How long a claim lasts after the request that renewed it was sent.
@@ -29,6 +30,8 @@ const VERSION: u32 = 1;
 pub struct Ledger {
     v: u32,
     pub(super) jobs: Vec<Entry>,
+    #[serde(default, skip_serializing_if = "History::is_empty")]
+    pub(super) history: History,
     /// Agents of two releases share the ledger during an upgrade, so unknown fields are kept.
     #[serde(flatten)]
     rest: Map<String, Value>,
@@ -47,11 +50,26 @@ pub struct Entry {
     pub executor: Option<String>,
     /// The claim under which that node's agent has taken the job up.
     pub claim: Option<String>,
+    /// The device that the claim's holder is using, which no other job may use meanwhile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) device: Option<String>,
     pub(super) renewals: u64,
     /// The claim is not to be renewed, because a job against the executor is waiting.
     pub(super) recalled: bool,
     #[serde(flatten)]
     pub(super) rest: Map<String, Value>,
+}
+
+impl Entry {
+    pub(super) fn vacated(&self) -> Self {
+        Self {
+            executor: None,
+            claim: None,
+            device: None,
+            recalled: false,
+            ..self.clone()
+        }
+    }
 }
 
 /// A ledger that this release must not act on.
@@ -70,6 +88,7 @@ impl Default for Ledger {
         Self {
             v: VERSION,
             jobs: Vec::new(),
+            history: History::default(),
             rest: Map::new(),
         }
     }
@@ -91,6 +110,22 @@ impl Ledger {
     /// The active jobs.
     pub fn entries(&self) -> &[Entry] {
         &self.jobs
+    }
+
+    /// The recent fences.
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
+    /// The ledger with a healthy node noted as back from its last fence; `None` if that is no news,
+    /// or the fence is not over.
+    pub fn welcoming_back(&self, name: &str, node: &Node) -> Option<Self> {
+        let is_over = self.against(name).is_none() && node.taints.mark.is_none();
+        (is_over && node.ready == Some(true) && self.history.awaits(node)).then(|| {
+            let mut ledger = self.clone();
+            ledger.history.welcome_back(node);
+            ledger
+        })
     }
 
     /// The entry of the job with this UID.
@@ -119,7 +154,34 @@ impl Ledger {
 
     /// The ledger without a job that has ended; `None` if it is not held under this claim.
     pub fn discharged(&self, uid: &str, claim: &str) -> Option<Self> {
-        (self.entry(uid)?.claim.as_deref() == Some(claim)).then(|| self.without(uid))
+        self.held(uid, claim).map(|_| self.without(uid))
+    }
+
+    /// The ledger with a job that waits for another executor; `None` if it is not held under this claim.
+    pub fn handed_back(&self, uid: &str, claim: &str) -> Option<Self> {
+        Some(self.with(self.held(uid, claim)?.vacated()))
+    }
+
+    /// The ledger with a job using this device and no other; `None` if it is not held under this
+    /// claim, or another job is using the device.
+    pub fn using(&self, uid: &str, claim: &str, device: Option<&str>) -> Option<Self> {
+        let entry = self.held(uid, claim)?;
+        let user = device.and_then(|device| self.user_of(device));
+        user.is_none_or(|user| user.uid == uid).then(|| {
+            self.with(Entry {
+                device: device.map(Into::into),
+                ..entry.clone()
+            })
+        })
+    }
+
+    /// The job that is using a device.
+    pub fn user_of(&self, device: &str) -> Option<&Entry> {
+        (self.jobs.iter()).find(|it| it.claim.is_some() && it.device.as_deref() == Some(device))
+    }
+
+    fn held(&self, uid: &str, claim: &str) -> Option<&Entry> {
+        (self.entry(uid)).filter(|entry| entry.claim.as_deref() == Some(claim))
     }
 
     pub(super) fn with(&self, entry: Entry) -> Self {

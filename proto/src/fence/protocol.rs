@@ -6,6 +6,7 @@
 //! every name and value with the agent's own [`Metadata`]. What it prints goes through a
 //! [`Capture`] and a [`Redactor`], and [`verdict`] says what its exit means.
 
+mod address;
 mod metadata;
 mod output;
 mod parameters;
@@ -17,6 +18,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    address::Address,
     metadata::{Kind, Metadata, Parameter},
     output::{Capture, Redactor},
     parameters::{Checked, Parameters},

@@ -117,6 +117,11 @@ impl Taints {
         }
     }
 
+    /// Whether a job has proved the node off, and it has not been put back since.
+    pub fn rest_on_proof(&self) -> bool {
+        self.stage().is_some_and(Stage::rests_on_proof)
+    }
+
     fn stage(&self) -> Option<Stage> {
         self.mark.as_ref().map(|mark| mark.stage)
     }
@@ -185,21 +190,22 @@ impl Vigil {
         (node.taints.mark.as_ref()).is_some_and(|mark| match mark.stage {
             Stage::Held => node.ready == Some(true),
             Stage::Voided => node.ready.is_some(),
-            Stage::Off | Stage::Released => mark.is_outlived_by(node),
+            Stage::Off | Stage::Released => mark.is_outlived_by(node) || node.ready.is_some(),
         })
     }
 
     /// Whether our taints are to be removed now. Read the Node, then the ledger, then the Lease.
     pub fn node_is_back(&mut self, node: &Node, heartbeat: Heartbeat, job_is_active: bool) -> bool {
         let may_be_back = Self::is_worth_keeping(node);
-        if node.taints.stage().is_some_and(Stage::rests_on_proof) {
-            return may_be_back;
+        if (node.taints.mark.as_ref()).is_some_and(|mark| mark.is_outlived_by(node)) {
+            return true;
         }
         if job_is_active || !may_be_back {
             *self = Self::default();
             return false;
         }
-        // A Node stays Ready for most of a minute after its power is cut.
+        // A Node stays Ready for most of a minute after its power is cut. One that goes on renewing in
+        // the same boot was not off after all, or has been resumed.
         let earlier = self.last_seen.replace(heartbeat.renewed_at);
         let renewed = earlier.is_some_and(|earlier| earlier != heartbeat.renewed_at);
         self.renewals = self.renewals.saturating_add(renewed.into());

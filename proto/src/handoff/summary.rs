@@ -119,7 +119,11 @@ fn unit_report(roster: &Roster, unit: &str, around: &Surroundings) -> UnitReport
     let member = |record: &Record| MemberReport {
         id: record.who.id.clone(),
         pod: around.pod(&record.who.id).map(|pod| pod.name.clone()),
-        reason: (record.waiting.as_ref().or(record.detail.as_ref())).map(Reason::to_string),
+        reason: reason(
+            record.phase,
+            record.detail.as_ref(),
+            record.waiting.as_ref(),
+        ),
     };
     let listed = |is_one: fn(&Record) -> bool| {
         let members = roster.of_unit(unit).filter(|record| is_one(record));
@@ -156,5 +160,26 @@ fn unit_report(roster: &Roster, unit: &str, around: &Surroundings) -> UnitReport
             gap_ms: outcome.gap_ms,
             reason: outcome.reason.as_ref().map(Reason::to_string),
         }),
+    }
+}
+
+/// A failed member may also wait for something, which must not hide why it failed.
+fn reason(phase: Phase, detail: Option<&Reason>, waiting: Option<&Reason>) -> Option<String> {
+    match (phase, detail, waiting) {
+        (Phase::Failed, Some(failure), Some(waiting)) => Some(format!("{failure}; {waiting}")),
+        _ => waiting.or(detail).map(Reason::to_string),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_does_not_hide_a_failure() {
+        let [detail, waiting] = ["exited", "waiting"].map(|text| Reason::from(text.to_owned()));
+        let of = |phase| reason(phase, Some(&detail), Some(&waiting)).unwrap();
+        assert_eq!(of(Phase::Failed), "exited; waiting");
+        assert_eq!(of(Phase::Candidate), "waiting");
     }
 }

@@ -6,24 +6,18 @@ use std::{collections::BTreeMap, time::Duration};
 use nodebaton_proto::{
     fence::{
         admission::{Admission, Case, Step},
-        execution::{DeviceRules, Execution, Order, View},
         facts::{Job, Node, Now},
-        ledger::{Claim, Ledger, RENEW_EVERY},
-        record::{Operation, RunResult},
         taints::{Taints, Vigil},
     },
     time::Moment,
 };
 
 use crate::{
-    machine::Bmc,
-    world::{Cluster, Command, NODES, SECOND, TRUSTED, Tick, Versioned, span, wall},
+    turn::Turn,
+    world::{Cluster, NODES, TRUSTED, Tick, Versioned, span, wall},
 };
 
-/// How long a fence agent takes to send its command, and again to see its effect.
-const AGENT_STEP: Tick = 2;
-pub(crate) const ATTEMPTS: u8 = 3;
-
+#[derive(Clone, Debug)]
 pub(crate) struct Agent {
     pub(crate) node: String,
     pub(crate) trusted: bool,
@@ -33,12 +27,14 @@ pub(crate) struct Agent {
     pub(crate) cut_off_until: Tick,
     /// Until then its writes are applied, but it never hears so.
     pub(crate) deaf_until: Tick,
+    /// The devices that its network does not reach.
+    pub(crate) blind_to: Vec<&'static str>,
     /// Each machine's monotonic clock has its own origin.
     origin: Tick,
     process: Process,
 }
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 struct Process {
     admission: Admission,
     steps: Vec<(Read, Step)>,
@@ -48,36 +44,17 @@ struct Process {
 }
 
 /// What was read about one job.
-struct Read {
+#[derive(Clone, Debug)]
+pub(crate) struct Read {
     uid: String,
-    target: String,
+    pub(crate) target: String,
     ledger: u64,
-    job: Option<Versioned<Job>>,
-    node: Option<Versioned<Node>>,
-}
-
-struct Turn {
-    uid: String,
-    name: String,
-    claim: Option<Claim>,
-    renewal: Option<(u64, Ledger, Moment)>,
-    renew_now: bool,
-    execution: Execution,
-    order: Option<(Read, Order)>,
-    run: Option<Run>,
-}
-
-struct Run {
-    target: String,
-    operation: Operation,
-    started: Tick,
-    timeout: Duration,
-    cancellable: bool,
-    result: Option<RunResult>,
+    pub(crate) job: Option<Versioned<Job>>,
+    pub(crate) node: Option<Versioned<Node>>,
 }
 
 impl Read {
-    fn new(cluster: &Cluster, uid: &str) -> Self {
+    pub(crate) fn new(cluster: &Cluster, uid: &str) -> Self {
         let target = cluster.histories[uid].record.node_name.clone();
         Self {
             uid: uid.into(),
@@ -91,11 +68,11 @@ impl Read {
         }
     }
 
-    fn edit_job(&self, cluster: &mut Cluster, change: impl FnOnce(&mut Job)) {
+    pub(crate) fn edit_job(&self, cluster: &mut Cluster, change: impl FnOnce(&mut Job)) {
         cluster.edit_job(&self.uid, self.job.as_ref().map(|job| job.version), change);
     }
 
-    fn taint(&self, cluster: &mut Cluster, taints: Taints) {
+    pub(crate) fn taint(&self, cluster: &mut Cluster, taints: Taints) {
         cluster.taint(
             &self.target,
             self.node.as_ref().map(|node| node.version),
@@ -112,6 +89,7 @@ impl Agent {
             frozen_until: 0,
             cut_off_until: 0,
             deaf_until: 0,
+            blind_to: Vec::new(),
             origin: node.bytes().map(Tick::from).sum::<Tick>() * 1000,
             process: Process::default(),
         }
@@ -123,50 +101,77 @@ impl Agent {
     }
 
     pub(crate) fn tick(&mut self, cluster: &mut Cluster) {
-        let host = &cluster.machines[&self.node];
-        if !self.trusted || !host.runs_workloads(cluster.now) {
-            return self.crash();
-        }
-        let connected = host.plugged && cluster.now >= self.cut_off_until;
-        let now = Now {
-            moment: Moment::from_origin(span(self.origin + cluster.now)),
-            wall: wall(cluster.now),
-        };
-        for turn in &mut self.process.turns {
-            turn.tick_fence_agent(cluster, &self.node, now);
-        }
-        if cluster.now < self.frozen_until || !connected {
+        self.tick_machine(cluster);
+        if !self.can_act(cluster) {
             return;
         }
-        let hears = cluster.now >= self.deaf_until;
-        self.process.turns.retain_mut(|turn| {
-            turn.renew(cluster, &self.node, hears, now) && turn.work(cluster, &self.node, now)
-        });
-        self.take_jobs_up(cluster);
-        self.admit(cluster, now);
+        self.execute(cluster);
+        self.admit(cluster);
         self.untaint(cluster);
+    }
+
+    /// What goes on even while the agent is frozen.
+    pub(crate) fn tick_machine(&mut self, cluster: &mut Cluster) {
+        if !self.is_running(cluster) {
+            return self.crash();
+        }
+        let now = self.now(cluster);
+        for turn in &mut self.process.turns {
+            turn.tick_fence_agent(cluster, &self.blind_to, now);
+        }
+    }
+
+    pub(crate) fn can_act(&self, cluster: &Cluster) -> bool {
+        self.is_running(cluster)
+            && cluster.machines[&self.node].plugged
+            && cluster.now >= self.cut_off_until.max(self.frozen_until)
+    }
+
+    pub(crate) fn has_work(&self, cluster: &Cluster) -> bool {
+        let mut entries = cluster.ledger.value.entries().iter();
+        !self.process.turns.is_empty() || entries.any(|it| it.executor.as_ref() == Some(&self.node))
+    }
+
+    pub(crate) fn has_busy_fence_agent(&self, now: Tick) -> bool {
+        (self.process.turns.iter()).any(|turn| turn.has_busy_fence_agent(now))
+    }
+
+    fn is_running(&self, cluster: &Cluster) -> bool {
+        self.trusted && cluster.machines[&self.node].runs_workloads(cluster.now)
+    }
+
+    /// An executor must tell before from after within a tick.
+    fn now(&self, cluster: &Cluster) -> Now {
+        let mut now = self.coarse_now(cluster);
+        now.moment = now.moment + Duration::from_micros(cluster.writes);
+        now
+    }
+
+    fn coarse_now(&self, cluster: &Cluster) -> Now {
+        Now {
+            moment: Moment::from_origin(span(self.origin + cluster.now)),
+            wall: wall(cluster.now),
+        }
+    }
+
+    pub(crate) fn execute(&mut self, cluster: &mut Cluster) {
+        let (hears, now) = (cluster.now >= self.deaf_until, self.now(cluster));
+        (self.process.turns)
+            .retain_mut(|turn| turn.renew(cluster, hears, now) && turn.work(cluster, now));
+        self.take_jobs_up(cluster);
     }
 
     fn take_jobs_up(&mut self, cluster: &Cluster) {
         for entry in cluster.ledger.value.entries() {
             let offered = entry.executor.as_ref() == Some(&self.node) && entry.claim.is_none();
             if offered && !self.process.turns.iter().any(|turn| turn.uid == entry.uid) {
-                let name = format!("{}-{}-{}", self.node, entry.uid, cluster.now);
-                self.process.turns.push(Turn {
-                    uid: entry.uid.clone(),
-                    execution: Execution::new(&self.node, &name),
-                    name,
-                    claim: None,
-                    renewal: None,
-                    renew_now: false,
-                    order: None,
-                    run: None,
-                });
+                (self.process.turns).push(Turn::new(&self.node, &entry.uid, cluster.now));
             }
         }
     }
 
-    fn admit(&mut self, cluster: &mut Cluster, now: Now) {
+    pub(crate) fn admit(&mut self, cluster: &mut Cluster) {
+        let now = self.coarse_now(cluster);
         for (read, step) in self.process.steps.drain(..) {
             match step {
                 Step::Ledger(ledger) => drop(cluster.write_ledger(read.ledger, ledger)),
@@ -178,7 +183,12 @@ impl Agent {
         }
         let ledger = &cluster.ledger.value;
         let is_open = |job: &Job| !job.record.phase.is_final() || job.has_finalizer;
-        for uid in cluster.histories.keys() {
+        // Rival leaders must not agree on which job comes first.
+        let mut uids = Vec::from_iter(cluster.histories.keys());
+        if self.node == NODES[1] {
+            uids.reverse();
+        }
+        for uid in uids {
             let open = cluster.jobs.get(uid).is_some_and(|job| is_open(&job.value));
             if (!open && ledger.entry(uid).is_none())
                 || self.process.admission.is_in_hand(ledger, uid, now.moment)
@@ -227,158 +237,6 @@ impl Agent {
                     node.value.taints.cleared(),
                 ));
             }
-        }
-    }
-}
-
-impl Turn {
-    /// Returns whether the turn goes on.
-    fn renew(&mut self, cluster: &mut Cluster, node: &str, hears: bool, now: Now) -> bool {
-        if let Some((version, ledger, sent)) = self.renewal.take()
-            && cluster.write_ledger(version, ledger)
-            && hears
-        {
-            self.claim
-                .get_or_insert(Claim::taken(sent))
-                .renew(sent, now.moment);
-            cluster.histories.get_mut(&self.uid).unwrap().renewed = true;
-            self.renew_now = false;
-        }
-        let due = self
-            .claim
-            .is_none_or(|claim| now.moment >= claim.renewed() + RENEW_EVERY);
-        if (due || self.renew_now) && self.claim.is_none_or(|claim| claim.holds(now.moment)) {
-            let Some(renewed) = cluster.ledger.value.renewed(&self.uid, node, &self.name) else {
-                return false;
-            };
-            self.renewal = Some((cluster.ledger.version, renewed, now.moment));
-        }
-        true
-    }
-
-    /// Returns whether the turn goes on.
-    fn work(&mut self, cluster: &mut Cluster, node: &str, now: Now) -> bool {
-        let Some(claim) = self.claim else { return true };
-        if let Some(run) = &self.run {
-            let Some(result) = run.result else {
-                return true;
-            };
-            self.execution
-                .ran(result, "what the agent said", wall(run.started), now.moment);
-            self.run = None;
-        }
-        let Some((read, order)) = self.order.take() else {
-            let read = Read::new(cluster, &self.uid);
-            let order = read.job.as_ref().map_or(Order::Discharge, |job| {
-                let view = View {
-                    asked_at: now.moment,
-                    job: &job.value,
-                    node: read.node.as_ref().map(|node| &node.value),
-                    heartbeat: cluster.machines[&read.target].heartbeat,
-                };
-                self.execution.next(view, claim, now)
-            });
-            self.order = Some((read, order));
-            return true;
-        };
-        if !matches!(order, Order::Store(_)) {
-            self.execution.hindered(None);
-        }
-        match order {
-            Order::Store(record) => read.edit_job(cluster, |job| job.record = *record),
-            Order::Taint(_) if cluster.refuses_taints => {
-                self.execution.hindered(Some("refused".into()));
-            }
-            Order::Taint(taints) => read.taint(cluster, taints),
-            Order::LoadDevice => {
-                let rules = DeviceRules {
-                    name: "bmc".into(),
-                    timeout: span(10 * SECOND),
-                    attempts: ATTEMPTS,
-                };
-                self.execution
-                    .loaded(cluster.mistake.clone().map_or(Ok(rules), Err));
-            }
-            Order::RenewClaim => self.renew_now = true,
-            // The runner and the pod deleter look at the claim once more.
-            Order::Run { .. } | Order::DeletePods if !claim.holds(now.moment) => return false,
-            Order::Run {
-                operation,
-                timeout,
-                cancellable,
-            } => {
-                cluster.check_agent(&self.uid, node, &self.name, operation);
-                self.run = Some(Run {
-                    target: read.target,
-                    operation,
-                    started: cluster.now,
-                    timeout,
-                    cancellable,
-                    result: None,
-                });
-            }
-            Order::DeletePods => {
-                cluster.delete_pods(&self.uid, &read.target);
-                self.execution.pods_are_gone(now.wall);
-            }
-            Order::ListVolumes => {
-                let attached = cluster.machines[&read.target].attached_for > 0;
-                let volumes = Vec::from_iter(attached.then(|| "csi-1".into()));
-                self.execution.still_attached(volumes, now.moment);
-            }
-            Order::Wait(until) if now.moment < until => self.order = Some((read, order)),
-            Order::Wait(_) => {}
-            Order::Discharge => {
-                if let Some(ledger) = cluster.ledger.value.discharged(&self.uid, &self.name) {
-                    cluster.write_ledger(cluster.ledger.version, ledger);
-                }
-                return false;
-            }
-            Order::Leave => return false,
-        }
-        true
-    }
-
-    /// The guard kills a fence agent at its timeout and at the claim's expiry, even if we are frozen.
-    fn tick_fence_agent(&mut self, cluster: &mut Cluster, node: &str, now: Now) {
-        let Some(run) = self.run.as_mut().filter(|run| run.result.is_none()) else {
-            return;
-        };
-        let age = cluster.now - run.started;
-        let cancelled = cluster
-            .jobs
-            .get(&self.uid)
-            .is_none_or(|job| job.value.cancelled);
-        let machine = &cluster.machines[&run.target];
-        let (bmc, on) = (machine.bmc, machine.bmc_says_on());
-        if !self.claim.unwrap().holds(now.moment) || (run.cancellable && cancelled) {
-            run.result = Some(RunResult::Interrupted);
-        } else if span(age) >= run.timeout {
-            run.result = Some(RunResult::TimedOut);
-        } else if bmc == Bmc::Silent {
-        } else if age == AGENT_STEP && run.operation == Operation::Status {
-            run.result = Some(if on { RunResult::On } else { RunResult::Off });
-        } else if age == AGENT_STEP {
-            cluster.check_agent(&self.uid, node, &self.name, run.operation);
-            cluster
-                .histories
-                .get_mut(&self.uid)
-                .unwrap()
-                .commands
-                .push(run.operation);
-            cluster.commands.push(Command {
-                uid: self.uid.clone(),
-                claim: self.name.clone(),
-                target: run.target.clone(),
-                operation: run.operation,
-                lands_at: cluster.now + if let Bmc::Late(late) = bmc { late } else { 1 },
-            });
-        } else if age == 2 * AGENT_STEP && run.operation != Operation::Status {
-            run.result = Some(match bmc {
-                Bmc::Late(_) => RunResult::Failed,
-                _ if on == (run.operation == Operation::On) => RunResult::Done,
-                _ => RunResult::Failed,
-            });
         }
     }
 }

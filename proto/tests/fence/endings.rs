@@ -10,8 +10,8 @@ use nodebaton_proto::fence::{
 };
 
 use crate::{
-    agent::ATTEMPTS,
     machine::{BOOT, Bmc},
+    turn::ATTEMPTS,
     world::{SECOND, Tick, World},
 };
 

@@ -15,7 +15,7 @@ use proptest::{
 
 use crate::{
     endings::{DEADLINE, WORKER},
-    machine::{BOOT, Bmc},
+    machine::{BMC, BOOT, Bmc, OUTLETS},
     world::{NODES, SECOND, TRUSTED, Tick, World},
 };
 
@@ -92,6 +92,12 @@ enum Event {
     Order(usize, FenceAction, Tick),
     Cancel(usize),
     PressPowerButton(usize),
+    /// Of the first target, or of the first job.
+    SetBmc(Bmc),
+    SetOutlet(usize, Bmc),
+    Blind(usize, &'static str),
+    TimeOut,
+    SwitchOffAndConfirm,
 }
 
 fn target(node: &'static str) -> impl Strategy<Value = Target> {
@@ -147,14 +153,29 @@ fn order(targets: usize) -> impl Strategy<Value = Event> {
         .prop_map(|(at, action, deadline)| Event::Order(at, action, deadline))
 }
 
+fn device_fault() -> impl Strategy<Value = Event> {
+    let behaviour = || {
+        prop_oneof![
+            Just(Bmc::Silent),
+            Just(Bmc::Stuck),
+            (1..5 * SECOND).prop_map(Bmc::Late)
+        ]
+    };
+    let device = prop::sample::select(vec![BMC, OUTLETS[0], OUTLETS[1]]);
+    prop_oneof![
+        behaviour().prop_map(Event::SetBmc),
+        (0..2usize, behaviour()).prop_map(|(at, switch)| Event::SetOutlet(at, switch)),
+        (0..TRUSTED, device).prop_map(|(agent, device)| Event::Blind(agent, device)),
+    ]
+}
+
 /// Most pauses are short, as a job's steps are; some span a takeover.
 fn script(event: impl Strategy<Value = Event>) -> impl Strategy<Value = Vec<(Tick, Event)>> {
     let pause = prop_oneof![3 => 0..2 * SECOND, 1 => 14 * SECOND..22 * SECOND];
     prop::collection::vec((pause, event), 0..10)
 }
 
-fn play(targets: &[Target], script: &[(Tick, Event)]) -> World {
-    let mut world = World::new();
+fn play(mut world: World, targets: &[Target], script: &[(Tick, Event)]) -> World {
     for target in targets {
         let machine = world.machine(target.node);
         machine.switch(!target.was_off, 0);
@@ -175,6 +196,19 @@ fn play(targets: &[Target], script: &[(Tick, Event)]) -> World {
             }
             Event::Cancel(job) => world.cancel(&format!("job{job}")),
             Event::PressPowerButton(at) => world.machine(targets[at].node).switch(true, now),
+            Event::SetBmc(bmc) => world.machine(targets[0].node).bmc = bmc,
+            Event::SetOutlet(at, switch) => {
+                world.machine(targets[0].node).outlets[at].switch = switch
+            }
+            Event::Blind(agent, device) => world.agents[agent].blind_to.push(device),
+            Event::TimeOut => world.amend("job0", |job| job.terms.timed_out = true),
+            // Nobody confirms a node off while it is being switched on.
+            Event::SwitchOffAndConfirm if world.record("job0").ending.is_some() => {}
+            Event::SwitchOffAndConfirm if world.record("job0").phase.is_final() => {}
+            Event::SwitchOffAndConfirm => {
+                world.machine(targets[0].node).switch(false, now);
+                world.confirm("job0");
+            }
         }
     }
     world.finish();
@@ -185,6 +219,7 @@ fn play(targets: &[Target], script: &[(Tick, Event)]) -> World {
 fn assert_no_node_is_stranded(world: &mut World, targets: &[Target]) {
     let now = world.cluster.now;
     for node in NODES {
+        world.machine(node).switch_outlet(0, true, now);
         world.machine(node).switch(true, now);
         world.machine(node).plugged = true;
     }
@@ -230,7 +265,7 @@ proptest! {
         // had decided on. That one goes when the node is Ready.
         let stalls = |(_, event): &(_, Event)| matches!(event, Event::Fault(_, Fault::Freeze(_) | Fault::CutOff(_)));
         let stray = script.iter().any(stalls).then_some(Stage::Held);
-        let mut world = play(&targets, &[vec![(0, order)], script].concat());
+        let mut world = play(World::new(), &targets, &[vec![(0, order)], script].concat());
         let (history, now) = (world.history("job0").clone(), world.cluster.now);
         let (record, machine) = (&history.record, world.machine(target.node));
         let may_have_acted = record.attempts.iter().any(|attempt| attempt.action == Off);
@@ -243,7 +278,7 @@ proptest! {
             let stage = machine.taints().mark.as_ref().map(|mark| mark.stage);
             prop_assert!(record.proof.is_some() || stage.is_none() || stage == stray);
         } else if record.action == Some(Reboot) {
-            prop_assert!(machine.bmc_says_on(), "{record:#?}");
+            prop_assert!(machine.device(BMC).1, "{record:#?}");
         }
         if record.action == Some(PowerOff) || target.was_off {
             prop_assert!(!history.commands.contains(&On));
@@ -270,6 +305,41 @@ proptest! {
         ]),
     ) {
         let targets = <[_; 3]>::from(targets);
-        assert_no_node_is_stranded(&mut play(&targets, &script), &targets);
+        assert_no_node_is_stranded(&mut play(World::new(), &targets, &script), &targets);
+    }
+
+    #[test]
+    fn levels_switch_all_off_before_any_on_and_a_reboot_gives_back_what_it_took(
+        target in target(WORKER).prop_filter("its own BMC", |it| !matches!(it.bmc, Bmc::Mistyped { .. })),
+        bmc_first in prop::bool::weighted(0.7),
+        order in order(1),
+        script in script(prop_oneof![
+            8 => fault(),
+            8 => device_fault(),
+            1 => Just(Event::Cancel(0)),
+            1 => Just(Event::TimeOut),
+            1 => Just(Event::SwitchOffAndConfirm),
+        ]),
+    ) {
+        let mut world = World::new();
+        world.cluster.levels.insert(bmc_first.into(), OUTLETS.into());
+        let targets = [target];
+        let mut world = play(world, &targets, &[vec![(0, order)], script].concat());
+        let (record, steps) = (world.record("job0"), world.steps("job0"));
+        let machine = &world.cluster.machines[WORKER];
+
+        prop_assert!(steps.is_sorted_by_key(|(_, step)| *step == On));
+        prop_assert!(machine.boots <= 1);
+        prop_assert!(record.proved_at.is_some() || machine.has_pods);
+        for &(device, step) in &steps {
+            let tried = |action| record.attempts.iter().any(|it| it.device == device && it.action == action);
+            prop_assert!(tried(Off), "{device} was only switched on");
+            if record.action == Some(Reboot) {
+                prop_assert!(machine.device(device).1 || tried(On), "{record:#?}");
+            } else {
+                prop_assert_eq!(step, Off);
+            }
+        }
+        assert_no_node_is_stranded(&mut world, &targets);
     }
 }

@@ -1,4 +1,4 @@
-//! A server with its BMC, its kubelet, and the controllers that look after its Node.
+//! A server with its BMC, the two outlets that feed it, its kubelet, and the controllers that look after its Node.
 
 use std::time::Duration;
 
@@ -31,19 +31,34 @@ pub(crate) enum Bmc {
     },
 }
 
-#[derive(Debug)]
+pub(crate) const BMC: &str = "bmc";
+pub(crate) const OUTLETS: [&str; 2] = ["pdu-a", "pdu-b"];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outlet {
+    /// It can fail in the same ways.
+    pub(crate) switch: Bmc,
+    pub(crate) on: bool,
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Machine {
     pub(crate) node: Option<Versioned<Node>>,
     pub(crate) heartbeat: Heartbeat,
     pub(crate) bmc: Bmc,
+    pub(crate) outlets: [Outlet; 2],
+    /// Whether it starts when an outlet comes on, as it does if it ran when they went off.
+    resumes: bool,
     pub(crate) plugged: bool,
+    /// What its kubelet reports.
+    pub(crate) is_healthy: bool,
     pub(crate) has_pods: bool,
     /// How long the volumes take to detach once they may.
     pub(crate) attached_for: Tick,
     pub(crate) on_since: Option<Tick>,
     /// How late the kubelet's last renewal arrives when the power goes.
     pub(crate) renewal_in_flight: Option<Tick>,
-    boots: u32,
+    pub(crate) boots: u32,
     last_heard: Tick,
     late_renewal_at: Option<Tick>,
 }
@@ -63,7 +78,13 @@ impl Machine {
                 duration: Some(Duration::from_secs(40)),
             },
             bmc: Bmc::Working,
+            outlets: [Outlet {
+                switch: Bmc::Working,
+                on: true,
+            }; 2],
+            resumes: false,
             plugged: true,
+            is_healthy: true,
             has_pods: true,
             attached_for: SECOND,
             on_since: Some(0),
@@ -87,7 +108,7 @@ impl Machine {
     }
 
     pub(crate) fn switch(&mut self, on: bool, now: Tick) {
-        if on && !self.is_on() {
+        if on && !self.is_on() && self.has_mains() {
             self.boots += 1;
             self.on_since = Some(now);
         } else if !on && self.on_since.take().is_some() {
@@ -95,22 +116,45 @@ impl Machine {
         }
     }
 
-    pub(crate) fn bmc_says_on(&self) -> bool {
-        match self.bmc {
-            Bmc::Mistyped { on } => on,
-            _ => self.is_on(),
+    fn has_mains(&self) -> bool {
+        self.outlets.iter().any(|outlet| outlet.on)
+    }
+
+    /// How a device behaves, and whether it shows "on".
+    pub(crate) fn device(&self, name: &str) -> (Bmc, bool) {
+        match outlet_number(name).map(|number| self.outlets[number]) {
+            Some(outlet) => (outlet.switch, outlet.on),
+            None => match self.bmc {
+                Bmc::Mistyped { on } => (self.bmc, on),
+                _ if !self.has_mains() => (Bmc::Silent, false),
+                bmc => (bmc, self.is_on()),
+            },
         }
     }
 
-    /// Returns whether what the BMC shows has changed.
-    pub(crate) fn obey(&mut self, operation: Operation, now: Tick) -> bool {
-        let (before, on) = (self.bmc_says_on(), operation == Operation::On);
-        match self.bmc {
-            Bmc::Silent | Bmc::Stuck => {}
-            Bmc::Working | Bmc::Late(_) => self.switch(on, now),
-            Bmc::Mistyped { .. } => self.bmc = Bmc::Mistyped { on },
+    /// Returns whether what the device shows has changed.
+    pub(crate) fn obey(&mut self, device: &str, operation: Operation, now: Tick) -> bool {
+        let ((behaviour, before), on) = (self.device(device), operation == Operation::On);
+        match (behaviour, outlet_number(device)) {
+            (Bmc::Silent | Bmc::Stuck, _) => {}
+            (_, Some(number)) => self.switch_outlet(number, on, now),
+            (Bmc::Working | Bmc::Late(_), None) => self.switch(on, now),
+            (Bmc::Mistyped { .. }, None) => self.bmc = Bmc::Mistyped { on },
         }
-        before != self.bmc_says_on()
+        before != self.device(device).1
+    }
+
+    pub(crate) fn switch_outlet(&mut self, number: usize, on: bool, now: Tick) {
+        let had_mains = self.has_mains();
+        self.outlets[number].on = on;
+        match (had_mains, self.has_mains()) {
+            (true, false) => {
+                self.resumes = self.is_on();
+                self.switch(false, now);
+            }
+            (false, true) => self.switch(self.resumes, now),
+            _ => {}
+        }
     }
 
     pub(crate) fn tick(&mut self, now: Tick) {
@@ -123,7 +167,7 @@ impl Machine {
         let Some(node) = &mut self.node else { return };
         if speaks {
             node.edit(|node| {
-                (node.ready, node.boot_id) = (Some(true), format!("boot-{}", self.boots))
+                (node.ready, node.boot_id) = (Some(self.is_healthy), format!("boot-{}", self.boots))
             });
         } else if now == self.last_heard + GRACE {
             node.edit(|node| node.ready = None);
@@ -132,4 +176,8 @@ impl Machine {
             self.attached_for = self.attached_for.saturating_sub(1);
         }
     }
+}
+
+fn outlet_number(device: &str) -> Option<usize> {
+    OUTLETS.iter().position(|name| *name == device)
 }

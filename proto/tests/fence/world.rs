@@ -5,13 +5,17 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::{SignedDuration, Timestamp};
 use nodebaton_proto::fence::{
     admission::Policy,
-    facts::Job,
+    facts::{Job, Terms},
     ledger::Ledger,
     record::{FenceAction, Operation, Phase, Record},
     taints::{Stage, Taints},
 };
 
-use crate::{agent::Agent, machine::Machine};
+use crate::{
+    agent::Agent,
+    machine::{BMC, Machine},
+    turn::{AGENT_STEP, Flaw},
+};
 
 pub(crate) type Tick = u64;
 pub(crate) const SECOND: Tick = 10;
@@ -52,22 +56,27 @@ pub(crate) struct History {
     /// The last stored status, which outlives the job.
     pub(crate) record: Record,
     pub(crate) commands: Vec<Operation>,
-    /// Those that changed the power.
+    /// The same, each with its device.
+    pub(crate) steps: Vec<(String, Operation)>,
+    /// Those that changed what their device shows.
     pub(crate) switches: Vec<Operation>,
     pub(crate) executors: Vec<String>,
     /// Whether the claim was renewed after the last attempt was stored.
     pub(crate) renewed: bool,
 }
 
-/// A command on its way to a BMC.
+/// A command on its way to a device.
+#[derive(Clone, Debug)]
 pub(crate) struct Command {
     pub(crate) uid: String,
     pub(crate) claim: String,
     pub(crate) target: String,
+    pub(crate) device: String,
     pub(crate) operation: Operation,
     pub(crate) lands_at: Tick,
 }
 
+#[derive(Clone, Debug)]
 pub(crate) struct Cluster {
     pub(crate) now: Tick,
     pub(crate) machines: BTreeMap<String, Machine>,
@@ -76,7 +85,16 @@ pub(crate) struct Cluster {
     pub(crate) policies: Vec<Policy>,
     pub(crate) histories: BTreeMap<String, History>,
     pub(crate) commands: Vec<Command>,
-    /// What is wrong with the device's configuration.
+    /// The devices of each level.
+    pub(crate) levels: Vec<Vec<&'static str>>,
+    pub(crate) interval: Tick,
+    /// How long a status run takes.
+    pub(crate) answer_time: Tick,
+    /// Writes to jobs. Each takes a microsecond on the executors' clocks.
+    pub(crate) writes: u64,
+    /// A mistake that is built into every agent, to show that the checks notice it.
+    pub(crate) flaw: Option<Flaw>,
+    /// What is wrong with the BMC's configuration.
     pub(crate) mistake: Option<String>,
     /// As by an admission webhook that ran on the fenced node.
     pub(crate) refuses_taints: bool,
@@ -84,6 +102,7 @@ pub(crate) struct Cluster {
     last_claims: BTreeMap<String, Vec<String>>,
 }
 
+#[derive(Clone, Debug)]
 pub(crate) struct World {
     pub(crate) cluster: Cluster,
     pub(crate) agents: Vec<Agent>,
@@ -105,6 +124,11 @@ impl World {
                 }],
                 histories: BTreeMap::new(),
                 commands: Vec::new(),
+                levels: vec![vec![BMC]],
+                interval: 2 * SECOND,
+                answer_time: AGENT_STEP,
+                writes: 0,
+                flaw: None,
                 mistake: None,
                 refuses_taints: false,
                 last_claims: BTreeMap::new(),
@@ -157,6 +181,7 @@ impl World {
             action: Some(action),
             cancelled: false,
             has_finalizer: false,
+            terms: Terms::default(),
             record: Record::new(&uid, node),
         };
         let history = History {
@@ -168,10 +193,14 @@ impl World {
         uid
     }
 
-    pub(crate) fn cancel(&mut self, uid: &str) {
+    /// Changes a job as its author, the leader or an administrator would.
+    pub(crate) fn amend(&mut self, uid: &str, change: impl FnOnce(&mut Job)) {
         let version = self.cluster.jobs.get(uid).map(|job| job.version);
-        self.cluster
-            .edit_job(uid, version, |job| job.cancelled = true);
+        self.cluster.edit_job(uid, version, change);
+    }
+
+    pub(crate) fn cancel(&mut self, uid: &str) {
+        self.amend(uid, |job| job.cancelled = true);
     }
 
     pub(crate) fn run(&mut self, ticks: Tick) {
@@ -200,16 +229,18 @@ impl World {
     /// Until every job has ended and is out of the ledger, and no finalizer is left.
     #[track_caller]
     pub(crate) fn finish(&mut self) {
-        self.until("all jobs have ended", |world| {
-            let ended = |job: &Job| job.record.phase.is_final() && !job.has_finalizer;
-            world.cluster.ledger.value.entries().is_empty()
-                && world.cluster.jobs.values().all(|job| ended(&job.value))
-        });
+        self.until("all jobs have ended", Self::is_finished);
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        let ended = |job: &Job| job.record.phase.is_final() && !job.has_finalizer;
+        self.cluster.ledger.value.entries().is_empty()
+            && self.cluster.jobs.values().all(|job| ended(&job.value))
     }
 }
 
 impl Cluster {
-    fn tick(&mut self) {
+    pub(crate) fn tick(&mut self) {
         self.now += 1;
         let now = self.now;
         for command in self
@@ -222,7 +253,7 @@ impl Cluster {
                 "F2: a command landed after a successor had begun"
             );
             let machine = self.machines.get_mut(&command.target).unwrap();
-            if machine.obey(command.operation, now) {
+            if machine.obey(&command.device, command.operation, now) {
                 let history = self.histories.get_mut(&command.uid).unwrap();
                 history.switches.push(command.operation);
             }
@@ -238,6 +269,7 @@ impl Cluster {
         };
         let before = job.value.record.clone();
         job.edit(change);
+        self.writes += 1;
         let Job {
             record,
             cancelled,
@@ -329,7 +361,7 @@ impl Cluster {
         uid: &str,
         executor: &str,
         claim: &str,
-        operation: Operation,
+        (device, operation): (&str, Operation),
     ) {
         let history = self.histories.get_mut(uid).unwrap();
         let target = &history.record.node_name;
@@ -352,8 +384,8 @@ impl Cluster {
             assert!(history.renewed, "F2: the claim is not freshly renewed");
             let last = history.record.attempts.last().unwrap();
             assert_eq!(
-                (last.action, last.result),
-                (operation, None),
+                (last.device.as_str(), last.action, last.result),
+                (device, operation, None),
                 "F4: no stored intent"
             );
         }

@@ -12,7 +12,7 @@ demo_on_cluster() {
   prepare_in_background
   need_programs
   await_preparation
-  start_own_lab
+  start_own_lab fast
   show kubectl get pods --namespace nodebaton --output custom-columns=POD:.metadata.name,NODE:.spec.nodeName
   upgrade_under_traffic
   roll_back_bad_release

@@ -47,7 +47,7 @@ report_traffic() {
 # Ends the background processes that this shell has started, by their ids.
 stop_background() {
   local pids
-  mapfile -t pids < <(jobs -p | grep -vx "${PREPARING:-}")
+  mapfile -t pids < <(jobs -p | grep -vx "${BACKGROUND:-}")
   ((${#pids[@]})) || return 0
   kill -TERM "${pids[@]}" 2>/dev/null || true
   kill -CONT "${pids[@]}" 2>/dev/null || true

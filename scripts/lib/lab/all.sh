@@ -2,7 +2,7 @@
 # Loads the lab's parts. NODEBATON_LAB names the lab that they act on.
 
 # shellcheck source=scripts/lib/common.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../common.sh"
+source "${BASH_SOURCE[0]%/*}/../common.sh"
 
 export NODEBATON_LAB=${NODEBATON_LAB:-default}
 # The name is part of socket paths, which the kernel limits to 108 bytes.

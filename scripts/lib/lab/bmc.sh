@@ -51,11 +51,9 @@ bmc_chassis() {
 
 # bmc_set NUMBER ok|silent|stuck
 bmc_set() {
-  local stuck=$LAB/node-$1/bmc/stuck element change
+  local stuck=$LAB/node-$1/bmc/stuck is_silent=false
   if [[ $2 == stuck ]]; then touch "$stuck"; else rm -f "$stuck"; fi
-  # Dropped packets, since a stopped simulator would act on them when it woke. Deleting needs the element to exist.
-  element="element ip lab silent_bmcs { $(bmc_port "$1") }"
-  change="add $element"
-  [[ $2 == silent ]] || change+="; delete $element"
-  nft "$change"
+  [[ $2 != silent ]] || is_silent=true
+  # Dropped packets, since a stopped simulator would act on them when it woke.
+  set_member silent_bmcs "$(bmc_port "$1")" "$is_silent"
 }

@@ -13,15 +13,7 @@ control_plane_start() {
   # A lone member has nobody to send heartbeats to, and they would keep it awake.
   ETCD_UNSUPPORTED_ARCH=$(go_architecture) detach etcd etcd --data-dir "$LAB/etcd" \
     --heartbeat-interval 500 --election-timeout 2500
-  detach kube-apiserver kube-apiserver --etcd-servers http://127.0.0.1:2379 \
-    --bind-address "$HUB_ADDRESS" --advertise-address "$HUB_ADDRESS" --service-cluster-ip-range 10.96.0.0/24 \
-    --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" --client-ca-file "$pki/ca.crt" \
-    --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
-    --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \
-    --kubelet-preferred-address-types InternalIP --service-account-issuer https://kubernetes.default.svc \
-    --service-account-key-file "$pki/tokens.key" --service-account-signing-key-file "$pki/tokens.key"
-  await 180 "the API server" curl --fail --silent --show-error --max-time 10 --cacert "$pki/ca.crt" \
-    --cert "$pki/admin.crt" --key "$pki/admin.key" "https://$HUB_ADDRESS:6443/readyz"
+  api_server_on
 
   local client=(--kubeconfig "$pki/admin.conf" --leader-elect=false --secure-port 0)
   [[ $(<"$LAB/timings") == stock ]] || timings=(--node-monitor-period 1s --node-monitor-grace-period 15s)
@@ -29,6 +21,39 @@ control_plane_start() {
     --service-account-private-key-file "$pki/tokens.key" --root-ca-file "$pki/ca.crt" \
     --flex-volume-plugin-dir "$LAB/flex-volumes"
   detach kube-scheduler kube-scheduler "${client[@]}"
+  # The tests poll through this, because each start of kubectl takes a tenth of a second of a core.
+  detach kubectl-proxy kubectl --kubeconfig "$pki/admin.conf" proxy --port 8001 --reject-methods '^(POST|PUT|PATCH|DELETE)$'
+}
+
+# Returns when it is ready, whether it was off, frozen or on.
+api_server_on() {
+  local pki=$LAB/pki
+  if lock_is_held "$LAB/api-server.lock"; then signal_api_server CONT; else start_api_server; fi
+  await 180 "the API server" curl --fail --silent --show-error --max-time 10 --cacert "$pki/ca.crt" \
+    --cert "$pki/admin.crt" --key "$pki/admin.key" "https://$HUB_ADDRESS:6443/readyz"
+}
+
+api_server_off() {
+  lock_is_held "$LAB/api-server.lock" || return 0
+  signal_api_server KILL
+  await 60 "the API server to die" lock_is_free "$LAB/api-server.lock"
+}
+
+# Connections are accepted and requests wait, as on a server that is overloaded.
+api_server_frozen() { signal_api_server STOP; }
+
+# The hub sees only the lab's processes.
+signal_api_server() { kill "-$1" "$(ps -C kube-apiserver -o pid:1=)"; }
+
+start_api_server() {
+  local pki=$LAB/pki
+  detach kube-apiserver flock --close "$LAB/api-server.lock" kube-apiserver --etcd-servers http://127.0.0.1:2379 \
+    --bind-address "$HUB_ADDRESS" --advertise-address "$HUB_ADDRESS" --service-cluster-ip-range 10.96.0.0/24 \
+    --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" --client-ca-file "$pki/ca.crt" \
+    --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
+    --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \
+    --kubelet-preferred-address-types InternalIP --service-account-issuer https://kubernetes.default.svc \
+    --service-account-key-file "$pki/tokens.key" --service-account-signing-key-file "$pki/tokens.key"
 }
 
 # issue_certificate NAME SUBJECT [OPENSSL ARGUMENTS...]

@@ -40,11 +40,26 @@ load_target() {
 
 export_target() {
   build_target "$1" "$NODEBATON_BIN_DIR"
-  quietly store push --disable-compression "nodebaton-$1" "oci:$LAB/images:$1"
-  jq --arg name "$1" '.manifests[] | select(.annotations["org.opencontainers.image.ref.name"] == $name)' \
-    "$LAB/images/index.json"
-  # Only the last build's top layers go; the slow ones below are shared with the new image.
-  quietly store rmi --prune
+  export_image "nodebaton-$1"
+}
+
+# export_image TAG: copies an image from the store into the lab's layout, and prints its descriptor.
+# Compressing takes seconds, so the last export is kept for the next lab.
+export_image() {
+  local id blob kept=$CACHE/images/exports/$1
+  id=$(store inspect --type image --format '{{.FromImageID}}' "$1")
+  if [[ ! -e $kept/$id ]]; then
+    rm -rf "$kept"
+    mkdir -p "$kept"
+    quietly store push --compression-format zstd --compression-level 1 "$1" "oci:$kept"
+    touch "$kept/$id"
+    # Only the last build's top layers go; the slow ones below are shared with the new image.
+    quietly store rmi --prune
+  fi
+  for blob in "$kept"/blobs/sha256/*; do
+    [[ -e $LAB/images/blobs/sha256/${blob##*/} ]] || cp "$blob" "$LAB/images/blobs/sha256/"
+  done
+  jq '.manifests[0]' "$kept/index.json"
 }
 
 # Builds the slow layers, which need no programs, so that this can run while those compile.

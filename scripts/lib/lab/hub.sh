@@ -39,8 +39,13 @@ hub_init() {
   nft -f - <<EOF
 table ip lab {
   set silent_bmcs { type inet_service; }
+  set without_api { type ipv4_addr; }
   chain services { type nat hook prerouting priority dstnat; ip daddr 10.96.0.1 tcp dport 443 dnat to $HUB_ADDRESS:6443; }
-  chain faults { type filter hook input priority filter; udp dport @silent_bmcs drop; }
+  chain faults {
+    type filter hook input priority filter
+    udp dport @silent_bmcs drop
+    ip saddr @without_api tcp dport 6443 drop
+  }
 }
 EOF
   touch "$LAB/hub.ready"
@@ -72,6 +77,12 @@ in_network() { "$CALL" exec_in_network "$@"; }
 exec_in_network() {
   PATH=$LAB/bin:$PATH KUBECONFIG=$LAB/pki/admin.conf KUBECACHEDIR=$LAB/kubectl-cache no_proxy='*' NO_PROXY='*' \
     exec nsenter --target "$(<"$LAB/hub.pid")" --net "$@"
+}
+
+# set_member SET ELEMENT true|false: for the sets of faults above. Deleting needs the element to exist.
+set_member() {
+  local element="element ip lab $1 { $2 }"
+  if $3; then nft "add $element"; else nft "add $element; delete $element"; fi
 }
 
 # detach LOG COMMAND...: starts a daemon that keeps none of the caller's pipes or locks open.

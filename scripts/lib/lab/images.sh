@@ -37,6 +37,33 @@ load_programs() (
   rm -r "$work"
 )
 
+# The image of daemonset/examples/ovs. It is large, so only the tests that use it load it.
+load_ovs_image() {
+  local manifest
+  need_programs
+  manifest=$(with_image_store export_ovs_image)
+  load_manifest "localhost/nodebaton-ovs:$(manifest_value version)" "$manifest"
+}
+
+export_ovs_image() {
+  build_ovs_image "$NODEBATON_BIN_DIR"
+  export_image nodebaton-ovs
+}
+
+# Builds the slow layer, which needs no program.
+prepare_ovs_image() {
+  install -D /dev/null "$CACHE/images/empty/nodebaton-ovs"
+  with_image_store build_ovs_image "$CACHE/images/empty"
+}
+
+# build_ovs_image PROGRAMS_DIR
+build_ovs_image() {
+  need_debian_base
+  quietly store build --isolation chroot --layers --pull-never --tag nodebaton-ovs \
+    --build-arg "OVS_BASE=localhost/debian:$DEBIAN_RELEASE" --build-context "programs=$1" \
+    "$REPOSITORY/daemonset/examples/ovs"
+}
+
 # store_blob FILE TYPE: moves the file into the layout and prints its descriptor.
 store_blob() {
   local digest

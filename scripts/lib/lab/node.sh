@@ -31,6 +31,10 @@ address = "$dir/containerd.sock"
 sandbox_image = "$BUSYBOX_IMAGE"
 disable_apparmor = true
 restrict_oom_score_adj = true
+# An exec probe costs a fraction of what it does with runc, and the tests make thousands.
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = {BinaryName = "crun"}
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
 conf_dir = "$dir/cni"

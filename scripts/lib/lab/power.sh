@@ -37,10 +37,13 @@ power_off() {
 
 remove_cable() { ip link delete "cable-$1" 2>/dev/null || true; }
 
-# switch_link NUMBER up|down: it stays so across boots.
+# switch_link NUMBER up|down|no-api: it stays so across boots.
 switch_link() (
   exec 9>"$LAB/node-$1/switch.lock"
   flock 9
+  local lacks_api=false
+  [[ $2 != no-api ]] || lacks_api=true
+  set_member without_api "$(node_address "$1")" "$lacks_api"
   if [[ $2 == down ]]; then touch "$LAB/node-$1/unplugged"; else rm -f "$LAB/node-$1/unplugged"; fi
-  ! node_is_on "$1" || ip link set "cable-$1" "$2"
+  ! node_is_on "$1" || ip link set "cable-$1" "${2/no-api/up}"
 )

@@ -5,40 +5,43 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod detection;
+mod drain;
 mod gap;
 mod idle;
 mod loss;
+mod outage;
+mod ovs;
+mod release;
 mod rollout;
 
 use std::{env, process::ExitCode};
 
 struct Figure {
     name: &'static str,
-    needs_lab: bool,
+    /// `host`, or the timings of the lab that it needs.
+    place: &'static str,
     measure: fn() -> Vec<Row>,
 }
 
-const FIGURES: [Figure; 4] = [
+const fn figure(name: &'static str, place: &'static str, measure: fn() -> Vec<Row>) -> Figure {
     Figure {
-        name: "gap",
-        needs_lab: false,
-        measure: gap::measure,
-    },
-    Figure {
-        name: "idle",
-        needs_lab: false,
-        measure: idle::measure,
-    },
-    Figure {
-        name: "loss",
-        needs_lab: false,
-        measure: loss::measure,
-    },
-    Figure {
-        name: "rollout",
-        needs_lab: true,
-        measure: rollout::measure,
-    },
+        name,
+        place,
+        measure,
+    }
+}
+
+const FIGURES: &[Figure] = &[
+    figure("gap", "host", gap::measure),
+    figure("idle", "host", idle::measure),
+    figure("loss", "host", loss::measure),
+    figure("rollout", "fast", rollout::measure),
+    figure("ovs", "fast", ovs::measure),
+    figure("drain", "fast", drain::measure),
+    figure("release", "fast", release::measure),
+    figure("detection", "stock", detection::measure),
+    figure("false-fences", "stock", detection::measure_false_fences),
 ];
 
 /// One measured quantity, of which less is better.
@@ -100,7 +103,7 @@ fn main() -> ExitCode {
     {
         eprintln!(
             "there is no figure {name:?}; choose from {}",
-            FIGURES.map(|it| it.name).join(", ")
+            Vec::from_iter(FIGURES.iter().map(|it| it.name)).join(", ")
         );
         return ExitCode::from(2);
     }
@@ -110,11 +113,7 @@ fn main() -> ExitCode {
         .filter(|it| names.is_empty() || names.iter().any(|name| *name == it.name))
     {
         if words.iter().any(|word| word == "--list") {
-            println!(
-                "{} {}",
-                figure.name,
-                if figure.needs_lab { "lab" } else { "host" }
-            );
+            println!("{} {}", figure.name, figure.place);
             continue;
         }
         println!("{}", figure.name);

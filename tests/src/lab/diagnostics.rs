@@ -15,7 +15,12 @@ impl Lab {
             &["events", "--sort-by=.lastTimestamp"],
             &["volumeattachments"],
             &["pods,leases", "-n", AGENT_NAMESPACE, "--output=wide"],
-            &["fencejobs", "-n", AGENT_NAMESPACE, "--output=yaml"],
+            &[
+                "nodebaton,configmaps",
+                "-n",
+                AGENT_NAMESPACE,
+                "--output=yaml",
+            ],
         ];
         for query in queries {
             let answer = self.try_kubectl(&[&["get", "--request-timeout=10s"], query].concat());

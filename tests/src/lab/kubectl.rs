@@ -30,9 +30,31 @@ impl Lab {
         try_output(&mut self.kubectl_command(&["apply", "-f", "-"]), manifest)
     }
 
+    /// What the API server would answer.
+    pub fn try_apply_dry(&self, manifest: &str) -> Result<String, String> {
+        let apply = ["apply", "--dry-run=server", "-f", "-"];
+        try_output(&mut self.kubectl_command(&apply), manifest)
+    }
+
+    /// A merge patch, as in `patch(&["node", "node-1"], &json!({"spec": {"taints": null}}))`.
+    #[track_caller]
+    pub fn patch(&self, object: &[&str], patch: &Value) {
+        self.kubectl(
+            &[
+                &["patch"],
+                object,
+                &["--type=merge", "-p", &patch.to_string()],
+            ]
+            .concat(),
+        );
+    }
+
     /// One object, as in `get(&["node/node-1"])`, or null if there is none.
     #[track_caller]
     pub fn get(&self, arguments: &[&str]) -> Value {
+        if let Some(value) = self.read_directly(arguments) {
+            return value;
+        }
         let get = [&["get", "--output=json", "--ignore-not-found"], arguments].concat();
         match self.kubectl(&get).as_str() {
             "" => Value::Null,

@@ -1,6 +1,6 @@
 //! The nodes as machines: power, cable, BMC and shell.
 
-use super::{Lab, output, script, try_output};
+use super::{Lab, NODES, output, script, try_output};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Bmc {
@@ -35,6 +35,12 @@ impl Lab {
         self.change_node("link", node, "down");
     }
 
+    /// The node still reaches its peers and the BMCs. [`Self::plug`] ends it.
+    #[track_caller]
+    pub fn cut_off_from_api(&self, node: &str) {
+        self.change_node("link", node, "no-api");
+    }
+
     #[track_caller]
     pub fn plug(&self, node: &str) {
         self.change_node("link", node, "up");
@@ -48,6 +54,23 @@ impl Lab {
     /// Each power change that the node's BMC has made during this test: "off" or "on".
     #[track_caller]
     pub fn bmc_record(&self, node: &str) -> Vec<String> {
+        let changes = self.timed_bmc_record(node).into_iter();
+        changes.map(|(_, state)| state).collect()
+    }
+
+    /// The same for all BMCs in order of time, each change with its node.
+    #[track_caller]
+    pub fn power_history(&self) -> Vec<(&'static str, String)> {
+        let mut changes = Vec::from_iter(NODES.into_iter().flat_map(|node| {
+            let changes = self.timed_bmc_record(node).into_iter();
+            changes.map(move |(time, state)| (time, (node, state)))
+        }));
+        changes.sort();
+        changes.into_iter().map(|(_, change)| change).collect()
+    }
+
+    #[track_caller]
+    fn timed_bmc_record(&self, node: &str) -> Vec<(String, String)> {
         let earlier = self.assert_exclusive().power_changes[node];
         whole_bmc_record(node).split_off(earlier)
     }
@@ -73,6 +96,17 @@ impl Lab {
         table.lines().filter_map(row).collect()
     }
 
+    /// The node starts another kubelet a second later. Its pods go on running.
+    #[track_caller]
+    pub fn restart_kubelet(&self, node: &str) {
+        self.assert_exclusive();
+        for (pid, command) in self.processes(node) {
+            if command.starts_with("kubelet ") {
+                self.on_node(node, &["kill", "-KILL", &pid.to_string()]);
+            }
+        }
+    }
+
     #[track_caller]
     fn change_node(&self, part: &str, node: &str, state: &str) {
         self.assert_exclusive();
@@ -80,8 +114,11 @@ impl Lab {
     }
 }
 
-pub(super) fn whole_bmc_record(node: &str) -> Vec<String> {
+pub(super) fn whole_bmc_record(node: &str) -> Vec<(String, String)> {
     let record = output(script().args(["bmc", node, "record"]));
-    let change = |line: &str| Some(line.split_once(' ')?.1.to_owned());
+    let change = |line: &str| {
+        line.split_once(' ')
+            .map(|(time, state)| (time.into(), state.into()))
+    };
     record.lines().filter_map(change).collect()
 }

@@ -62,6 +62,9 @@ impl Lab {
     }
 
     fn restore_cluster(&self, before: &Before) {
+        self.start_api_server();
+        self.end_automatic_fencing();
+        self.end_maintenances();
         // Jobs are cancelled first, or one might use a mended BMC.
         self.delete_from_agent_namespace(&["fencejobs", "--all", "--wait=false"]);
         for node in NODES {
@@ -69,20 +72,48 @@ impl Lab {
             self.bmc(node, Bmc::Ok);
             self.power_on(node);
         }
+        for node in &before.nodes {
+            self.restore_labels(node);
+        }
         let signalled = before.signalled.lock().unwrap().clone();
         for node in signalled {
             self.replace_signalled_agent(&node);
         }
         self.wait_for_jobs_to_go();
-        self.delete_from_agent_namespace(&["fencepolicies", "--all"]);
+        // Every kind of ours is in this category.
+        self.delete_from_agent_namespace(&["nodebaton", "--all", "--timeout=180s"]);
         self.delete_from_agent_namespace(&["secrets", "--field-selector=type=Opaque"]);
         for node in &before.nodes {
             self.restore_node(node);
         }
+        self.forget_history();
         if before.chart_changed.load(Ordering::Relaxed) {
             helm(&["rollback", "nodebaton", &before.chart_revision]);
         }
         self.wait_for_agents();
+    }
+
+    /// The policies themselves stay for now, since a cancelled job may still need its device.
+    fn end_automatic_fencing(&self) {
+        for policy in self.list(&["fencepolicies", "--namespace", AGENT_NAMESPACE]) {
+            if !policy["spec"]["automatic"].is_null() {
+                let name = policy["metadata"]["name"].as_str().unwrap();
+                let object = ["fencepolicy", name, "--namespace", AGENT_NAMESPACE];
+                self.patch(&object, &json!({"spec": {"automatic": null}}));
+            }
+        }
+    }
+
+    fn end_maintenances(&self) {
+        // A test may have removed the definition. Any that stay are deleted with the other kinds.
+        let _ = self.try_kubectl(&["delete", "nodemaintenances", "--all"]);
+    }
+
+    /// What one test has fenced or drained must not count against the next one's limits.
+    fn forget_history(&self) {
+        let ledger = ["configmap", "nodebaton-ledger", "--ignore-not-found"];
+        self.delete_from_agent_namespace(&ledger);
+        self.kubectl(&["delete", "leases", "--all", "--namespace=medik8s-leases"]);
     }
 
     fn delete_from_agent_namespace(&self, what: &[&str]) {
@@ -103,30 +134,77 @@ impl Lab {
         });
     }
 
+    /// Comes early, because the labels say where trusted agents run, and only those end jobs.
+    fn restore_labels(&self, before: &Value) {
+        let name = before["metadata"]["name"].as_str().unwrap();
+        // A kubelet registers its Node only when it starts.
+        if self.get(&["node", name]).is_null() {
+            self.restart_kubelet(name);
+        }
+        let now = wait::for_value_within(BOOT_LIMIT, &format!("{name} to register"), || {
+            Some(self.get(&["node", name])).filter(|node| !node.is_null())
+        });
+        let (now, before) = (&now["metadata"]["labels"], &before["metadata"]["labels"]);
+        if now != before {
+            let added = now.as_object().unwrap().keys();
+            let mut labels: Map<_, _> = added.map(|key| (key.clone(), Value::Null)).collect();
+            labels.extend(before.as_object().unwrap().clone());
+            self.patch(&["node", name], &json!({"metadata": {"labels": labels}}));
+        }
+    }
+
     fn restore_node(&self, before: &Value) {
         let name = before["metadata"]["name"].as_str().unwrap();
         self.power_on(name);
         // The Node may still describe the last boot.
-        let now = wait::for_value_within(BOOT_LIMIT, &format!("{name} to be Ready"), || {
+        wait::for_value_within(BOOT_LIMIT, &format!("{name} to be Ready"), || {
             let boot_id = self.try_on_node(name, &["cat", "/proc/sys/kernel/random/boot_id"]);
             let node = self.get(&["node", name]);
             let booted = node["status"]["nodeInfo"]["bootID"] == boot_id.ok()?;
-            (booted && has_condition(&node, "Ready")).then_some(node)
+            (booted && has_condition(&node, "Ready")).then_some(())
         });
-        let added = now["metadata"]["labels"].as_object().unwrap().keys();
-        let mut labels: Map<_, _> = added.map(|key| (key.clone(), Value::Null)).collect();
-        labels.extend(before["metadata"]["labels"].as_object().unwrap().clone());
+        let now =
+            wait::for_value_within(BOOT_LIMIT, &format!("{name} to leave maintenance"), || {
+                let node = self.get(&["node", name]);
+                let report = &node["metadata"]["annotations"]["nodebaton.io/maintenance"];
+                report.is_null().then_some(node)
+            });
+        self.restore_labels(before);
+        let annotations = now["metadata"]["annotations"]
+            .as_object()
+            .into_iter()
+            .flatten();
+        let added = annotations.filter(|(key, _)| {
+            before["metadata"]["annotations"][key].is_null() && !is_kept_by_its_writer(key)
+        });
+        let annotations: Map<_, _> = added.map(|(key, _)| (key.clone(), Value::Null)).collect();
         let patch = json!({
-            "metadata": {"labels": labels, "annotations": {names::PAUSE_HANDOFFS: null}},
+            "metadata": {"annotations": annotations},
             "spec": {"taints": null, "unschedulable": null},
         });
-        self.kubectl(&[
-            "patch",
-            "node",
-            name,
-            "--type=merge",
-            "-p",
-            &patch.to_string(),
-        ]);
+        self.patch(&["node", name], &patch);
+        self.remove_added_conditions(&now, before);
     }
+
+    fn remove_added_conditions(&self, now: &Value, before: &Value) {
+        let kinds = |node: &Value| {
+            let conditions = node["status"]["conditions"].as_array().unwrap().iter();
+            Vec::from_iter(conditions.map(|condition| condition["type"].clone()))
+        };
+        let mut added = kinds(now);
+        added.retain(|kind| !kinds(before).contains(kind));
+        if !added.is_empty() {
+            let removals = added
+                .iter()
+                .map(|kind| json!({"type": kind, "$patch": "delete"}));
+            let patch = json!({"status": {"conditions": Vec::from_iter(removals)}}).to_string();
+            let name = now["metadata"]["name"].as_str().unwrap();
+            self.kubectl(&["patch", "node", name, "--subresource=status", "-p", &patch]);
+        }
+    }
+}
+
+fn is_kept_by_its_writer(annotation: &str) -> bool {
+    [names::AGENT_ANNOTATION, names::HANDOFF_ANNOTATION].contains(&annotation)
+        || annotation.contains("kubernetes.io/")
 }

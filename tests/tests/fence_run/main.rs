@@ -1,4 +1,4 @@
-//! `nodebaton fence run` and `nodebaton fence agents`, with Debian's fence agents against
+//! `nodebaton fence run`, `agents` and `import`, with Debian's fence agents against
 //! simulated devices on loopback, and with scripted agents for how processes behave.
 
 #![allow(clippy::unwrap_used)]
@@ -6,7 +6,9 @@
 mod actions;
 mod catalog;
 mod containment;
+mod import;
 mod ipmi;
 mod params_file;
 mod redfish;
 mod support;
+mod sushy;

@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{BufRead, BufReader},
     net::TcpListener,
+    path::Path,
     process::Command,
 };
 
@@ -22,12 +23,7 @@ struct Bmc {
 impl Bmc {
     fn start() -> Self {
         let dir = TempDir::new().unwrap();
-        let certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bmc \
-            -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem";
-        run(Command::new("openssl")
-            .args(certificate.split(' '))
-            .current_dir(&dir))
-        .exits(0, "");
+        make_certificate(dir.path());
         let mut python = Command::new("python3");
         let mut server = start(
             python
@@ -56,7 +52,17 @@ impl Bmc {
     }
 }
 
-fn redfish(port: u16, action: &str, params: &[&str]) -> Command {
+/// Writes `cert.pem` and `key.pem` for 127.0.0.1.
+pub(crate) fn make_certificate(dir: &Path) {
+    let certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bmc \
+        -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem";
+    run(Command::new("openssl")
+        .args(certificate.split(' '))
+        .current_dir(dir))
+    .exits(0, "");
+}
+
+pub(crate) fn redfish(port: u16, action: &str, params: &[&str]) -> Command {
     let port = format!("ipport={port}");
     let usual = ["ip=127.0.0.1", &port, "username=admin", "password=hunter2"];
     fence_run("fence_redfish", action, &[&usual, params].concat())

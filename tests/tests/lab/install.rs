@@ -78,7 +78,7 @@ fn only_trusted_agents_may_read_secrets_or_delete_pods() {
         ("list", "secrets", AGENT_NAMESPACE, false, false),
         ("create", "pods", AGENT_NAMESPACE, false, false),
         ("delete", "nodes", "default", false, false),
-        ("update", "leases/node-1", "kube-node-lease", false, false),
+        ("delete", "fencepolicies", AGENT_NAMESPACE, false, false),
         ("patch", "fencepolicies", AGENT_NAMESPACE, false, false),
     ];
     for (verb, resource, namespace, untrusted, trusted) in rights {

@@ -1,9 +1,13 @@
 //! Tests on the lab, with the chart's own images and RBAC. `scripts/test` runs them; see docs/lab.md.
 
+mod automatic;
 mod csi;
 mod fence;
+mod fence_commands;
 mod handoff;
 mod inject;
 mod install;
 mod machines;
+mod maintenance;
+mod ovs;
 mod rollout;

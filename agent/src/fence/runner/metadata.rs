@@ -59,6 +59,7 @@ fn parameter(node: Node) -> Parameter {
     Parameter {
         name: attribute(node, "name").unwrap_or_default(),
         old_names: attribute(node, "obsoletes").into_iter().collect(),
+        flags: flags(node),
         kind: match content.and_then(|content| content.attribute("type")) {
             Some("boolean") => Kind::Boolean,
             Some("integer") => Kind::Integer,
@@ -71,6 +72,13 @@ fn parameter(node: Node) -> Parameter {
         required: node.attribute("required") == Some("1"),
         description: description(node),
     }
+}
+
+/// From `<getopt mixed="-a, --ip=[ip]"/>`.
+fn flags(node: Node) -> Vec<String> {
+    let spelt = elements(node, "getopt").find_map(|getopt| getopt.attribute("mixed"));
+    let words = spelt.unwrap_or_default().split([',', ' ', '=']);
+    (words.filter(|word| word.starts_with('-')).map(String::from)).collect()
 }
 
 fn elements<'a, 'input>(

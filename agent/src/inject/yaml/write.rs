@@ -9,7 +9,7 @@ use super::scalar;
 /// YAML allows a key on the line of its value only up to 1,024 characters.
 const LONGEST_SIMPLE_KEY: usize = 1000;
 
-pub(in crate::inject) fn write(document: &Value) -> String {
+pub(crate) fn write(document: &Value) -> String {
     let mut text = String::new();
     node(&mut text, document, 0);
     text

@@ -1,17 +1,25 @@
-//! The way to proof and through the release. Each function gives the next order, or how the job ends.
+//! The way to proof, and all that can end a job on it. Each function gives the next order, or how the
+//! job ends.
 
 use std::time::Duration;
 
-use super::{DeviceRules, Execution, LOOK_EVERY, Order, RETRY_AFTER, Release, View};
-use crate::fence::{
-    facts::{Node, Now, RENEWALS_IN_FLIGHT},
-    record::{Attempt, Ending, Operation, Phase, Proof, Reason, RunResult},
-    taints::Taints,
+use jiff::SignedDuration;
+
+use super::{Execution, Order, Release, View};
+use crate::{
+    fence::{
+        facts::{Confirmation, Node, Now, RENEWALS_IN_FLIGHT},
+        record::{Ending, Phase, Reason},
+        taints::Taints,
+    },
+    text::one_line,
 };
 
-/// No taint or deletion rests on an answer older than this.
-const READING_KEEPS: Duration = Duration::from_secs(10);
-const VOLUMES_NAMED: usize = 3;
+const LONGEST_USER_NAME: usize = 256;
+/// A creation time is cut to the second.
+const CREATION_BLUR: SignedDuration = SignedDuration::from_secs(1);
+/// A renewal that lies further in the future comes from a wrong clock, and says nothing.
+const USUAL_SKEW: Duration = Duration::from_secs(5);
 
 impl Execution {
     pub(super) fn approach(
@@ -21,52 +29,38 @@ impl Execution {
         now: Now,
     ) -> Result<Order, Ending> {
         self.listen(view, node, now)?;
-        if view.job.cancelled {
-            return Err(Ending::cancelled());
+        if let Some(ending) = view.job.interruption() {
+            return Err(ending);
         }
         if view.job.is_overdue(&self.record, now.wall) {
             return Err(Ending::overdue(&self.record));
         }
-        let rules = self.rules();
-        let Some(rules) = rules.map_err(|why| Ending::failed(Reason::InvalidDevice, &why))? else {
-            return Ok(Order::LoadDevice);
-        };
-        let taints = Taints::before_release(&self.record, node);
-        if taints != node.taints {
-            return Ok(Order::Taint(taints));
+        if self.may_spare(view) && self.has_recovered(view, node, now) {
+            return Err(self.spared("has renewed its Lease"));
         }
-        if self.intent.is_some() {
-            return Ok(self.run(Operation::Off, &rules, view, now));
-        }
-        // Waiting for volumes writes nothing, so it needs no new answer.
-        let only_waiting = self.release != Release::Pods
-            && node.taints == Taints::during_release(&self.record, node);
-        let reading = (self.reading)
-            .filter(|reading| only_waiting || now.moment.since(reading.at) < READING_KEEPS);
-        match reading {
-            None => self.read_power(&rules, view, now),
-            Some(reading) if !reading.on => self.prove_and_release(view, node, now),
-            Some(_) if self.has_restarted(node) => Err(self.restarted()),
-            Some(reading) => match self.settle(now) {
-                Some(wait) => Ok(wait),
-                None if reading.at < self.settles_at => self.read_power(&rules, view, now),
-                None => self.switch_off(&rules, view, node, now),
-            },
+        match &view.job.terms.confirmation {
+            Some(confirmation) => self.take_on_trust(confirmation, view, node, now),
+            None => self.work_through_levels(view, node, now),
         }
     }
 
-    /// Voids the proof, and the reading behind it, at any sign of life.
+    /// Voids the proof, and the readings behind it, at any sign of life.
     fn listen(&mut self, view: View<'_>, node: &Node, now: Now) -> Result<(), Ending> {
         let renewed_at = view.heartbeat.renewed_at;
+        let changed = self.heartbeat.observe(renewed_at, now.moment);
+        self.heard |= changed;
         let proof = self.record.proof.as_ref();
-        let renewed = (self.heartbeat.observe(renewed_at, now.moment) && self.listening)
+        let renewed = (changed && self.listening)
             || proof.is_some_and(|proof| proof.lease_renewed_at != renewed_at);
         let booted = proof.is_some_and(|proof| proof.boot_id != node.boot_id);
-        self.listening |= self.reading.is_some_and(|reading| !reading.on);
+        self.listening |= self.record.confirmed_by.is_some() || self.level_says_off();
         if renewed || booted {
             self.record.proof = None;
-            self.reading = None;
+            (self.switches.values_mut()).for_each(|switch| switch.reading = None);
             self.release = Release::Pods;
+        }
+        if booted && self.record.confirmed_by.is_some() {
+            return Err(self.contradicted(Reason::NodeRestarted, "has booted"));
         }
         if !renewed {
             return Ok(());
@@ -75,6 +69,9 @@ impl Execution {
         self.record.signs_of_life = Some(signs);
         if signs <= RENEWALS_IN_FLIGHT {
             return Ok(());
+        }
+        if self.record.confirmed_by.is_some() {
+            return Err(self.contradicted(Reason::NodeStillAlive, "has renewed its Lease"));
         }
         let message = format!(
             "the device said \"off\", but {} goes on renewing its Lease; the device probably switches another machine, \
@@ -85,152 +82,69 @@ impl Execution {
         Err(Ending::failed(Reason::NodeStillAlive, &message))
     }
 
-    fn read_power(
+    /// Whether nobody asked for the job, and it has done nothing yet that it must see through.
+    fn may_spare(&self, view: View<'_>) -> bool {
+        let mut started = (self.record.attempts.iter().rev()).skip(self.intent.iter().count());
+        (view.job.terms.automatic || self.record.evidence.is_some())
+            && view.job.terms.confirmation.is_none()
+            && self.record.proved_at.is_none()
+            && !started.any(|run| run.may_have_switched_off())
+    }
+
+    fn has_recovered(&self, view: View<'_>, node: &Node, now: Now) -> bool {
+        let renewed_at = view.heartbeat.renewed_at;
+        if let Some(evidence) = &self.record.evidence {
+            return renewed_at != Some(evidence.lease_renewed_at);
+        }
+        // A kubelet renews its Lease some seconds before it reports Ready. Comparing clocks only ever
+        // spares a node.
+        let is_new = renewed_at.is_some_and(|at| {
+            at.duration_since(view.job.created_at) > CREATION_BLUR
+                && !Duration::try_from(at.duration_since(now.wall)).is_ok_and(|by| by > USUAL_SKEW)
+        });
+        node.ready != Some(false) && (self.heard || is_new)
+    }
+
+    pub(super) fn spared(&self, why: &str) -> Ending {
+        let message = format!("{} {why}, and is left alone", self.record.node_name);
+        Ending::new(Phase::Cancelled, Reason::NodeRecovered, &message)
+    }
+
+    /// An administrator's word stands in for the devices', but not for the node's silence.
+    fn take_on_trust(
         &mut self,
-        rules: &DeviceRules,
+        confirmation: &Confirmation,
         view: View<'_>,
+        node: &Node,
         now: Now,
     ) -> Result<Order, Ending> {
-        let (failures, failed_at) = self.failed_readings;
-        let mut words = format!("asking device {} for the power state", rules.name);
-        if let Some(last) = self.record.attempts.last().filter(|_| failures > 0) {
-            if failures >= rules.attempts {
-                return Err(device_failed(last, "did not tell the power state"));
-            }
-            let why = last.message.as_deref().unwrap_or_default();
-            words += &format!("; attempt {failures} of {} failed: {why}", rules.attempts);
+        self.withdraw_intent();
+        self.record.confirmed_by = Some(one_line(&confirmation.by, LONGEST_USER_NAME));
+        if (confirmation.boot_id.as_ref()).is_some_and(|seen| *seen != node.boot_id) {
+            return Err(self.contradicted(Reason::NodeRestarted, "has booted"));
         }
-        self.doing = (Reason::ReadingPower, words);
-        Ok(match failures > 0 && now.moment < failed_at + RETRY_AFTER {
-            true => Order::Wait(failed_at + RETRY_AFTER),
-            false => self.run(Operation::Status, rules, view, now),
-        })
+        let renewed_at = view.heartbeat.renewed_at;
+        if (confirmation.lease_renewed_at).is_some_and(|seen| Some(seen) != renewed_at) {
+            return Err(self.contradicted(Reason::NodeStillAlive, "has renewed its Lease"));
+        }
+        match self.hold(node) {
+            Some(taint) => Ok(taint),
+            None => self.prove_and_release(view, node, now),
+        }
     }
 
-    /// Given that the power is on: whether it has been off since the job began.
-    fn has_restarted(&self, node: &Node) -> bool {
-        self.record.devices.iter().any(|device| device.seen_off)
-            || (self.record.may_have_switched_off()
-                && self.record.boot_id.as_ref() != Some(&node.boot_id))
-    }
-
-    fn restarted(&mut self) -> Ending {
-        self.record.proof = None;
+    fn contradicted(&self, reason: Reason, what: &str) -> Ending {
         let message = format!(
-            "{} was off and something else has switched it on; it is not switched off twice, so create another job if it must be",
-            self.record.node_name
+            "{} {what} since {} confirmed that it is off; make sure that it is the right machine and has no power, then confirm again",
+            self.record.node_name,
+            self.record.confirmed_by.as_deref().unwrap_or_default()
         );
-        Ending::failed(Reason::NodeRestarted, &message)
+        Ending::failed(reason, &message)
     }
 
-    fn switch_off(
-        &mut self,
-        rules: &DeviceRules,
-        view: View<'_>,
-        node: &Node,
-        now: Now,
-    ) -> Result<Order, Ending> {
-        if let Some(last) = self.exhausted(Operation::Off, rules) {
-            return Err(device_failed(last, "did not switch the power off"));
-        }
-        self.record.boot_id = Some(node.boot_id.clone());
-        self.intend(Operation::Off, now);
-        let words = format!(
-            "switching {} off through device {}",
-            self.record.node_name, rules.name
-        );
-        self.doing = (Reason::PoweringOff, words);
-        Ok(self.run(Operation::Off, rules, view, now))
+    /// The order that keeps new pods off the node, if that is still to do.
+    pub(super) fn hold(&self, node: &Node) -> Option<Order> {
+        let taints = Taints::before_release(&self.record, node);
+        (taints != node.taints).then_some(Order::Taint(taints))
     }
-
-    fn run(&self, operation: Operation, rules: &DeviceRules, view: View<'_>, now: Now) -> Order {
-        let left = Duration::try_from(view.job.deadline.duration_since(now.wall)).ok();
-        let left = left.filter(|_| self.record.proved_at.is_none());
-        Order::Run {
-            operation,
-            timeout: left.map_or(rules.timeout, |left| left.min(rules.timeout)),
-            cancellable: true,
-        }
-    }
-
-    fn prove_and_release(
-        &mut self,
-        view: View<'_>,
-        node: &Node,
-        now: Now,
-    ) -> Result<Order, Ending> {
-        let name = self.record.node_name.clone();
-        if self.record.proof.is_none() {
-            if !self.is_silent(view, node, now) {
-                let words = format!(
-                    "the device says \"off\"; waiting until the Lease of {name} has been silent for {:?}, in case that was another machine",
-                    view.heartbeat.telling_silence()
-                );
-                self.doing = (Reason::AwaitingSilence, words);
-                return Ok(Order::Wait(now.moment + LOOK_EVERY));
-            }
-            self.record.proved_at.get_or_insert(now.wall);
-            self.record.proof = Some(Proof {
-                boot_id: node.boot_id.clone(),
-                lease_renewed_at: view.heartbeat.renewed_at,
-            });
-        }
-        let order = match &self.release {
-            Release::Pods => {
-                self.doing = (
-                    Reason::ReleasingPods,
-                    format!("{name} is proved off; deleting its pods"),
-                );
-                Order::DeletePods
-            }
-            Release::Volumes(None) => Order::ListVolumes,
-            Release::Volumes(Some((volumes, _))) if volumes.is_empty() => {
-                let message = format!("{name} was proved off, and its pods and volumes are free");
-                return Err(Ending::new(Phase::Succeeded, Reason::Fenced, &message));
-            }
-            Release::Volumes(Some((volumes, listed_at))) => {
-                let words = format!(
-                    "waiting for {} VolumeAttachment(s) of {name} to go, such as {}; if they stay, mend the CSI driver, or delete this job to stop waiting",
-                    volumes.len(),
-                    volumes[..volumes.len().min(VOLUMES_NAMED)].join(", ")
-                );
-                self.doing = (Reason::AwaitingDetach, words);
-                match now.moment < *listed_at + LOOK_EVERY {
-                    true => Order::Wait(*listed_at + LOOK_EVERY),
-                    false => Order::ListVolumes,
-                }
-            }
-        };
-        let taints = Taints::during_release(&self.record, node);
-        Ok(if taints == node.taints {
-            order
-        } else {
-            Order::Taint(taints)
-        })
-    }
-
-    /// A device's "off" is believed only of a node that has stopped renewing its Lease.
-    fn is_silent(&self, view: View<'_>, node: &Node, now: Now) -> bool {
-        let watched = (self.heartbeat.since())
-            .is_some_and(|since| view.asked_at.since(since) >= view.heartbeat.telling_silence());
-        // The node controller has done the watching, but is slow to notice a return. Comparing
-        // clocks only ever rules its word out.
-        let known = node.ready.is_none()
-            && view.heartbeat.looks_old(now.wall)
-            && self.record.signs_of_life.is_none();
-        watched || known
-    }
-}
-
-fn device_failed(last: &Attempt, what: &str) -> Ending {
-    let phase = match last.result {
-        Some(RunResult::TimedOut) => Phase::TimedOut,
-        _ => Phase::Failed,
-    };
-    let message = format!(
-        "device {} {what}; check its address and login with `nodebaton fence run`. Last attempt: {}",
-        last.device,
-        (last.message.as_deref()).unwrap_or("the agent reported success, but the power stayed on")
-    );
-    Ending::new(phase, Reason::DeviceFailed, &message)
 }

@@ -1,10 +1,15 @@
 //! The end of a job, however it came: put the taints right, and switch on what a Reboot switched off.
 //! The ending is stored first, so a successor comes straight here and never releases or switches off.
 
-use super::{Execution, Order};
+use std::collections::BTreeSet;
+
+use super::{
+    Execution, Order,
+    power_on::{LeftOff, from_the_wall, unconfirmed},
+};
 use crate::fence::{
     facts::{Node, Now},
-    record::{Ending, Operation, Phase, Reason, RunResult},
+    record::{Ending, Phase, Reason},
     taints::Taints,
 };
 
@@ -19,72 +24,68 @@ impl Execution {
         if taint.is_some() && self.hindrance.is_none() {
             return taint;
         }
-        let power = match self.record.owes_power_on() {
-            true => self.switch_on(now),
-            false => Ok(None),
+        let left_off = match self.record.owes_power_on().then(|| self.restore_power(now)) {
+            Some(Ok(order)) => return Some(order),
+            Some(Err(left_off)) => left_off,
+            None => Vec::new(),
         };
-        let ending = match power {
-            Ok(Some(order)) => return Some(order),
-            Ok(None) => self.with_power_state(&ending),
-            Err(why) => self.left_off(&ending, &why),
+        let ending = match left_off.iter().find(|it| self.must_be_on(&it.device)) {
+            Some(device) => self.left_off(&ending, device),
+            None => self.with_power_state(&ending, &left_off),
         };
         taint.or_else(|| self.finish(&ending, now))
     }
 
-    /// `Ok(None)` once the device says "on".
-    fn switch_on(&mut self, now: Now) -> Result<Option<Order>, String> {
-        let Some(rules) = self.rules()? else {
-            return Ok(Some(Order::LoadDevice));
+    /// Every device that may have been switched off is owed a power-on, also in a level that failed.
+    fn restore_power(&mut self, now: Now) -> Result<Order, Vec<LeftOff>> {
+        let Some(plan) = self.plan.clone() else {
+            return Ok(Order::LoadPlan);
         };
-        // A device that has just agreed is asked at once, and the right answer ends the wait.
-        if !self.awaits_confirmation()
-            && let Some(wait) = self.settle(now)
-        {
-            self.failed_readings.0 = 0;
-            return Ok(Some(wait));
+        let mut owed = self.switched_off();
+        if self.record.wakes() {
+            let known = self.record.devices.iter().map(|device| device.name.clone());
+            owed.extend(known.filter(|name| !self.may_be_a_spare(name)));
         }
-        // A late command may have overtaken any earlier answer.
-        let reading = self.reading.filter(|reading| reading.at >= self.settles_at);
-        let operation = match reading {
-            _ if self.intent.is_some() => Operation::On,
-            Some(reading) if reading.on => return Ok(None),
-            None if self.failed_readings.0 == 0 => Operation::Status,
-            // A device that cannot tell its state may still obey.
-            _ => {
-                if let Some(last) = self.exhausted(Operation::On, &rules) {
-                    let why = last.message.as_deref();
-                    return Err(why.unwrap_or("the device did not confirm it").into());
-                }
-                self.intend(Operation::On, now);
-                Operation::On
-            }
-        };
-        let words = format!(
-            "switching {} on through device {}",
-            self.record.node_name, rules.name
-        );
-        self.doing = (Reason::PoweringOn, words);
-        Ok(Some(Order::Run {
-            operation,
-            timeout: rules.timeout,
-            cancellable: false,
-        }))
+        let mut devices = from_the_wall(plan.as_deref().unwrap_or_default());
+        devices.retain(|device| owed.remove(&device.name));
+        self.switch_all_on(&devices, now).map_err(|mut left_off| {
+            left_off.extend(owed.into_iter().map(|device| LeftOff {
+                why: (plan.clone().err()).unwrap_or_else(|| self.policy_changed("that device")),
+                device,
+            }));
+            left_off
+        })
     }
 
-    fn awaits_confirmation(&self) -> bool {
-        let last = self.record.attempts.last();
-        last.is_some_and(|last| last.result == Some(RunResult::Done))
+    fn switched_off(&self) -> BTreeSet<String> {
+        let runs = (self.record.attempts.iter()).filter(|run| run.may_have_switched_off());
+        runs.map(|run| run.device.clone()).collect()
     }
 
-    fn with_power_state(&self, ending: &Ending) -> Ending {
+    /// A device that failed, and that something else stood in for, may well be dead for good.
+    fn must_be_on(&self, device: &str) -> bool {
+        let is_in_use =
+            (self.level()).is_none_or(|level| level.devices.iter().any(|it| it.name == device));
+        self.was_seen_off(device)
+            || self.record.proved_at.is_none()
+            || (is_in_use && self.record.confirmed_by.is_none())
+    }
+
+    fn with_power_state(&self, ending: &Ending, left_off: &[LeftOff]) -> Ending {
+        let switched = Vec::from_iter(self.switched_off());
         let power = match &self.record {
-            record if record.owes_power_on() => "The power is on again",
-            record if record.proof.is_some() && !record.may_have_switched_off() => {
-                "The node was off before the job, and stays off"
+            record if record.confirmed_by.is_some() && switched.len() <= left_off.len() => {
+                format!("It is left as it is{}", unconfirmed(left_off))
             }
-            record if record.proof.is_some() => "The node stays off",
-            record if record.may_have_switched_off() => "The power may be off",
-            _ => "The power was not touched",
+            record if record.owes_power_on() => {
+                format!("The power is on again{}", unconfirmed(left_off))
+            }
+            record if record.proof.is_some() && switched.is_empty() => {
+                "The node was off before the job, and stays off".into()
+            }
+            record if record.proof.is_some() => "The node stays off".into(),
+            _ if switched.is_empty() => "The power was not touched".into(),
+            _ => format!("The power may be off at {}", switched.join(", ")),
         };
         Ending::new(
             ending.phase,
@@ -93,9 +94,9 @@ impl Execution {
         )
     }
 
-    fn left_off(&self, ending: &Ending, why: &str) -> Ending {
+    fn left_off(&self, ending: &Ending, LeftOff { device, why }: &LeftOff) -> Ending {
         let message = format!(
-            "{} may be off and could not be switched on, so do that by hand ({why}). Before that: {}",
+            "{} may be off and could not be switched on through device {device}, so do that by hand ({why}). Before that: {}",
             self.record.node_name, ending.message
         );
         match ending.phase {

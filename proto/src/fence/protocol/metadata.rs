@@ -21,6 +21,9 @@ pub struct Parameter {
     pub name: String,
     /// Names that it had before, which still work.
     pub old_names: Vec<String>,
+    /// Its spellings on the agent's command line, such as `-a` and `--ip`.
+    #[serde(skip)]
+    pub flags: Vec<String>,
     /// The type of its value.
     #[serde(rename = "type")]
     pub kind: Kind,

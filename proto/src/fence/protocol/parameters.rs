@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use super::{Action, Kind, Metadata, Parameter, Redactor, Refusal, Restriction, rules};
+use super::{Action, Address, Kind, Metadata, Parameter, Redactor, Refusal, Restriction, rules};
 
 const MAX_COUNT: usize = 256;
 const MAX_NAME: usize = 64;
@@ -40,6 +40,15 @@ impl Parameters {
             value: value.to_owned(),
             secret,
         });
+    }
+
+    /// What `agent` would switch with these parameters.
+    pub fn address(&self, agent: &str) -> Address {
+        let given = self.0.iter();
+        Address::new(
+            agent,
+            given.map(|given| (given.name.as_str(), String::from_utf8_lossy(&given.value))),
+        )
     }
 
     /// Compares the parameters with an agent's metadata. `allowed` names those of

@@ -46,21 +46,26 @@ impl Parameter {
         })
     }
 
-    pub(super) fn is_credential(&self) -> bool {
-        const MARKS: [&str; 8] = [
-            "pass",
-            "secret",
-            "token",
-            "key",
-            "community",
-            "credential",
-            "_kg",
-            // Its URL may hold a password.
-            "proxy",
-        ];
-        let name = self.name.to_lowercase();
-        MARKS.iter().any(|mark| name.contains(mark))
+    /// Whether its name suggests that its value is secret.
+    pub fn is_credential(&self) -> bool {
+        is_credential(&self.name)
     }
+}
+
+pub(super) fn is_credential(name: &str) -> bool {
+    const MARKS: [&str; 8] = [
+        "pass",
+        "secret",
+        "token",
+        "key",
+        "community",
+        "credential",
+        "_kg",
+        // Its URL may hold a password.
+        "proxy",
+    ];
+    let name = name.to_lowercase();
+    MARKS.iter().any(|mark| name.contains(mark))
 }
 
 /// Checks the values that agents take and then misread. `values` has current names as keys.

@@ -6,11 +6,13 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::schema;
+use super::{
+    automatic::{Automatic, Checks, Guards},
+    device::{Device, Level},
+    policy_status::FencePolicyStatus,
+    schema,
+};
 use crate::fence::record::FenceAction;
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-const DEFAULT_ATTEMPTS: u8 = 3;
 
 /// Which nodes the policy covers, and the device that switches them.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -20,6 +22,8 @@ const DEFAULT_ATTEMPTS: u8 = 3;
     kind = "FencePolicy",
     plural = "fencepolicies",
     namespaced,
+    status = "FencePolicyStatus",
+    derive = "PartialEq",
     category = "nodebaton",
     doc = "Says how to switch nodes off and on. It belongs in the agents' namespace, beside its Secrets.",
     printcolumn(name = "Action", type_ = "string", json_path = ".spec.action"),
@@ -29,13 +33,22 @@ const DEFAULT_ATTEMPTS: u8 = 3;
         json_path = ".spec.levels[0].devices[0].agent"
     ),
     printcolumn(
+        name = "Devices",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='DevicesHealthy')].reason"
+    ),
+    printcolumn(
+        name = "Automatic",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='AutomaticFencing')].reason"
+    ),
+    printcolumn(
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
     )
 )]
 #[serde(rename_all = "camelCase")]
-#[schemars(transform = schema::refuse_automatic)]
 #[non_exhaustive]
 pub struct FencePolicySpec {
     /// The policy covers the Nodes that this selects and its device lists. Default: every Node.
@@ -44,82 +57,34 @@ pub struct FencePolicySpec {
     /// Reboot or PowerOff, for jobs that do not say.
     #[serde(default)]
     pub action: FenceAction,
-    /// The ways to switch a node. This release takes exactly one.
-    #[schemars(length(max = 9), extend("x-kubernetes-validations" = [{
-        "rule": "size(self) == 1",
-        "message": "this release takes exactly one level; it has no fallback to further levels",
-    }]))]
+    /// The ways to switch a node, tried in order.
+    #[schemars(schema_with = "schema::levels")]
     pub levels: Vec<Level>,
-}
-
-/// Devices that together cut a node's power.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Level {
-    /// This release takes exactly one.
-    #[schemars(length(max = 8), extend("x-kubernetes-validations" = [{
-        "rule": "size(self) == 1",
-        "message": "this release takes exactly one device; use one that cuts all of a node's power, such as its BMC",
-    }]))]
-    pub devices: Vec<Device>,
-}
-
-/// A fence agent and its parameters.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Device {
-    /// What statuses and logs call the device.
-    #[schemars(length(max = 63), regex(pattern = schema::OBJECT_NAME))]
-    pub name: String,
-    /// The fence agent, such as fence_ipmilan.
-    #[schemars(length(max = 64), extend("x-kubernetes-validations" = [{
-        "rule": "self.matches('^fence_[A-Za-z0-9_-]+$')",
-        "message": "must be a fence agent's name with no directory, such as fence_ipmilan; `nodebaton fence agents` lists them",
-    }]))]
-    pub agent: String,
-    /// How long one run of the agent may take. Default: 60s.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(schema_with = "schema::timeout")]
-    pub timeout: Option<String>,
-    /// How often each of status, off and on is tried. Default: 3.
+    /// Without it, only a FenceJob fences. `{}` takes the defaults.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(with = "Option<i32>", range(min = 1, max = 10))]
-    pub attempts: Option<u8>,
-    /// What all of the device's nodes share.
-    #[serde(flatten)]
-    pub shared: Settings,
-    /// The nodes that the device switches, by name. Their settings override the shared ones.
-    #[schemars(extend("maxProperties" = 5000, "x-kubernetes-validations" = [{
-        "rule": "size(self) > 0",
-        "message": "list each node that the device switches, with the parameters that single it out",
-    }]))]
-    pub nodes: BTreeMap<String, Settings>,
+    pub automatic: Option<Automatic>,
+    /// What holds jobs back. The defaults apply without it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guards: Option<Guards>,
+    /// How the devices are checked. The defaults apply without it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checks: Option<Checks>,
 }
 
-/// Parameters for a fence agent.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Settings {
-    /// By the names that `nodebaton fence agents AGENT` shows. Put numbers in quotes.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(schema_with = "schema::parameters")]
-    pub parameters: BTreeMap<String, String>,
-    /// A Secret in the policy's namespace. Each key is a parameter, and overrides `parameters`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 253), regex(pattern = schema::OBJECT_NAME))]
-    pub secret_name: Option<String>,
+impl FencePolicy {
+    /// A new value of this annotation has every device checked at once.
+    pub const PROBE_REQUESTED: &str = "nodebaton.io/probe-requested";
 }
 
 /// A label selector.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeSelector {
-    /// Labels that a Node must have.
+    /// Labels that an object must have.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(extend("maxProperties" = 32))]
     pub match_labels: BTreeMap<String, String>,
-    /// Requirements that a Node must meet.
+    /// Requirements that an object must meet.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub match_expressions: Vec<Requirement>,
@@ -154,8 +119,7 @@ pub enum Operator {
 }
 
 impl FencePolicySpec {
-    /// The one device, if the policy has exactly one. A later release's CRD may let more in, and
-    /// switching only the first of two power supplies would prove nothing.
+    /// The one device, if the policy has exactly one.
     pub fn device(&self) -> Option<&Device> {
         match self.levels.as_slice() {
             [level] if level.devices.len() == 1 => level.devices.first(),
@@ -163,33 +127,40 @@ impl FencePolicySpec {
         }
     }
 
+    /// The devices of the levels that cover a node.
+    pub fn devices_of(&self, node_name: &str) -> Vec<&Device> {
+        let levels = self.levels.iter().filter(|level| level.covers(node_name));
+        levels.flat_map(|level| &level.devices).collect()
+    }
+
+    /// A deadline that leaves a job the time to try all of a node's devices.
+    #[doc(hidden)]
+    pub fn deadline_for(&self, node_name: &str) -> Duration {
+        // A device may use up its attempts at status, at off, and at the status after that.
+        let worst = |it: &&Device| (it.timeout() + it.interval()) * 3 * u32::from(it.attempts());
+        let devices: Duration = self.devices_of(node_name).iter().map(worst).sum();
+        devices.clamp(Duration::from_secs(300), Duration::from_secs(24 * 3600))
+    }
+
     /// Whether any device lists the node.
     pub fn lists(&self, node_name: &str) -> bool {
         let mut devices = self.levels.iter().flat_map(|level| &level.devices);
-        devices.any(|device| device.nodes.contains_key(node_name))
-    }
-}
-
-impl Device {
-    /// How long one run of the agent may take.
-    pub fn timeout(&self) -> Duration {
-        let given = self.timeout.as_deref();
-        (given.and_then(|text| crate::duration::parse(text).ok())).unwrap_or(DEFAULT_TIMEOUT)
-    }
-
-    /// How often each action is tried.
-    pub fn attempts(&self) -> u8 {
-        self.attempts.unwrap_or(DEFAULT_ATTEMPTS)
+        devices.any(|device| device.covers(node_name))
     }
 }
 
 impl NodeSelector {
-    /// Whether a Node with these labels is selected.
+    /// Whether an object with these labels is selected.
     pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
-        let has = |(key, value)| labels.get(key) == Some(value);
+        self.selects_by(|key| labels.get(key).map(String::as_str))
+    }
+
+    /// The same, for labels that are looked up by key.
+    pub fn selects_by<'a>(&self, label: impl Fn(&str) -> Option<&'a str>) -> bool {
+        let has = |(key, value): (&String, &String)| label(key) == Some(value);
         let meets = |requirement: &Requirement| {
-            let value = labels.get(&requirement.key);
-            let listed = value.is_some_and(|value| requirement.values.contains(value));
+            let value = label(&requirement.key);
+            let listed = value.is_some_and(|value| requirement.values.iter().any(|it| it == value));
             match requirement.operator {
                 Operator::In => listed,
                 Operator::NotIn => !listed,

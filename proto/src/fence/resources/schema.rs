@@ -6,10 +6,37 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::json;
 
+use super::device::Level;
+use crate::fence::execution::MOST_DEVICES;
+
 /// The part of the syntax that CEL and [`crate::duration`] read alike.
 const DURATION: &str = "^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$";
 
-pub(super) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+pub(crate) const OBJECT_NAME: &str = "^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$";
+
+/// An object's name in which `{{.NodeName}}` may stand for any part.
+pub(super) const TEMPLATED_NAME: &str =
+    r"^([a-z0-9]|\{\{ *\.NodeName *\}\})([-.]*([a-z0-9]|\{\{ *\.NodeName *\}\}))*$";
+
+pub(super) fn levels(generator: &mut SchemaGenerator) -> Schema {
+    json_schema!({
+        "type": "array",
+        "items": generator.subschema_for::<Level>(),
+        "minItems": 1,
+        "maxItems": 9,
+        "x-kubernetes-validations": [{
+            "rule": "self.all(l, l.devices.all(d, self.map(m, size(m.devices.filter(e, e.name == d.name))).sum() == 1))",
+            "message": "two devices have the same name; give each its own, also in different levels",
+        }, {
+            "rule": format!("self.map(l, size(l.devices)).sum() <= {MOST_DEVICES}"),
+            "message": format!("a policy takes at most {MOST_DEVICES} devices; split it by nodeSelector"),
+        }],
+    })
+}
+
+pub(super) fn interval(_: &mut SchemaGenerator) -> Schema {
+    duration("0s", "5m")
+}
 
 pub(super) fn deadline(_: &mut SchemaGenerator) -> Schema {
     duration("1s", "24h")
@@ -19,7 +46,7 @@ pub(super) fn timeout(_: &mut SchemaGenerator) -> Schema {
     duration("1s", "10m")
 }
 
-fn duration(shortest: &str, longest: &str) -> Schema {
+pub(crate) fn duration(shortest: &str, longest: &str) -> Schema {
     json_schema!({
         "type": "string",
         "maxLength": 32,
@@ -41,22 +68,6 @@ pub(super) fn parameters(_: &mut SchemaGenerator) -> Schema {
         "maxProperties": 64,
         "additionalProperties": {"type": "string", "maxLength": 4096},
     })
-}
-
-/// Without a place in the schema the API server would drop the field in silence, and its author
-/// would believe that failed nodes get fenced.
-pub(super) fn refuse_automatic(spec: &mut Schema) {
-    if let Some(properties) = spec.get_mut("properties") {
-        properties["automatic"] = json!({
-            "description": "Not supported by this release.",
-            "type": "object",
-            "x-kubernetes-preserve-unknown-fields": true,
-            "x-kubernetes-validations": [{
-                "rule": "false",
-                "message": "this release does not fence automatically; remove `automatic` and create a FenceJob to fence a node",
-            }],
-        });
-    }
 }
 
 /// A job's name is enough. The default also gives the rule against changes something to compare with.

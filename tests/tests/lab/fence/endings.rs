@@ -8,8 +8,9 @@ use nodebaton_tests::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    FENCING, Job, WORKER, Workload, fence_taints, policy, set_up_fencing, text, wait_for_taints,
+use nodebaton_tests::fencing::{
+    FENCING, Job, PASSWORD, WORKER, Workload, apply_secret, fence_processes_on, fence_taints,
+    policy, set_up_fencing, text, wait_for_taints,
 };
 
 const NOTHING: [&str; 0] = [];
@@ -18,7 +19,18 @@ const NOTHING: [&str; 0] = [];
 #[ignore = "needs the lab: run scripts/test"]
 fn a_bmc_that_never_answers_leaves_no_process_and_releases_no_pod() {
     let lab = Lab::exclusive();
-    set_up_fencing(&lab, patient_device("10m"));
+    // Device checks would run fence agents too.
+    let apply_unchecked = |device| {
+        let mut policy = policy("rack", device);
+        policy["spec"]["checks"] = json!({"enabled": false});
+        lab.apply(&policy.to_string());
+    };
+    apply_secret(
+        &lab,
+        "bmc-login",
+        json!({"username": "admin", "password": PASSWORD}),
+    );
+    apply_unchecked(patient_device("10m"));
     let web = Workload::start(&lab, "web", WORKER, json!({}));
     lab.bmc(WORKER, Bmc::Silent);
     let assert_no_trace = |phase: &str| {
@@ -53,7 +65,7 @@ fn a_bmc_that_never_answers_leaves_no_process_and_releases_no_pod() {
     lab.signal_agent(&executor, Signal::SIGSTOP);
     let mut impatient = patient_device("1s");
     impatient["attempts"] = json!(2);
-    lab.apply(&policy("rack", impatient).to_string());
+    apply_unchecked(impatient);
     let status = job.status_when("a takeover", |status| status["executor"] != executor);
     assert_eq!(fence_processes_on(&lab, &executor), NOTHING, "{status:#}");
     let status = job.ends("TimedOut", "DeviceFailed");
@@ -154,13 +166,6 @@ fn fence_processes(lab: &Lab) -> Vec<String> {
     TRUSTED_NODES
         .map(|node| fence_processes_on(lab, node))
         .concat()
-}
-
-/// Zombies are listed under their names too.
-fn fence_processes_on(lab: &Lab, node: &str) -> Vec<String> {
-    let commands = lab.processes(node).into_iter().map(|(_, command)| command);
-    (commands.filter(|command| command.contains("fence_ipmilan") || command.contains("ipmitool")))
-        .collect()
 }
 
 /// Holds jobs between power-off and proof, by giving a node's Lease a duration of hours.

@@ -2,16 +2,15 @@
 
 use std::{fs, time::Duration};
 
-use nix::sys::signal::Signal;
 use nodebaton_proto::names::FENCE_ANNOTATION;
 use nodebaton_tests::{
     csi::Csi,
-    lab::{AGENT_NAMESPACE, AGENT_PORT, Lab, TRUSTED_NODES},
+    lab::{AGENT_NAMESPACE, AGENT_PORT, Lab},
     programs, wait,
 };
 use serde_json::{Value, json};
 
-use super::{
+use nodebaton_tests::fencing::{
     FENCING, Job, OUT_OF_SERVICE, PASSWORD, WORKER, Workload, agent_status, fence_taints,
     leader_and_follower, set_up_fencing, text, wait_for_taints,
 };
@@ -159,35 +158,6 @@ fn a_live_leader_has_itself_powered_off_and_stays_tainted_until_it_boots() {
 
     lab.power_on(leader);
     wait_for_taints(&lab, leader, &[]);
-}
-
-#[test]
-#[ignore = "needs the lab: run scripts/test"]
-fn another_executor_finishes_the_job_of_one_that_is_killed() {
-    let lab = Lab::exclusive();
-    set_up_fencing(&lab, json!({}));
-    let volume = Csi::install(&lab).volume(lab.namespace(), "web");
-    let web = Workload::start(&lab, "web", WORKER, Workload::with_claim("web"));
-    volume.hold_detach();
-
-    // The node is alive, so the wait for its silence leaves seconds in which to strike.
-    let job = Job::create(&lab, WORKER, json!({}));
-    let first = job.status_when("a power-off", |status| status["bootID"].is_string());
-    lab.signal_agent(text(&first["executor"]), Signal::SIGKILL);
-    job.status_when("a takeover", |status| status["claim"] != first["claim"]);
-    volume.release_detach();
-
-    let status = job.ends("Succeeded", "Fenced");
-    assert_ne!(status["executor"], first["executor"]);
-    assert_eq!(lab.bmc_record(WORKER), ["off", "on"]);
-    let mut attempts = status["attempts"].as_array().unwrap().iter();
-    let resumed_with = attempts.find(|attempt| attempt["executor"] == status["executor"]);
-    assert_eq!(resumed_with.unwrap()["action"], "status");
-    web.moves();
-    wait_for_taints(&lab, WORKER, &[]);
-    for node in TRUSTED_NODES {
-        assert!(lab.agent_logs(node).contains(text(&status["id"])), "{node}");
-    }
 }
 
 #[test]

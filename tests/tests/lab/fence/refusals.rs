@@ -3,11 +3,13 @@
 use nodebaton_tests::lab::{AGENT_NAMESPACE, Lab, TRUSTED_NODES};
 use serde_json::{Value, json};
 
-use super::{Job, WORKER, apply_secret, fence_taints, policy, resource, set_up_fencing, text};
+use nodebaton_tests::fencing::{
+    Job, WORKER, apply_secret, fence_taints, policy, resource, set_up_fencing, text,
+};
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
-fn the_schema_refuses_what_is_wrong_or_not_supported() {
+fn the_schema_refuses_what_is_wrong() {
     let lab = Lab::exclusive();
     let valid = policy("rack", json!({}));
     let level = &valid["spec"]["levels"][0];
@@ -18,19 +20,20 @@ fn the_schema_refuses_what_is_wrong_or_not_supported() {
     };
     let device = |changes| policy("rack", changes);
     let job = |spec| resource("FenceJob", "no-such-node", spec);
-    let devices = [&level["devices"][0]; 2];
+    let named = |name: String| json!({"name": name, "agent": "fence_netio"});
+    let too_many = ["a", "b", "c"].map(|level| {
+        json!({"devices": Vec::from_iter((0..6).map(|number| named(format!("{level}{number}"))))})
+    });
     let requirement = json!({"key": "rack", "operator": "In"});
     for (object, words) in [
         (
-            with("automatic", json!({"unhealthyFor": "60s"})),
-            "does not fence automatically",
+            with("automatic", json!({"unhealthyFor": "soon"})),
+            "from 1s to 24h",
         ),
-        (with("levels", json!([level, level])), "exactly one level"),
-        (with("levels", json!([])), "exactly one level"),
-        (
-            with("levels", json!([{"devices": devices}])),
-            "exactly one device",
-        ),
+        (with("levels", json!([level, level])), "the same name"),
+        (with("levels", json!([])), "at least 1"),
+        (with("levels", json!([{"devices": []}])), "at least 1"),
+        (with("levels", json!(too_many)), "at most 16 devices"),
         (with("action", json!("Cycle")), "PowerOff"),
         (
             with("nodeSelector", json!({"matchExpressions": [requirement]})),
@@ -38,6 +41,8 @@ fn the_schema_refuses_what_is_wrong_or_not_supported() {
         ),
         (device(json!({"agent": "/bin/true"})), "no directory"),
         (device(json!({"timeout": "30"})), "as in 30s"),
+        (device(json!({"interval": "1h"})), "from 0s to 5m"),
+        (device(json!({"secretName": "{{.Node}}"})), "secretName"),
         (device(json!({"attempts": 0})), "attempts"),
         (device(json!({"nodes": {}})), "list each node"),
         (job(json!({"deadline": "0s"})), "from 1s to 24h"),
@@ -109,7 +114,31 @@ fn a_jobs_status_names_what_to_mend() {
     apply_secret(&lab, "wrong", json!({"password": WRONG_PASSWORD}));
     let node = |settings: Value| json!({"attempts": 1, "nodes": {WORKER: settings}});
     let wrong_login = json!({"secretName": "wrong", "parameters": {"ipport": "6233"}});
+    apply_secret(&lab, "port-node-2", json!({"ipport": "6233"}));
+    apply_secret(&lab, "port-node-3", json!({"ipport": "6233\n"}));
+    let same_port = json!({"parameters": {"ipport": "6233"}});
+    let secret_port = json!({"secretName": "port-{{.NodeName}}"});
     for (changes, reason, words) in [
+        (
+            json!({"nodes": {"node-2": same_port, WORKER: same_port}}),
+            "InvalidDevice",
+            "same address and plug as node-2",
+        ),
+        (
+            json!({"nodes": {"node-2": secret_port, WORKER: secret_port}}),
+            "InvalidDevice",
+            "same address and plug as node-2",
+        ),
+        (
+            json!({"nodes": null}),
+            "InvalidDevice",
+            "same address and plug",
+        ),
+        (
+            node(json!({"parameters": {"ip": "{{.Nodename}}"}})),
+            "InvalidDevice",
+            "parameter ip holds a template",
+        ),
         (
             json!({"agent": "fence_nonesuch"}),
             "InvalidDevice",

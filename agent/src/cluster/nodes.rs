@@ -1,0 +1,103 @@
+//! The leader's one watch of all Nodes. It says where to look and serves for counting; a Node is
+//! read afresh before anything is done to it.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use k8s_openapi::api::core::v1::Node;
+use kube::{Api, ResourceExt, runtime::watcher};
+use nodebaton_proto::{
+    fence::{facts, quorum::Role},
+    maintenance::marks::Marks,
+    names::AGENT_ANNOTATION,
+    report::AgentReport,
+};
+use tokio::sync::watch;
+
+use super::{Clients, watch::Mirror};
+use crate::fence::objects::node_facts;
+
+/// Every Node by name. Readers are woken only when a summary changes.
+pub(crate) type Nodes = watch::Receiver<Mirror<NodeSummary>>;
+
+/// Some hundred bytes, where a Node can take 50 KB. Nothing in it changes with a mere heartbeat.
+#[derive(Clone, PartialEq)]
+pub(crate) struct NodeSummary {
+    pub(crate) facts: facts::Node,
+    pub(crate) labels: Labels,
+    pub(crate) role: Role,
+    pub(crate) cordoned: bool,
+    pub(crate) maintenance: Marks,
+    /// Whether its agent reports that it can run fence agents.
+    pub(crate) can_fence: bool,
+    /// What its agent reports as its `apiLevel`.
+    pub(crate) api_level: u32,
+}
+
+type Label = Arc<(String, String)>;
+
+/// Sorted by key. Nodes have most labels in common, so each is stored once.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Labels(Box<[Label]>);
+
+impl Labels {
+    pub(crate) fn get(&self, key: &str) -> Option<&str> {
+        let found = self.0.binary_search_by(|label| label.0.as_str().cmp(key));
+        Some(&self.0[found.ok()?].1)
+    }
+}
+
+#[derive(Default)]
+struct LabelPool {
+    labels: HashSet<Label>,
+    sweep_at: usize,
+}
+
+impl LabelPool {
+    fn share(&mut self, labels: BTreeMap<String, String>) -> Labels {
+        if self.labels.len() > self.sweep_at {
+            self.labels.retain(|label| Arc::strong_count(label) > 1);
+            self.sweep_at = 2 * self.labels.len();
+        }
+        let share = |label: (String, String)| {
+            self.labels.get(&label).cloned().unwrap_or_else(|| {
+                let label = Arc::new(label);
+                self.labels.insert(label.clone());
+                label
+            })
+        };
+        Labels(labels.into_iter().map(share).collect())
+    }
+}
+
+pub(crate) async fn follow(clients: &Clients, mirror: watch::Sender<Mirror<NodeSummary>>) {
+    let mut pool = LabelPool::default();
+    super::watch::mirror(
+        Api::all(clients.watches.clone()),
+        // A page is held in memory whole.
+        watcher::Config::default().page_size(100),
+        move |node| Some(summarise(node, &mut pool)),
+        mirror,
+    )
+    .await;
+}
+
+fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
+    let agent = node.annotations().get(AGENT_ANNOTATION);
+    let agent = agent.and_then(|report| serde_json::from_str::<AgentReport>(report).ok());
+    NodeSummary {
+        facts: node_facts(&node),
+        role: Role::of(node.labels()),
+        maintenance: Marks::of(&node),
+        cordoned: is_cordoned(&node),
+        api_level: agent.as_ref().map_or(0, |agent| agent.api_level),
+        can_fence: agent.is_some_and(|agent| agent.can_fence),
+        labels: pool.share(node.metadata.labels.unwrap_or_default()),
+    }
+}
+
+pub(crate) fn is_cordoned(node: &Node) -> bool {
+    (node.spec.as_ref()).is_some_and(|spec| spec.unschedulable == Some(true))
+}

@@ -1,0 +1,241 @@
+//! Puts the results of device checks into the policies' status, Events, logs and metrics.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use jiff::Timestamp;
+use kube::{Resource, ResourceExt};
+use nodebaton_proto::fence::{
+    checks::{CheckResult, SeenOn},
+    resources::{CheckSummary, DeviceCheck, FencePolicy, FencePolicyStatus},
+};
+use prometheus::{Histogram, IntCounterVec, IntGaugeVec, histogram_opts, opts};
+
+use super::{Checker, round::Round};
+use crate::{
+    fence::{device::locked, policies},
+    report::{board::Board, events::Severity},
+};
+
+const PEERS: usize = 2;
+/// Between two writes, and longer for each device: a large policy is a large write.
+const PAUSE: Duration = Duration::from_millis(250);
+const PAUSE_PER_DEVICE: Duration = Duration::from_millis(2);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+pub(in crate::fence) struct Metrics {
+    devices: IntGaugeVec,
+    runs: IntCounterVec,
+    seconds: Histogram,
+}
+
+impl Metrics {
+    pub(in crate::fence) fn new(board: &Board) -> Self {
+        Self {
+            devices: board.metric(IntGaugeVec::new(
+                opts!(
+                    "nodebaton_fence_devices",
+                    "Nodes by the result of this agent's last check of their device."
+                ),
+                &["policy", "device", "result"],
+            )),
+            runs: board.metric(IntCounterVec::new(
+                opts!("nodebaton_fence_device_checks_total", "Checks of devices."),
+                &["result"],
+            )),
+            seconds: board.metric(Histogram::with_opts(histogram_opts!(
+                "nodebaton_fence_device_check_seconds",
+                "How long their fence agents took.",
+                vec![0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 60.0]
+            ))),
+        }
+    }
+
+    pub(super) fn ran(&self, result: CheckResult, elapsed: Option<Duration>) {
+        self.runs.with_label_values(&[result.as_str()]).inc();
+        if let Some(elapsed) = elapsed {
+            self.seconds.observe(elapsed.as_secs_f64());
+        }
+    }
+
+    fn show<'a>(&self, rounds: impl Iterator<Item = &'a Round>) {
+        self.devices.reset();
+        for round in rounds {
+            let policy = round.policy.name_any();
+            for ((_, device), plug) in &round.plugs {
+                let result = plug
+                    .check
+                    .as_ref()
+                    .map_or("Unchecked", |check| check.result.as_str());
+                self.devices
+                    .with_label_values(&[policy.as_str(), device, result])
+                    .inc();
+            }
+        }
+    }
+}
+
+impl Checker<'_> {
+    pub(super) async fn publish(&self) {
+        loop {
+            self.news.notified().await;
+            self.metrics.show(locked(&self.rounds).values());
+            let uids: Vec<String> = locked(&self.rounds).keys().cloned().collect();
+            let mut pause = PAUSE;
+            for uid in uids {
+                pause += self.publish_round(&uid).await.unwrap_or_default();
+            }
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// Returns how much longer to rest for it.
+    async fn publish_round(&self, uid: &str) -> Option<Duration> {
+        let (policy, sightings, size) = {
+            let rounds = locked(&self.rounds);
+            let round = rounds.get(uid)?;
+            (
+                round.policy.clone(),
+                round.sightings.clone(),
+                round.plugs.len(),
+            )
+        };
+        let change = |status: &mut FencePolicyStatus| {
+            if let Some(round) = locked(&self.rounds).get(uid) {
+                self.fill_in(round, status);
+            }
+        };
+        match self.duty.policies.report(&policy, change).await {
+            Ok(()) => {
+                let mut rounds = locked(&self.rounds);
+                (rounds.get_mut(uid)?.sightings)
+                    .retain(|token, seen| sightings.get(token) != Some(seen));
+            }
+            Err(error) if policies::warn_of(&error, &policy) => {
+                self.news.notify_one();
+                return Some(PAUSE_AFTER_FAILURE);
+            }
+            // The watch brings the newer policy, and with it another try.
+            Err(_) => {}
+        }
+        Some(PAUSE_PER_DEVICE * size.try_into().ok()?)
+    }
+
+    fn fill_in(&self, round: &Round, status: &mut FencePolicyStatus) {
+        let mut seen_on = SeenOn::parse(&status.seen_on);
+        for (token, seen) in &round.sightings {
+            match seen {
+                true => seen_on.0.insert(*token),
+                false => seen_on.0.remove(token),
+            };
+        }
+        if self.nodes.is_some() {
+            status.checkers = self.checkers(&status.checkers);
+            sum_up(round, status, &mut seen_on);
+        }
+        status.seen_on = seen_on.text();
+        let own = round.plugs.values().filter_map(|plug| plug.check.as_ref());
+        status.set_checks(&self.duty.context.node_name, own);
+    }
+
+    /// This node, and peers that can run fence agents. Those that check already go on.
+    fn checkers(&self, present: &[String]) -> Vec<String> {
+        let own = &self.duty.context.node_name;
+        let nodes = self.nodes.as_ref().map(|nodes| nodes.borrow());
+        let mut peers: Vec<_> = (nodes.iter().flat_map(|nodes| nodes.iter().flatten()))
+            .filter(|(name, node)| *name != own && node.can_fence && node.facts.ready == Some(true))
+            .map(|(name, _)| name)
+            .collect();
+        peers.sort_by_key(|name| !present.contains(name));
+        peers.truncate(PEERS);
+        peers.sort();
+        [own].into_iter().chain(peers).cloned().collect()
+    }
+
+    pub(super) fn announce(&self, policy: &FencePolicy, check: &DeviceCheck) {
+        let DeviceCheck {
+            node,
+            device,
+            checker,
+            ..
+        } = check;
+        let (name, result, detail) = (
+            policy.name_any(),
+            check.result.as_str(),
+            check.message.as_deref(),
+        );
+        let (severity, reason) = match check.result.is_problem() {
+            true => {
+                tracing::warn!(
+                    policy = name,
+                    node,
+                    device,
+                    result,
+                    detail,
+                    "a device failed its check"
+                );
+                (Severity::Warning, "DeviceCheckFailed")
+            }
+            false => {
+                tracing::info!(policy = name, node, device, result, "a device works again");
+                (Severity::Normal, "DeviceCheckPassed")
+            }
+        };
+        let message = format!(
+            "device {device} of {node}, asked from {checker}: {}",
+            detail.unwrap_or(result)
+        );
+        (self.duty.context.events).record(policy.object_ref(&()), severity, reason, &message);
+    }
+}
+
+/// What only the leader can say, since it checks every device.
+fn sum_up(round: &Round, status: &mut FencePolicyStatus, seen_on: &mut SeenOn) {
+    let plugs = || round.plugs.values();
+    let checks = || plugs().filter_map(|plug| plug.check.as_ref());
+    let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
+    let tokens: BTreeSet<_> = plugs().filter_map(|plug| plug.token).collect();
+    let mut summary = CheckSummary::default();
+    summary.total = count(round.plugs.len());
+    summary.checked = count(checks().count());
+    summary.failing = count(checks().filter(|check| check.result.is_problem()).count());
+    summary.seen_on = count(seen_on.0.intersection(&tokens).count());
+    // Until then a digest may be of a device that this leader has yet to come to, or cannot load
+    // just now. For a node that is off by now it could never be had again.
+    let is_overgrown = seen_on.0.len() > 2 * round.plugs.len();
+    if tokens.len() == round.plugs.len() || (summary.checked == summary.total && is_overgrown) {
+        seen_on.0.retain(|token| tokens.contains(token));
+    }
+    if plugs().all(|plug| !plug.is_requested) {
+        status.probe_request.clone_from(&round.request);
+    }
+    let problem = checks()
+        .find(|check| check.result.is_problem())
+        .map(|first| {
+            let (failing, total) = (summary.failing, summary.total);
+            let what = first.message.as_deref().unwrap_or_default();
+            format!(
+                "{failing} of {total} checks fail; device {} of {}: {what}",
+                first.device, first.node
+            )
+        });
+    let condition = match &problem {
+        Some(problem) => (Some(false), "Failing", problem.as_str()),
+        None if summary.total == 0 => (
+            None,
+            "NoNodes",
+            "the policy covers no Node; mend nodeSelector or `nodes`",
+        ),
+        None if summary.checked == summary.total => (Some(true), "Healthy", ""),
+        None if round.policy.spec.check_interval().is_none() => {
+            (None, "Unchecked", "checks.enabled is false")
+        }
+        None => (None, "Checking", ""),
+    };
+    status.set_condition(
+        "DevicesHealthy",
+        condition,
+        round.policy.metadata.generation,
+        Timestamp::now(),
+    );
+    status.summary = Some(summary);
+}

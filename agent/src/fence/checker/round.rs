@@ -1,0 +1,246 @@
+//! One agent's checks under one policy: which are due, and what they have found.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use nodebaton_proto::{
+    fence::{
+        checks::{CheckResult, Series, Token},
+        facts::Heartbeat,
+        resources::{DeviceCheck, FencePolicy},
+    },
+    time::Moment,
+};
+
+use crate::clock;
+
+pub(super) struct Round {
+    pub(super) policy: Arc<FencePolicy>,
+    /// By node and device.
+    pub(super) plugs: BTreeMap<(String, String), Plug>,
+    /// The last request for fresh results.
+    pub(super) request: Option<String>,
+    /// What is still to be added to the devices that were seen on, or taken from them.
+    pub(super) sightings: BTreeMap<Token, bool>,
+}
+
+/// One device, for one node.
+#[derive(Default)]
+pub(super) struct Plug {
+    node_uid: Option<String>,
+    series: Series,
+    due: Option<Moment>,
+    is_running: bool,
+    outlet: Option<String>,
+    /// Whether the request is waiting for it.
+    pub(super) is_requested: bool,
+    pub(super) token: Option<Token>,
+    pub(super) check: Option<DeviceCheck>,
+}
+
+/// One check to make.
+pub(super) struct Errand {
+    pub(super) policy: Arc<FencePolicy>,
+    pub(super) node: String,
+    pub(super) device: String,
+    /// The request that it answers.
+    pub(super) request: Option<String>,
+}
+
+pub(super) enum Reading {
+    Answer(Answer),
+    Invalid(String),
+    Postponed(Duration),
+    NotCovered,
+}
+
+pub(super) struct Answer {
+    pub(super) result: CheckResult,
+    pub(super) message: Option<String>,
+    pub(super) elapsed: Duration,
+    pub(super) node_uid: String,
+    pub(super) revision: String,
+    pub(super) outlet: String,
+    /// Read after the device.
+    pub(super) heartbeat: Heartbeat,
+}
+
+impl Round {
+    pub(super) fn new(policy: Arc<FencePolicy>) -> Self {
+        Self {
+            request: (policy.status.as_ref()).and_then(|status| status.probe_request.clone()),
+            policy,
+            plugs: BTreeMap::new(),
+            sightings: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn plan(
+        &mut self,
+        policy: Arc<FencePolicy>,
+        nodes: &BTreeMap<String, Option<String>>,
+        now: Moment,
+    ) {
+        let (old, new) = (&self.policy, &policy);
+        let is_edited = old.metadata.generation != new.metadata.generation
+            && (old.spec.levels != new.spec.levels || old.spec.checks != new.spec.checks);
+        let request = policy.annotations().get(FencePolicy::PROBE_REQUESTED);
+        let is_requested = request.is_some() && request != self.request.as_ref();
+        if is_requested {
+            self.request = request.cloned();
+        }
+        let is_enabled = policy.spec.check_interval().is_some();
+        let mut earlier = std::mem::take(&mut self.plugs);
+        for (node, uid) in nodes {
+            for device in policy.spec.devices_of(node) {
+                let key = (node.clone(), device.name.clone());
+                let known = earlier.remove(&key).filter(|plug| plug.node_uid == *uid);
+                let is_stale = known.is_none() || is_edited;
+                let mut plug = known.unwrap_or_else(|| Plug {
+                    node_uid: uid.clone(),
+                    ..Plug::default()
+                });
+                plug.is_requested |= is_requested;
+                if is_stale || is_requested {
+                    plug.outlet = None;
+                    plug.due = (is_enabled || plug.is_requested).then_some(now);
+                }
+                self.plugs.insert(key, plug);
+            }
+        }
+        self.policy = policy;
+    }
+
+    pub(super) fn next_due(&self) -> Option<Moment> {
+        self.plugs
+            .values()
+            .filter(|plug| !plug.is_running)
+            .filter_map(|plug| plug.due)
+            .min()
+    }
+
+    pub(super) fn take_due(&mut self, now: Moment) -> Option<Errand> {
+        let due = self.next_due().filter(|due| *due <= now)?;
+        let ((node, device), plug) =
+            (self.plugs.iter_mut()).find(|(_, plug)| !plug.is_running && plug.due == Some(due))?;
+        (plug.is_running, plug.due) = (true, None);
+        Some(Errand {
+            policy: self.policy.clone(),
+            node: node.clone(),
+            device: device.clone(),
+            request: self.request.clone().filter(|_| plug.is_requested),
+        })
+    }
+
+    /// Returns the result if a problem has begun, changed or ended with it.
+    pub(super) fn note(
+        &mut self,
+        errand: &Errand,
+        reading: Reading,
+        checker: &str,
+    ) -> Option<DeviceCheck> {
+        let (node, now, wall) = (&errand.node, clock::now(), Timestamp::now());
+        let twin = match &reading {
+            Reading::Answer(answer) => self.twin(node, &answer.outlet, now),
+            _ => None,
+        };
+        let interval = self.policy.spec.check_interval();
+        let plug = self.plugs.get_mut(&(node.clone(), errand.device.clone()))?;
+        plug.is_running = false;
+        // An edit or a request has made it due again meanwhile, so this reading is of the past.
+        if plug.due.is_some() {
+            return None;
+        }
+        let (read, mut message, elapsed, heartbeat, token) = match reading {
+            Reading::Answer(answer) => {
+                let token = Token::new(&answer.node_uid, &errand.device, &answer.revision);
+                plug.outlet = Some(answer.outlet);
+                (
+                    answer.result,
+                    answer.message,
+                    answer.elapsed,
+                    answer.heartbeat,
+                    Some(token),
+                )
+            }
+            Reading::Invalid(mistake) => (
+                CheckResult::Invalid,
+                Some(mistake),
+                Duration::ZERO,
+                Heartbeat::default(),
+                None,
+            ),
+            Reading::Postponed(pause) => {
+                plug.due = Some(now + pause);
+                return None;
+            }
+            Reading::NotCovered => {
+                (plug.due, plug.is_requested) = (interval.map(|it| now + it), false);
+                return None;
+            }
+        };
+        let is_new_revision = std::mem::replace(&mut plug.token, token) != token;
+        if is_new_revision {
+            plug.series = Series::default();
+        }
+        let read = twin.as_ref().map_or(read, |_| CheckResult::Invalid);
+        let finding = plug
+            .series
+            .note(read, heartbeat, wall, interval.unwrap_or_default());
+        self.sightings
+            .extend(token.zip(finding.seen_on.or(twin.as_ref().map(|_| false))));
+        if let Some(twin) = twin {
+            message = Some(format!(
+                "{node} and {twin} have the same address and plug; give each its own"
+            ));
+        } else if finding.result == CheckResult::OffWhileAlive {
+            message = Some(format!(
+                "it says off while {node} is alive; check its address and plug"
+            ));
+        }
+        plug.is_requested &= finding.is_provisional;
+        // Only ever later, so that a Lease is renewed between two readings that are to tell.
+        let pause = finding.again_in.mul_f64(1.0 + fastrand::f64() / 5.0);
+        plug.due = (interval.is_some() || plug.is_requested).then_some(now + pause);
+
+        let was = plug.check.as_ref().map(|check| check.result);
+        let millis = elapsed
+            .as_millis()
+            .try_into()
+            .unwrap_or(i32::MAX.unsigned_abs());
+        let check = DeviceCheck::new(
+            [node, &errand.device, checker],
+            finding.result,
+            message.as_deref(),
+            wall,
+            millis,
+        );
+        // A failure's message has its duration in it, and must not cost a write each time.
+        let is_known = plug.check.as_ref().is_some_and(|old| {
+            old.result == check.result
+                && (old.result == CheckResult::Failed || old.message == check.message)
+        });
+        if !is_known || is_new_revision || errand.request.is_some() {
+            plug.check = Some(check.clone());
+        }
+        let concerns_a_problem =
+            finding.result.is_problem() || was.is_some_and(CheckResult::is_problem);
+        (was != Some(finding.result) && concerns_a_problem).then_some(check)
+    }
+
+    /// Another node on the same outlet. It is checked again, so that both are reported.
+    fn twin(&mut self, node: &str, outlet: &str, now: Moment) -> Option<String> {
+        let ((twin, _), plug) = (self.plugs.iter_mut())
+            .find(|((other, _), plug)| other != node && plug.outlet.as_deref() == Some(outlet))?;
+        if !plug.is_running
+            && plug
+                .check
+                .as_ref()
+                .is_none_or(|check| check.result != CheckResult::Invalid)
+        {
+            plug.due = Some(now);
+        }
+        Some(twin.clone())
+    }
+}

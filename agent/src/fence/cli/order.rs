@@ -1,0 +1,202 @@
+//! What `fence node`, `fence confirm` and `fence release` share: they ask, write a job and follow it.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::{bail, ensure};
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, PostParams},
+};
+use nodebaton_proto::{
+    fence::{
+        record::FenceAction,
+        resources::{FenceJob, FenceJobSpec, Origin},
+    },
+    names::AGENT_ANNOTATION,
+    report::AgentReport,
+    text::one_line,
+};
+
+use super::{
+    follow::follow,
+    site::{Place, Site, covering, if_allowed},
+};
+use crate::{
+    cluster::{CallError, call},
+    fence::objects::node_facts,
+    terminal::{self, ask::Consent},
+};
+
+pub(super) const EXIT_CODES: &str = "\
+Exit codes:
+  0         done
+  1         the job failed or was cancelled
+  2         refused or declined; nothing was ordered
+  3         the result is not known: the job may go on
+  124       the job timed out
+  130, 143  interrupted; the job goes on";
+
+/// For a write that loses races with other writers.
+pub(super) const TRIES: usize = 10;
+
+const REFUSED: u8 = 2;
+pub(super) const UNKNOWN: u8 = 3;
+
+#[derive(clap::Args)]
+pub(super) struct Order {
+    /// The Node
+    #[arg(value_name = "[node/]NODE", value_parser = node_name)]
+    pub(super) node: String,
+    #[command(flatten)]
+    consent: Consent,
+    /// Print the job's name and return, instead of following it
+    #[arg(long)]
+    no_wait: bool,
+    /// How long to follow the job, as in 10m [default: until it ends]
+    #[arg(long, value_name = "D", value_parser = terminal::timeout, conflicts_with = "no_wait")]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    place: Place,
+}
+
+/// A write that got no answer.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; it may have been carried out, so see `nodebaton fence history` before you try again")]
+struct Unanswered(CallError);
+
+impl Order {
+    /// `place` returns the job to follow, or `None` if all is done.
+    pub(super) async fn carry_out(
+        &self,
+        place: impl AsyncFnOnce(&Site, Node) -> anyhow::Result<Option<FenceJob>>,
+    ) -> anyhow::Result<ExitCode> {
+        let placed = async {
+            let site = self.place.reach().await?;
+            let job = place(&site, site.node(&self.node).await?).await?;
+            anyhow::Ok((site, job))
+        };
+        let (site, job) = match placed.await {
+            Ok((site, Some(job))) => (site, job),
+            Ok((_, None)) => return Ok(ExitCode::SUCCESS),
+            Err(error) => {
+                terminal::complain(&one_line(&format!("{error:#}"), 2000));
+                let code = if error.is::<Unanswered>() {
+                    UNKNOWN
+                } else {
+                    REFUSED
+                };
+                return Ok(code.into());
+            }
+        };
+        terminal::print(&format!("fencejob/{}", job.name_any()))?;
+        match self.no_wait {
+            true => Ok(ExitCode::SUCCESS),
+            false => follow(&site, job, self.timeout.filter(|it| !it.is_zero())).await,
+        }
+    }
+
+    pub(super) fn ask(&self, question: &str) -> anyhow::Result<()> {
+        ensure!(self.consent.ask(question)?, "nothing was done");
+        Ok(())
+    }
+
+    /// A second job would wait for the first, and then switch the node again.
+    pub(super) async fn ensure_no_open_job(&self, site: &Site) -> anyhow::Result<()> {
+        match site.open_job(&self.node).await? {
+            Some(job) => Err(busy(site, &job)),
+            None => Ok(()),
+        }
+    }
+
+    /// A job with the user's name on it, which the API server has agreed to store as it is.
+    pub(super) async fn draft(&self, site: &Site, spec: FenceJobSpec) -> anyhow::Result<FenceJob> {
+        let mut job = FenceJob::ordered(&self.node, Origin::Command, spec);
+        let user = site.cluster.user().await?;
+        (job.annotations_mut()).insert(FenceJob::REQUESTED_BY.into(), user);
+        let rehearsal = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        let stored = call(site.objects.jobs.create(&rehearsal, &job)).await?;
+        // An older schema drops the fields that it does not know, and a release would become a reboot.
+        ensure!(stored.spec == job.spec, OLD_SCHEMA);
+        Ok(job)
+    }
+}
+
+const OLD_SCHEMA: &str = "the cluster's FenceJob CRD is older than this command; finish the upgrade with `nodebaton crds | kubectl apply --server-side -f -`";
+
+/// An older agent ignores `release` and `confirmedOff`, and would switch the node off instead.
+/// One on a node that is not Ready is never named as an executor.
+pub(super) async fn ensure_agents_are_new(site: &Site) -> anyhow::Result<()> {
+    let nodes = Api::<Node>::all(site.cluster.clients.calls.clone());
+    for node in call(nodes.list_metadata(&ListParams::default())).await? {
+        let report = node.annotations().get(AGENT_ANNOTATION);
+        let report = report.and_then(|json| serde_json::from_str::<AgentReport>(json).ok());
+        if report.is_some_and(|agent| agent.can_fence && agent.api_level == 0) {
+            let name = node.name_any();
+            ensure!(
+                node_facts(&site.node(&name).await?).ready != Some(true),
+                "the agent on {name} is older than this command, and would take its job for a fence; finish the upgrade"
+            );
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn create(site: &Site, job: &FenceJob) -> anyhow::Result<FenceJob> {
+    written(call(site.objects.jobs.create(&PostParams::default(), job)).await)
+}
+
+pub(super) fn written<T>(reply: Result<T, CallError>) -> anyhow::Result<T> {
+    reply.map_err(|error| match &error {
+        CallError::Refused(status) if status.code < 500 => error.into(),
+        _ => Unanswered(error).into(),
+    })
+}
+
+pub(super) fn busy(site: &Site, job: &FenceJob) -> anyhow::Error {
+    let (name, record, flags) = (job.name_any(), job.facts().record, &site.flags);
+    anyhow::anyhow!(
+        "FenceJob {name} against {} has not ended ({}); wait for it, or cancel it with `kubectl{flags} delete fencejob {name}`",
+        record.node_name,
+        record.phase,
+    )
+}
+
+/// The action of the one policy that covers the node; `None` if the user may not read policies.
+pub(super) async fn usual_action(site: &Site, node: &Node) -> anyhow::Result<Option<FenceAction>> {
+    let Some(policies) = if_allowed(site.policies().await)? else {
+        return Ok(None);
+    };
+    let name = node.name_any();
+    match Vec::from_iter(covering(&policies, node))[..] {
+        [policy] => Ok(Some(policy.spec.action)),
+        [] => bail!(
+            "no FencePolicy in the namespace {} covers {name}; create one, or switch the machine by hand and say so with `nodebaton fence confirm`",
+            site.namespace
+        ),
+        [first, second, ..] => bail!(
+            "FencePolicies {} and {} both cover {name}; take it out of one",
+            first.name_any(),
+            second.name_any()
+        ),
+    }
+}
+
+/// To follow "NODE is".
+pub(super) fn readiness(node: &Node) -> &'static str {
+    match node_facts(node).ready {
+        Some(true) => "Ready",
+        Some(false) => "not Ready",
+        None => "unreachable",
+    }
+}
+
+pub(super) fn node_name(text: &str) -> Result<String, &'static str> {
+    match text.split_once('/').unwrap_or(("node", text)) {
+        ("no" | "node" | "nodes", name) => terminal::object_name(name),
+        _ => Err("only a Node can be named; write node/NAME"),
+    }
+}

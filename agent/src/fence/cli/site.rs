@@ -1,0 +1,122 @@
+//! Where the agents are, for the commands that talk to a cluster.
+
+use anyhow::{Context, bail};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
+use kube::{Api, ResourceExt, api::ListParams};
+use nodebaton_proto::fence::resources::{FenceJob, FencePolicy};
+
+use crate::{
+    cluster::{CallError, call},
+    fence::objects::Objects,
+    leader,
+    terminal::{
+        connection::{Cluster, Connection},
+        object_name,
+    },
+};
+
+pub(super) const USUAL_NAMESPACE: &str = "nodebaton";
+/// A job with all its attempts can take 40 KB, and each page must come within a call's limit.
+const PAGE: u32 = 200;
+
+#[derive(clap::Args)]
+pub(super) struct Place {
+    /// The agents' namespace [default: the context's if they run there, else nodebaton]
+    #[arg(short, long, value_parser = object_name)]
+    namespace: Option<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub(super) struct Site {
+    pub(super) cluster: Cluster,
+    pub(super) namespace: String,
+    pub(super) objects: Objects,
+    /// The flags that take kubectl, or another of our commands, to the same place.
+    pub(super) flags: String,
+}
+
+impl Place {
+    /// Refuses a namespace that has never had a leader, where a job would wait for ever.
+    pub(super) async fn reach(&self) -> anyhow::Result<Site> {
+        let cluster = self.connection.connect().await?;
+        let namespace = match &self.namespace {
+            Some(given) => given,
+            None if has_agents(&cluster, &cluster.default_namespace).await? == Some(true) => {
+                &cluster.default_namespace
+            }
+            None => USUAL_NAMESPACE,
+        };
+        if has_agents(&cluster, namespace).await? == Some(false) {
+            bail!("no trusted agent has run in the namespace {namespace}; name theirs with -n");
+        }
+        Ok(Site {
+            objects: Objects::in_namespace(&cluster.clients.calls, namespace),
+            flags: format!("{} -n {namespace}", self.connection.flags()),
+            namespace: namespace.into(),
+            cluster,
+        })
+    }
+}
+
+/// `None` if the user may not know.
+async fn has_agents(cluster: &Cluster, namespace: &str) -> Result<Option<bool>, CallError> {
+    let leases = Api::<Lease>::namespaced(cluster.clients.calls.clone(), namespace);
+    let lease = if_allowed(call(leases.get_opt(leader::LEASE)).await)?;
+    Ok(lease.map(|lease| lease.is_some()))
+}
+
+/// For what a command can do without.
+pub(super) fn if_allowed<T>(reply: Result<T, CallError>) -> Result<Option<T>, CallError> {
+    match reply {
+        Err(CallError::Refused(status)) if status.code == 403 => Ok(None),
+        reply => reply.map(Some),
+    }
+}
+
+pub(super) fn covering<'a>(
+    policies: &'a [FencePolicy],
+    node: &impl ResourceExt,
+) -> impl Iterator<Item = &'a FencePolicy> {
+    let name = node.name_any();
+    (policies.iter())
+        .filter(move |it| it.spec.node_selector.selects(node.labels()) && it.spec.lists(&name))
+}
+
+impl Site {
+    pub(super) async fn node(&self, name: &str) -> anyhow::Result<Node> {
+        (self.objects.node(name).await?)
+            .with_context(|| format!("there is no Node {name}; `kubectl get nodes` lists them"))
+    }
+
+    pub(super) async fn policies(&self) -> Result<Vec<FencePolicy>, CallError> {
+        let policies = call(self.objects.policies.list(&ListParams::default())).await?;
+        Ok(policies.items)
+    }
+
+    /// Oldest first.
+    pub(super) async fn jobs(&self, node: Option<&str>) -> Result<Vec<FenceJob>, CallError> {
+        let (mut jobs, mut page) = (Vec::new(), ListParams::default().limit(PAGE));
+        loop {
+            let list = call(self.objects.jobs.list(&page)).await?;
+            let is_wanted = |job: &FenceJob| node.is_none_or(|node| job.node_name() == node);
+            jobs.extend(list.items.into_iter().filter(is_wanted));
+            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+            if page.continue_token.is_none() {
+                // Creation is known only to the second.
+                jobs.sort_by_cached_key(|job| {
+                    let facts = job.facts();
+                    (facts.created_at, facts.record.started_at)
+                });
+                return Ok(jobs);
+            }
+        }
+    }
+
+    /// The job that is running against the node, else the oldest that waits.
+    pub(super) async fn open_job(&self, node: &str) -> Result<Option<FenceJob>, CallError> {
+        let jobs = self.jobs(Some(node)).await?.into_iter();
+        let open = jobs.filter(|job| !job.facts().record.phase.is_final());
+        Ok(open.min_by_key(|job| job.facts().record.started_at.is_none()))
+    }
+}

@@ -1,0 +1,125 @@
+//! What the leader goes on watching after it has admitted a job.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DeleteParams, Preconditions},
+};
+use nodebaton_proto::fence::{
+    guards::Trigger,
+    ledger::Entry,
+    quorum::{self, Objection},
+    record::Operation,
+    resources::FenceJob,
+};
+
+use crate::{
+    cluster::{CallError, call},
+    fence::{
+        duty::Duty,
+        ledger::Books,
+        lookout::Lookout,
+        objects::{node_facts, now},
+        trouble::Trouble,
+        vetting,
+    },
+    report::events::Severity,
+};
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// A job may take minutes to come to a device that answers. If another control-plane node fails
+/// meanwhile, the leader cancels its own job while the power is still untouched.
+pub(super) async fn keep_quorum(duty: &Duty, lookout: &Lookout) {
+    let mut watched = duty.watched_books.clone();
+    loop {
+        let _ = watched
+            .wait_for(|all| (all.iter().flatten()).any(|(_, it)| !it.ledger.entries().is_empty()))
+            .await;
+        tokio::time::sleep(TICK).await;
+        let books = duty.books();
+        let members = lookout.survey(&books, now()).members;
+        for entry in books.ledger.entries() {
+            if let Err(objection) = quorum::can_be_spared(&members, &entry.node)
+                && let Err(error) = call_off(duty, entry, &objection).await
+                && !error.is_outdated()
+            {
+                tracing::warn!(job = entry.name, %error, "cannot cancel a job that endangers the quorum; retrying");
+            }
+        }
+    }
+}
+
+async fn call_off(duty: &Duty, entry: &Entry, objection: &Objection) -> Result<(), CallError> {
+    let Some(job) = duty.objects.job(&entry.name, &entry.uid).await? else {
+        return Ok(());
+    };
+    let facts = job.facts();
+    let is_untouched = facts.record.proof.is_none()
+        && (facts.record.attempts.iter()).all(|run| run.action == Operation::Status);
+    let is_ours = vetting::trigger_of(&job) == Trigger::Unhealthy
+        && !vetting::is_overridden(&job)
+        && facts.terms.confirmation.is_none();
+    let policies = duty.policies.cached();
+    let policy = (policies.iter()).find(|it| {
+        it.metadata.name == facts.record.policy && it.spec.rules().protect_control_plane
+    });
+    let Some(policy) = policy.filter(|_| is_untouched && is_ours && !facts.cancelled) else {
+        return Ok(());
+    };
+    // A power action is stored before it starts, and so spoils this.
+    let unchanged = DeleteParams::default().preconditions(Preconditions {
+        uid: job.uid(),
+        resource_version: job.resource_version(),
+    });
+    let jobs =
+        Api::<FenceJob>::namespaced(duty.context.clients.calls.clone(), &duty.context.namespace);
+    call(jobs.delete(&entry.name, &unchanged)).await?;
+    let message = format!(
+        "{}: QuorumAtRisk: cancelled FenceJob {}, as {objection}",
+        entry.node, entry.name
+    );
+    tracing::warn!(node = entry.node, job = entry.name, %objection, "cancelled a fence job");
+    (duty.context.events).record(
+        policy.object_ref(&()),
+        Severity::Warning,
+        "FenceHeldBack",
+        &message,
+    );
+    Ok(())
+}
+
+/// Notes in the ledger each fenced node that is healthy again, which ends its time to boot.
+pub(super) async fn welcome_back(duty: &Duty, lookout: &Lookout) {
+    let mut books = duty.watched_books.clone();
+    loop {
+        let awaits_any = |books: &Arc<Books>| books.ledger.history().awaits_any(now().wall);
+        let _ = books
+            .wait_for(|all| all.iter().flatten().any(|(_, it)| awaits_any(it)))
+            .await;
+        let (ledger, now) = (&duty.books().ledger, now());
+        let healthy: Vec<String> = (lookout.term.nodes.borrow().iter().flatten())
+            .filter(|(name, node)| ledger.welcoming_back(name, &node.facts).is_some())
+            .filter(|(name, _)| lookout.sentry().is_healthy(name, now))
+            .map(|(name, _)| name.clone())
+            .collect();
+        for name in healthy {
+            if let Err(error) = welcome(duty, &name).await
+                && !error.is_outdated()
+            {
+                tracing::warn!(node = name, %error, "cannot note that a node is back; retrying");
+            }
+        }
+        tokio::time::sleep(TICK).await;
+    }
+}
+
+async fn welcome(duty: &Duty, name: &str) -> Result<(), Trouble> {
+    let read = duty.ledger.read().await?;
+    let node = duty.objects.node(name).await?;
+    match node.and_then(|node| read.ledger.welcoming_back(name, &node_facts(&node))) {
+        Some(ledger) => Ok(duty.ledger.replace(read, &ledger).await?),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,167 @@
+//! Decides from direct reads whether one node gets a job, and makes the job.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use jiff::Timestamp;
+use kube::{Api, Resource, ResourceExt, api::PostParams};
+use nodebaton_proto::fence::{
+    guards::{Obstacle, Situation, Trigger},
+    protocol::Power,
+    record::{Evidence, Witness},
+    resources::{Device, FenceJob, FenceJobSpec, Origin},
+};
+
+use crate::{
+    cluster::{CallError, call},
+    fence::{
+        device::{Loaded, locked},
+        duty::Duty,
+        lookout::Lookout,
+        objects::{node_facts, now},
+        policies,
+        trouble::Trouble,
+        vetting::{Subject, TRIGGER_ANNOTATION},
+    },
+    report::events::Severity,
+};
+
+/// A device that takes longer is no use to the fast path, and must not hold up the other.
+const LONGEST_PROBE: Duration = Duration::from_secs(20);
+
+/// Returns what held the job back, if a guard did.
+pub(super) async fn hold(
+    duty: &Duty,
+    lookout: &Lookout,
+    name: &str,
+) -> Result<Option<Obstacle>, Trouble> {
+    let mut evidence: Option<Evidence> = None;
+    // A second time after the devices have answered, since that may have taken a while.
+    loop {
+        let books = duty.ledger.read().await?.books()?;
+        let Some(node) = duty.objects.node(name).await? else {
+            return Ok(None);
+        };
+        let policies = duty.policies.current().await?;
+        let policy = match policies::covering(&policies, name, |key| {
+            node.labels().get(key).map(String::as_str)
+        }) {
+            Ok(policy) => policy,
+            Err(obstacle) => return Ok(Some(obstacle)),
+        };
+        let subject = Subject {
+            duty,
+            lookout,
+            policy,
+            node: &node,
+        };
+        let situation = Situation {
+            queued: super::queued(duty, &books),
+            ..subject.situation(Trigger::Unhealthy, &books).await?
+        };
+        let (rules, now) = (situation.rules.automatic.as_ref(), now());
+        let suspicion = rules.and_then(|rules| lookout.sentry().suspicion(name, rules, now));
+        let is_free = books.ledger.against(name).is_none() && !super::has_open_job(duty, name);
+        let Some(suspicion) = suspicion.filter(|_| is_free) else {
+            return Ok(None);
+        };
+        let trigger = match situation.choose(suspicion, &books.ledger, now.wall) {
+            Ok(trigger) => trigger,
+            Err(obstacle) => return Ok(Some(obstacle)),
+        };
+        if let Some(renewed_at) = suspicion
+            .silent_after
+            .filter(|_| trigger == Trigger::PoweredOff)
+        {
+            match evidence.take() {
+                Some(found) if found.lease_renewed_at == renewed_at => {
+                    locked(&lookout.evidence).insert(name.into(), found);
+                }
+                Some(_) => return Ok(None),
+                None => {
+                    evidence = ask_devices(&subject, renewed_at).await?;
+                    match evidence {
+                        Some(_) => continue,
+                        // Only a guard can have kept a node that is due from the other path.
+                        None => {
+                            return Ok(suspicion
+                                .is_due
+                                .then(|| situation.check(&books.ledger, now.wall).err())
+                                .flatten());
+                        }
+                    }
+                }
+            }
+        }
+        return match (Situation {
+            trigger,
+            ..situation
+        })
+        .check(&books.ledger, now.wall)
+        {
+            Ok(()) => Ok(order(&subject, trigger).await.map(|()| None)?),
+            Err(obstacle) => Ok(Some(obstacle)),
+        };
+    }
+}
+
+/// Looks for a level whose devices were all seen on, and all say off.
+async fn ask_devices(
+    subject: &Subject<'_>,
+    renewed_at: Timestamp,
+) -> Result<Option<Evidence>, Trouble> {
+    let name = subject.node.name_any();
+    let mut levels = FuturesUnordered::new();
+    for level in (subject.policy.spec.levels.iter()).filter(|level| level.covers(&name)) {
+        let devices = subject.seen_on(level.devices.iter()).await?;
+        if devices.len() == level.devices.len() {
+            levels.push(all_say_off(subject.duty, devices));
+        }
+    }
+    while let Some(answer) = levels.next().await {
+        if let Some(witnesses) = answer {
+            let boot_id = node_facts(subject.node).boot_id;
+            return Ok(Some(Evidence::new(&boot_id, renewed_at, witnesses)));
+        }
+    }
+    Ok(None)
+}
+
+async fn all_say_off(duty: &Duty, devices: Vec<(&Device, Loaded)>) -> Option<Vec<Witness>> {
+    let mut asked = Vec::new();
+    for (device, loaded) in &devices {
+        asked.push(says_off(duty, device, loaded));
+    }
+    join_all(asked).await.into_iter().collect()
+}
+
+async fn says_off(duty: &Duty, device: &Device, loaded: &Loaded) -> Option<Witness> {
+    if duty.books().ledger.user_of(&loaded.key).is_some() {
+        return None;
+    }
+    let outcome = loaded.probe(loaded.timeout.min(LONGEST_PROBE)).await?;
+    (outcome.power == Some(Power::Off)).then(|| Witness::new(&device.name, &loaded.revision))
+}
+
+async fn order(subject: &Subject<'_>, trigger: Trigger) -> Result<(), CallError> {
+    let (context, node) = (&subject.duty.context, subject.node.name_any());
+    let mut spec = FenceJobSpec::default();
+    spec.deadline = Some(format!(
+        "{}s",
+        subject.policy.spec.deadline_for(&node).as_secs()
+    ));
+    let mut job = FenceJob::ordered(&node, Origin::Automatic, spec);
+    (job.annotations_mut()).insert(TRIGGER_ANNOTATION.into(), trigger.as_str().into());
+    let jobs = Api::<FenceJob>::namespaced(context.clients.calls.clone(), &context.namespace);
+    let job = call(jobs.create(&PostParams::default(), &job))
+        .await?
+        .name_any();
+    tracing::warn!(node, job, trigger = trigger.as_str(), "ordered a fence");
+    let message = format!("made FenceJob {job} against {node}, as {}", trigger.cause());
+    let policy = subject.policy.object_ref(&());
+    context
+        .events
+        .record(policy, Severity::Warning, "FenceOrdered", &message);
+    subject.duty.automatic.ordered(trigger);
+    Ok(())
+}

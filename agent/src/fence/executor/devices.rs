@@ -1,0 +1,215 @@
+//! A turn's devices: loading them, waiting until no other job uses them, and running them.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use nodebaton_proto::fence::{
+    execution::Execution,
+    facts::Job,
+    protocol::Action,
+    record::{Operation, Record},
+    resources::FencePolicy,
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{Flow, Turn, Work};
+use crate::{
+    clock,
+    cluster::call,
+    fence::{
+        device::{self, Loaded, Loader},
+        runner::Limits,
+        trouble::Trouble,
+    },
+};
+
+const ASK_AGAIN_FOR_DEVICE: Duration = Duration::from_millis(250);
+/// An agent that cannot describe itself is tried until the deadline only if nothing else is waiting.
+const LOADS_BEFORE_GOING_ON: u32 = 3;
+/// A node may stay off if this one is given up.
+const LOADS_BEFORE_LEAVING_OFF: u32 = 10;
+
+#[derive(Default)]
+pub(super) struct Devices {
+    /// As it was when the plan was made.
+    policy: Option<Arc<FencePolicy>>,
+    loaded: BTreeMap<String, Loaded>,
+    failed_loads: u32,
+    /// Whether the job's message says that another job has the device.
+    has_waited: bool,
+}
+
+/// Which device the ledger gives to this job.
+#[derive(Default, PartialEq)]
+pub(super) enum Holding {
+    #[default]
+    None,
+    /// A write got no answer.
+    Unknown,
+    Device(String),
+}
+
+impl Turn<'_> {
+    pub(super) async fn load_plan(&self, work: &mut Work, record: &Record) -> Result<(), Trouble> {
+        let name = record.policy.as_deref().unwrap_or_default();
+        let policy = match name {
+            "" => None,
+            name => call(self.duty.objects.policies.get_opt(name)).await?,
+        };
+        let plan = match &policy {
+            Some(policy) => device::plan(policy, &record.node_name),
+            None => Err(format!(
+                "FencePolicy {name}: it no longer exists; restore it"
+            )),
+        };
+        work.execution.planned(plan.map_err(with_advice));
+        work.devices.policy = policy.map(Arc::new);
+        Ok(())
+    }
+
+    pub(super) async fn load_device(
+        &self,
+        work: &mut Work,
+        job: &Job,
+        name: &str,
+    ) -> Result<(), Trouble> {
+        let (context, record, node) = (&self.duty.context, &job.record, &self.entry.node);
+        let policy = (work.devices.policy.clone()).expect("devices are loaded after the plan");
+        let levels = Vec::from_iter(policy.spec.levels.iter().filter(|level| level.covers(node)));
+        let device = (levels.iter().flat_map(|level| &level.devices))
+            .find(|device| device.name == name)
+            .expect("the plan was made from this policy");
+        let needs = match job.terms.release {
+            true => &[Action::Status, Action::On],
+            false => device::needs(record.action.unwrap_or_default()),
+        };
+        let loader = Loader::new(
+            &context.clients.calls,
+            &context.namespace,
+            &self.duty.runner,
+        );
+        // What the job has switched off must come on again, whoever else it belongs to.
+        let is_undoing = record.ending.is_some();
+        let clash = async {
+            match is_undoing {
+                true => Ok(None),
+                false => loader.clash(&policy, device, node).await,
+            }
+        };
+        let (loaded, clash) = tokio::join!(loader.load(&policy, device, node, needs), clash);
+        let is_last = levels
+            .last()
+            .is_some_and(|last| last.devices.iter().any(|device| device.name == name));
+        let loaded = match loaded {
+            Err(Trouble::AgentMetadata(why)) if !is_last || is_undoing || job.terms.release => {
+                work.devices.failed_loads += 1;
+                let most = match is_undoing {
+                    true => LOADS_BEFORE_LEAVING_OFF,
+                    false => LOADS_BEFORE_GOING_ON,
+                };
+                if work.devices.failed_loads < most {
+                    return Err(Trouble::AgentMetadata(why));
+                }
+                let policy = policy.name_any();
+                Err(format!("FencePolicy {policy}: device {name}: {why}"))
+            }
+            loaded => loaded?,
+        };
+        let loaded = match (loaded, clash?) {
+            (Ok(_), Some(clash)) => Err(clash),
+            (loaded, _) => loaded,
+        };
+        work.devices.failed_loads = 0;
+        let revision = loaded.clone().map(|loaded| loaded.revision);
+        work.execution.loaded(name, revision.map_err(with_advice));
+        (work.devices.loaded).extend(loaded.ok().map(|loaded| (name.into(), loaded)));
+        Ok(())
+    }
+
+    /// `None` if the job has the device already. Otherwise time passes, so the order must be given again.
+    pub(super) async fn take_device(
+        &self,
+        work: &mut Work,
+        holding: &mut Holding,
+        name: &str,
+    ) -> Result<Option<Flow>, Trouble> {
+        let key = &work.devices.get(name).key;
+        if *holding == Holding::Device(key.clone()) {
+            return Ok(None);
+        }
+        if self.hold(holding, Some(key)).await? {
+            if std::mem::take(&mut work.devices.has_waited) {
+                work.execution.hindered(None);
+            }
+            // Any other hindrance stays: it may be why the run comes before a taint.
+            return Ok(Some(Flow::Stored));
+        }
+        // Two jobs that each kept one device while waiting for the other's would wait for ever.
+        self.put_device_down(holding).await;
+        if let Some(user) = self.duty.ledger.read().await?.ledger.user_of(key) {
+            let why = format!("FenceJob {} is using device {name}", user.name);
+            work.execution.hindered(Some(why));
+            work.devices.has_waited = true;
+        }
+        tokio::time::sleep(ASK_AGAIN_FOR_DEVICE).await;
+        Ok(Some(Flow::Stored))
+    }
+
+    pub(super) async fn put_device_down(&self, holding: &mut Holding) {
+        if *holding != Holding::None
+            && let Err(error) = self.hold(holding, None).await
+        {
+            tracing::warn!(id = self.id, %error, "cannot free a fence device for other jobs; retrying");
+        }
+    }
+
+    /// Returns whether the ledger allowed it.
+    async fn hold(&self, holding: &mut Holding, key: Option<&str>) -> Result<bool, Trouble> {
+        let before = std::mem::replace(holding, Holding::Unknown);
+        let (ledger, uid) = (&self.duty.ledger, &self.entry.uid);
+        let written = (ledger.change(|ledger| ledger.using(uid, &self.claim_name, key))).await?;
+        *holding = match written {
+            Some(_) => key.map_or(Holding::None, |key| Holding::Device(key.into())),
+            None => before,
+        };
+        Ok(written.is_some())
+    }
+
+    /// The agent is killed when `stop` returns.
+    pub(super) async fn run_agent(
+        &self,
+        execution: &mut Execution,
+        (name, loaded): (&str, &Loaded),
+        (operation, timeout): (Operation, Duration),
+        stop: impl Future<Output = ()>,
+    ) {
+        let limits = Limits {
+            timeout,
+            cancel: CancellationToken::new(),
+            claim: Some(self.expiry.subscribe()),
+        };
+        let started = Timestamp::now();
+        let mut run = std::pin::pin!(loaded.run(device::action(operation), &limits));
+        let outcome = tokio::select! {
+            outcome = &mut run => outcome,
+            () = stop => {
+                limits.cancel.cancel();
+                run.await
+            }
+        };
+        (self.duty.reporter).agent_ran(&self.id, name, operation, &outcome);
+        let result = device::result(&outcome);
+        execution.ran(result, &outcome.summary(), started, clock::now());
+    }
+}
+
+impl Devices {
+    pub(super) fn get(&self, name: &str) -> &Loaded {
+        (self.loaded.get(name)).expect("runs are only ordered on a loaded device")
+    }
+}
+
+fn with_advice(mistake: String) -> String {
+    mistake + "; then create the job again"
+}

@@ -1,0 +1,211 @@
+//! Reads afresh what the guards ask about one node.
+
+use jiff::Timestamp;
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
+use kube::{Api, ResourceExt};
+use nodebaton_proto::fence::{
+    admission::Vetting,
+    checks::{CheckResult, SeenOn, Token},
+    guards::{EXCLUDE_LABEL, Situation, Target, Trigger},
+    quorum::Role,
+    record::FenceAction,
+    resources::{Device, FenceJob, FencePolicy, Origin},
+};
+use nodebaton_proto::maintenance::lease;
+
+use super::{
+    device::{self, Loaded, Loader, locked},
+    duty::Duty,
+    ledger::{Books, Snapshot},
+    lookout::Lookout,
+    objects::{node_facts, now},
+    trouble::Trouble,
+};
+use crate::{
+    clock,
+    cluster::{CallError, call, nodes::is_cordoned},
+};
+
+/// On an automatic job: `PoweredOff` for the fast path, else `Unhealthy`.
+pub(super) const TRIGGER_ANNOTATION: &str = "nodebaton.io/trigger";
+
+/// One node under its policy.
+pub(super) struct Subject<'a> {
+    pub(super) duty: &'a Duty,
+    pub(super) lookout: &'a Lookout,
+    pub(super) policy: &'a FencePolicy,
+    pub(super) node: &'a Node,
+}
+
+impl Subject<'_> {
+    pub(super) async fn vet(&self, job: &FenceJob, read: &Snapshot) -> Result<Vetting, Trouble> {
+        let (name, trigger) = (self.node.name_any(), trigger_of(job));
+        let overridden = is_overridden(job);
+        // A job by hand is the way out, also when the maintenances' key is damaged.
+        let books = match read.books() {
+            Err(_) if overridden || trigger == Trigger::ByHand => Books {
+                ledger: read.ledger.clone(),
+                ..Books::default()
+            },
+            books => books?,
+        };
+        let situation = Situation {
+            overridden,
+            ..self.situation(trigger, &books).await?
+        };
+        let never_seen_on = match trigger {
+            _ if overridden => Vec::new(),
+            Trigger::PoweredOff => Vec::new(),
+            Trigger::ByHand => self.contradicted(),
+            Trigger::Unhealthy | Trigger::NodeHealthCheck => self.never_seen_on().await?,
+        };
+        let evidence = locked(&self.lookout.evidence).get(&name).cloned();
+        Ok(Vetting {
+            situation,
+            is_healthy: self.lookout.sentry().is_healthy(&name, now()),
+            evidence: evidence.filter(|_| trigger == Trigger::PoweredOff),
+            never_seen_on,
+        })
+    }
+
+    pub(super) async fn situation(
+        &self,
+        trigger: Trigger,
+        books: &Books,
+    ) -> Result<Situation, CallError> {
+        let (name, lookout) = (self.node.name_any(), self.lookout);
+        let is_member = Role::of(self.node.labels()).is_member();
+        let mut lease_holder = None;
+        if trigger.is_automatic() {
+            refresh(self.duty, lookout, self.node).await?;
+            lease_holder = self.lease_holder().await?;
+        }
+        let mut fenced = Vec::new();
+        if is_member {
+            for member in lookout.survey(books, now()).members {
+                match self.duty.objects.node(&member.name).await? {
+                    Some(node) if node_facts(&node).taints.mark.is_none() => {
+                        refresh(self.duty, lookout, &node).await?;
+                    }
+                    _ => fenced.push(member.name),
+                }
+            }
+        }
+        let now = now();
+        // A job by hand against a worker need not wait for a pass over all nodes.
+        let survey = (is_member || trigger.is_automatic()).then(|| lookout.survey(books, now));
+        let climate = (survey.as_ref()).map(|survey| lookout.climate(survey, self.policy, now));
+        let mut members = survey.map(|survey| survey.members).unwrap_or_default();
+        for member in &mut members {
+            member.live &= !fenced.contains(&member.name);
+        }
+        let facts = node_facts(self.node);
+        Ok(Situation {
+            policy_uid: self.policy.uid().unwrap_or_default(),
+            rules: self.policy.spec.rules(),
+            trigger,
+            overridden: false,
+            target: Target {
+                cordoned: is_cordoned(self.node),
+                excluded: (self.node.labels().get(EXCLUDE_LABEL)).is_some_and(|it| it == "true"),
+                lease_holder,
+                standing: lookout.standing(books, &name, &facts.uid, now),
+                starting_for: lookout.sentry().starting_for(&name, &facts, now),
+                node: facts,
+                name,
+            },
+            climate: climate.unwrap_or_default(),
+            members,
+            queued: 0,
+            detaching: self.duty.detaching(),
+        })
+    }
+
+    /// Those of `devices` that were seen on, with their present settings, while the node was alive.
+    pub(super) async fn seen_on<'d>(
+        &self,
+        devices: impl IntoIterator<Item = &'d Device>,
+    ) -> Result<Vec<(&'d Device, Loaded)>, Trouble> {
+        let (context, name) = (&self.duty.context, self.node.name_any());
+        let seen_on = SeenOn::parse(self.policy.status.as_ref().map_or("", |it| &it.seen_on));
+        let loader = Loader::new(
+            &context.clients.calls,
+            &context.namespace,
+            &self.duty.runner,
+        );
+        let (uid, mut found) = (self.node.uid().unwrap_or_default(), Vec::new());
+        for device in devices {
+            let needs = device::needs(FenceAction::PowerOff);
+            let loaded = match loader.load(self.policy, device, &name, needs).await {
+                // One broken fence agent must not stand in the way of the other levels.
+                Err(Trouble::AgentMetadata(_)) => continue,
+                loaded => loaded?,
+            };
+            if let Ok(loaded) = loaded
+                && (seen_on.0).contains(&Token::new(&uid, &device.name, &loaded.revision))
+            {
+                found.push((device, loaded));
+            }
+        }
+        Ok(found)
+    }
+
+    async fn never_seen_on(&self) -> Result<Vec<String>, Trouble> {
+        // Whoever turns the checks off vouches for the addresses.
+        if self.policy.spec.check_interval().is_none() {
+            return Ok(self.contradicted());
+        }
+        let devices = self.policy.spec.devices_of(&self.node.name_any());
+        let seen = self.seen_on(devices.clone()).await?;
+        let unseen =
+            (devices.iter()).filter(|device| seen.iter().all(|(it, _)| it.name != device.name));
+        Ok(unseen.map(|device| device.name.clone()).collect())
+    }
+
+    /// The devices that a check has caught saying off while the node was alive.
+    fn contradicted(&self) -> Vec<String> {
+        let name = self.node.name_any();
+        let is_caught = |device: &&Device| {
+            (self.policy.status.iter().flat_map(|status| &status.checks)).any(|check| {
+                (&check.node, &check.device, check.result)
+                    == (&name, &device.name, CheckResult::OffWhileAlive)
+            })
+        };
+        let devices = self.policy.spec.devices_of(&name).into_iter();
+        devices
+            .filter(is_caught)
+            .map(|device| device.name.clone())
+            .collect()
+    }
+
+    async fn lease_holder(&self) -> Result<Option<String>, CallError> {
+        let leases =
+            Api::<Lease>::namespaced(self.duty.context.clients.calls.clone(), lease::NAMESPACE);
+        let found = call(leases.get_opt(&lease::name(&self.node.name_any()))).await?;
+        Ok((found.and_then(lease::Lease::of)).and_then(|it| it.rival(Timestamp::now())))
+    }
+}
+
+/// Tells the sentry of a Node that was just read, and of its Lease.
+pub(super) async fn refresh(duty: &Duty, lookout: &Lookout, node: &Node) -> Result<(), CallError> {
+    let name = node.name_any();
+    let heartbeat = duty.objects.heartbeat(&name).await?;
+    let mut sentry = lookout.sentry();
+    sentry.saw(&name, &node_facts(node), clock::now());
+    sentry.read(&name, heartbeat, now());
+    Ok(())
+}
+
+pub(super) fn is_overridden(job: &FenceJob) -> bool {
+    (job.annotations().get(FenceJob::OVERRIDE_GUARDS)).is_some_and(|it| it == "true")
+}
+
+pub(super) fn trigger_of(job: &FenceJob) -> Trigger {
+    match (job.origin(), job.annotations().get(TRIGGER_ANNOTATION)) {
+        (Origin::NodeHealthCheck, _) => Trigger::NodeHealthCheck,
+        (Origin::Automatic, Some(it)) if it == Trigger::Unhealthy.as_str() => Trigger::Unhealthy,
+        // In doubt it is the kind that switches nothing.
+        (Origin::Automatic, _) => Trigger::PoweredOff,
+        _ => Trigger::ByHand,
+    }
+}

@@ -1,0 +1,138 @@
+//! `nodebaton maintenance start --dry-run`: the drain's own rules, applied to the cluster as it is.
+
+use std::process::ExitCode;
+
+use jiff::Timestamp;
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Node, policy::v1::PodDisruptionBudget};
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use nodebaton_proto::{
+    fence::quorum::{self, Member, Role},
+    maintenance::{
+        Phase,
+        marks::Marks,
+        pods::{Budget, Budgets, DaemonSets, Fate, Owner, Pod},
+        resource::{DrainOptions, NodeMaintenance},
+    },
+};
+
+use super::{maintenances, say};
+use crate::{
+    cluster::call,
+    contents,
+    fence::objects::node_facts,
+    terminal::{self, connection::Cluster, table::Table},
+};
+
+/// Fails if anything blocks.
+pub(super) async fn show(
+    cluster: &Cluster,
+    node: &Node,
+    object: NodeMaintenance,
+) -> anyhow::Result<ExitCode> {
+    let client = &cluster.clients.calls;
+    let pods = contents::pods_on(client, &node.name_any(), |pod| Some(Pod::of(&pod))).await?;
+    let keyed = |it: PodDisruptionBudget| {
+        Some((
+            format!("{}/{}", it.namespace()?, it.name_any()),
+            Budget::of(it)?,
+        ))
+    };
+    let budgets = contents::list(&Api::all(client.clone()), ListParams::default(), keyed).await?;
+    let budgets = Budgets::from_iter(budgets);
+
+    let mut daemon_sets = DaemonSets::new();
+    let mut table = Table::new(["POD", "WOULD", "WHY"]);
+    let mut is_blocked = false;
+    for pod in &pods {
+        if let Fate::DependsOn(name) = pod.fate(&object.spec.drain, &daemon_sets) {
+            let sets = Api::<DaemonSet>::namespaced(client.clone(), &name.0);
+            let exists = call(sets.get_metadata_opt(&name.1)).await?.is_some();
+            daemon_sets.insert(name, exists);
+        }
+        let (verdict, why) = judge(pod, &object.spec.drain, &daemon_sets, &budgets);
+        is_blocked |= verdict == "block";
+        table.row([&pod.key(), verdict, &why]);
+    }
+    terminal::print(&table.to_string())?;
+
+    for hold in Marks::of(node).holds {
+        say(&format!(
+            "The drain would first wait for {}: {}",
+            hold.key, hold.why
+        ))?;
+    }
+    let mut others = maintenances(cluster, None).await?;
+    let is_ahead = |it: &NodeMaintenance| {
+        it.spec
+            .not_before
+            .is_none_or(|time| time <= Timestamp::now())
+    };
+    others.retain(|it| it.spec.node_name != object.spec.node_name && is_ahead(it));
+    if !others.is_empty() {
+        say(&format!(
+            "Maintenances of other nodes that come first, if the budget is tight: {}",
+            others.len()
+        ))?;
+    }
+    if Role::of(node.labels()).is_member() && !object.spec.ignore_quorum {
+        let members = members(client, &others).await?;
+        if let Err(objection) = quorum::can_be_spared(&members, &node.name_any()) {
+            say(&format!(
+                "It would not start: {objection}; --ignore-quorum accepts that"
+            ))?;
+            is_blocked = true;
+        }
+    }
+    say("Nothing was changed.")?;
+    Ok(ExitCode::from(u8::from(is_blocked)))
+}
+
+fn judge(
+    pod: &Pod,
+    options: &DrainOptions,
+    daemon_sets: &DaemonSets,
+    budgets: &Budgets,
+) -> (&'static str, String) {
+    match pod.fate(options, daemon_sets) {
+        Fate::Stays if pod.owner == Owner::Kubelet => ("stay", "it is a static pod".into()),
+        Fate::Stays => ("stay", "it belongs to a DaemonSet".into()),
+        _ if pod.is_awaited(options) => ("finish", "it matches --wait-for-pods".into()),
+        Fate::Refused(blocker) => ("block", blocker.message),
+        _ => match (pod.obstacle(budgets), pod.budgets(budgets).pop()) {
+            (Some(it), _) if it.kind == "Pod" => ("block", it.message),
+            (Some(it), _) => ("block", format!("{} {}: {}", it.kind, it.name, it.message)),
+            (None, Some((name, budget))) => (
+                "move",
+                format!(
+                    "PodDisruptionBudget {name} allows {} at a time",
+                    budget.allowed
+                ),
+            ),
+            (None, None) if pod.owner == Owner::Controller => {
+                ("move", "no budget covers it".into())
+            }
+            (None, None) => ("end", "no controller will replace it".into()),
+        },
+    }
+}
+
+async fn members(client: &Client, others: &[NodeMaintenance]) -> anyhow::Result<Vec<Member>> {
+    let member = |node: Node| {
+        let (facts, name) = (node_facts(&node), node.name_any());
+        let has_started = |it: &NodeMaintenance| {
+            it.status
+                .as_ref()
+                .is_some_and(|it| it.phase != Phase::Pending)
+        };
+        let is_away = others
+            .iter()
+            .any(|it| it.spec.node_name == name && has_started(it));
+        Some(Member {
+            role: Some(Role::of(node.labels())).filter(|role| role.is_member())?,
+            live: facts.ready == Some(true),
+            taken: is_away || facts.taints.mark.is_some(),
+            name,
+        })
+    };
+    Ok(contents::list(&Api::all(client.clone()), ListParams::default(), member).await?)
+}

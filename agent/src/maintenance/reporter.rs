@@ -1,0 +1,163 @@
+//! Tells the world about maintenances: Events, logs, metrics and `/status`.
+
+use std::collections::BTreeMap;
+
+use kube::{Resource, ResourceExt};
+use nodebaton_proto::{
+    maintenance::{
+        Phase,
+        facts::Request,
+        resource::{NodeMaintenance, NodeMaintenanceStatus},
+        slots::Slot,
+    },
+    text::one_line,
+};
+use prometheus::{IntGauge, IntGaugeVec, opts};
+use serde_json::json;
+use tokio::sync::watch::Receiver;
+
+use super::view::Admitted;
+use crate::{
+    cluster::watch::Mirror,
+    daemon::Context,
+    report::{
+        board::Board,
+        events::{Recorder, Severity},
+    },
+};
+
+/// Every request is gone through each time.
+const BETWEEN_POSTS: std::time::Duration = std::time::Duration::from_millis(250);
+
+pub(super) struct Reporter {
+    events: Recorder,
+    board: Board,
+    phase: IntGaugeVec,
+    expected_end: IntGaugeVec,
+    overdue: IntGaugeVec,
+    slots: IntGauge,
+}
+
+/// Only the leader shows maintenances, so that a sum over all agents is right.
+struct Shown<'a>(&'a Reporter);
+
+impl Reporter {
+    pub(super) fn new(context: &Context) -> Self {
+        let board = &context.board;
+        let gauges = |name, help, labels| board.metric(IntGaugeVec::new(opts!(name, help), labels));
+        Self {
+            events: context.events.clone(),
+            board: board.clone(),
+            phase: gauges(
+                "nodebaton_maintenance_phase",
+                "The phase of each NodeMaintenance. Always 1.",
+                &["node", "name", "phase"][..],
+            ),
+            expected_end: gauges(
+                "nodebaton_maintenance_expected_end_timestamp_seconds",
+                "When a maintenance should end, if it has started and has an estimate.",
+                &["node", "name"],
+            ),
+            overdue: gauges(
+                "nodebaton_maintenance_overdue",
+                "1 if a maintenance is past its expected end.",
+                &["node", "name"],
+            ),
+            slots: board.metric(IntGauge::new(
+                "nodebaton_maintenance_slots_taken",
+                "Nodes that are in maintenance, or not yet back from it. Zero except on the leader.",
+            )),
+        }
+    }
+
+    /// Keeps the metrics and `/status` current until it is dropped, and then clears them.
+    pub(super) async fn follow(
+        &self,
+        mut requests: Receiver<Mirror<Request>>,
+        mut ledger: Receiver<Mirror<Option<Admitted>>>,
+    ) {
+        let _shown = Shown(self);
+        loop {
+            let admitted = Admitted::seen(&ledger.borrow_and_update()).unwrap_or_default();
+            self.show(requests.borrow_and_update().as_ref(), admitted.slots.all());
+            tokio::time::sleep(BETWEEN_POSTS).await;
+            tokio::select! {
+                Ok(()) = requests.changed() => {}
+                Ok(()) = ledger.changed() => {}
+                else => return,
+            }
+        }
+    }
+
+    fn show(&self, requests: Option<&BTreeMap<String, Request>>, slots: &[Slot]) {
+        for gauges in [&self.phase, &self.expected_end, &self.overdue] {
+            gauges.reset();
+        }
+        let mut pending = 0;
+        for Request {
+            name, spec, status, ..
+        } in requests.into_iter().flat_map(BTreeMap::values)
+        {
+            let node = &spec.node_name;
+            self.phase
+                .with_label_values(&[node, name, &status.phase.to_string()])
+                .set(1);
+            if status.phase == Phase::Pending {
+                pending += 1;
+                continue;
+            }
+            self.overdue
+                .with_label_values(&[node, name])
+                .set(status.overdue.into());
+            if let Some(end) = status.expected_end {
+                self.expected_end
+                    .with_label_values(&[node, name])
+                    .set(end.as_second());
+            }
+        }
+        self.slots.set(slots.len().try_into().unwrap_or(i64::MAX));
+        self.board
+            .post("maintenance", &json!({"slots": slots, "pending": pending}));
+    }
+
+    pub(super) fn slot_changed(&self, node: &str, before: Option<&Slot>, after: Option<&Slot>) {
+        match (before, after) {
+            (None, Some(_)) => tracing::info!(node, "admitted a node to maintenance"),
+            (Some(_), None) => tracing::info!(node, "freed a slot: the node is back or deleted"),
+            (Some(before), Some(after)) if after.ended && !before.ended => {
+                tracing::info!(node, "the node's last maintenance has ended");
+            }
+            _ => {}
+        }
+    }
+
+    /// Reports what is new in a status that has been stored.
+    pub(super) fn stored(&self, old: &NodeMaintenanceStatus, object: &NodeMaintenance) {
+        let Some(new) = &object.status else { return };
+        let tell = |severity, reason, message: &str| {
+            let (node, message) = (&object.spec.node_name, one_line(message, 600));
+            tracing::info!(node, maintenance = object.name_any(), reason, "{message}");
+            (self.events).record(object.object_ref(&()), severity, reason, &message);
+        };
+        match new.phase {
+            _ if new.phase == old.phase => {}
+            Phase::Draining => tell(Severity::Normal, "Draining", "draining the node"),
+            Phase::Drained => tell(Severity::Normal, "Drained", &new.message),
+            Phase::Failed => tell(Severity::Warning, "Failed", &new.message),
+            _ => {}
+        }
+        if let Some(end) = new.expected_end.filter(|_| new.overdue && !old.overdue) {
+            tell(
+                Severity::Warning,
+                "Overdue",
+                &format!("the node was expected back at {end}"),
+            );
+        }
+    }
+}
+
+impl Drop for Shown<'_> {
+    fn drop(&mut self) {
+        self.0.show(None, &[]);
+    }
+}

@@ -1,0 +1,59 @@
+{{ include "nodebaton.grant" (dict "root" . "name" "nodebaton-prune" "namespace" .Release.Namespace "accounts" (list "nodebaton-trusted")) }}
+rules:
+  # To delete the old jobs that nodebaton made itself.
+  - {apiGroups: [nodebaton.io], resources: [fencejobs], verbs: [delete]}
+---
+# Node Health Check gathers the roles with this label into its own. Without it, nobody has this one.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: nodebaton-remediation
+  labels:
+    app.kubernetes.io/name: nodebaton
+    rbac.ext-remediation/aggregate-to-ext-remediation: "true"
+rules:
+  - {apiGroups: [nodebaton.io], resources: [fencejobtemplates], verbs: [get, list, watch]}
+  - {apiGroups: [nodebaton.io], resources: [fencejobs], verbs: [get, list, watch, create, update, patch, delete]}
+---
+# The API server itself vouches for the names in a job, so no webhook stands in the way of a fence.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: nodebaton-fence-jobs
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [nodebaton.io], apiVersions: ["*"], resources: [fencejobs], operations: [CREATE, UPDATE]}
+  variables:
+    - name: confirms
+      expression: has(object.spec.confirmedOff) && (oldObject == null || !has(oldObject.spec.confirmedOff))
+    - name: requester
+      expression: object.metadata.?annotations[?'nodebaton.io/requested-by'].orValue('')
+  validations:
+    - expression: "!variables.confirms || object.spec.confirmedOff.by == request.userInfo.username"
+      message: spec.confirmedOff.by must be your own name, as `kubectl auth whoami` shows it
+      reason: Forbidden
+    # A wrong confirmation costs data, which the right to switch a node off does not.
+    - expression: >-
+        !variables.confirms ||
+        authorizer.group('nodebaton.io').resource('fencejobs').namespace(request.namespace).check('confirm').allowed()
+      message: confirming that a node is off takes the verb `confirm` on fencejobs; add it to one of your roles
+      reason: Forbidden
+    - expression: >-
+        oldObject == null ? variables.requester in ['', request.userInfo.username] :
+        variables.requester == oldObject.metadata.?annotations[?'nodebaton.io/requested-by'].orValue('')
+      message: the annotation nodebaton.io/requested-by must be the name of the job's creator, and cannot be changed
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nodebaton-fence-jobs
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  policyName: nodebaton-fence-jobs
+  validationActions: [Deny]

@@ -1,0 +1,38 @@
+//! What the tunnels' BFD sessions say of other chassis.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::ovsdb::{self, Local};
+
+/// A chassis that has lost power stays in the southbound database. OVN goes by the tunnels' BFD.
+pub(crate) fn live_peers(database: &mut Local) -> Result<BTreeSet<String>> {
+    let interfaces = database.select("Interface", &["_uuid", "bfd_status"])?;
+    let up = Vec::from_iter(
+        interfaces
+            .iter()
+            .filter(|it| is_up(it))
+            .map(|it| &it["_uuid"]),
+    );
+    let ports = database.select("Port", &["interfaces", "external_ids"])?;
+    let peers = ports.iter().filter_map(|port| {
+        let tunnel = *ovsdb::map(&port["external_ids"]).get("ovn-chassis-id")?;
+        let mut interfaces = ovsdb::set(&port["interfaces"]).iter();
+        // The chassis's name is followed by the tunnel's addresses.
+        let name = tunnel.split('@').next()?;
+        interfaces.any(|it| up.contains(&it)).then(|| name.into())
+    });
+    Ok(peers.collect())
+}
+
+pub(crate) fn all_are_up(database: &mut Local) -> Result<bool> {
+    let interfaces = database.select("Interface", &["bfd", "bfd_status"])?;
+    let has_session = |it: &&Value| ovsdb::map(&it["bfd"]).get("enable") == Some(&"true");
+    Ok(interfaces.iter().filter(has_session).all(is_up))
+}
+
+fn is_up(interface: &Value) -> bool {
+    ovsdb::map(&interface["bfd_status"]).get("state") == Some(&"up")
+}

@@ -1,0 +1,86 @@
+//! What passes between the executor's machine and its driver.
+
+use std::time::Duration;
+
+use crate::{
+    fence::{
+        facts::{Heartbeat, Job, Node},
+        record::{Operation, Record},
+        taints::Taints,
+    },
+    time::Moment,
+};
+
+/// The job, its Node and its kubelet's Lease, all read after the last order was carried out.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    /// A moment before the first of the reads.
+    pub asked_at: Moment,
+    /// The job.
+    pub job: &'a Job,
+    /// The Node that has the target's name.
+    pub node: Option<&'a Node>,
+    /// Its Lease.
+    pub heartbeat: Heartbeat,
+}
+
+/// A level of the policy that covers the job's node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Level {
+    /// Its place in the policy's `levels`.
+    pub index: u8,
+    /// The devices that must all be off. There is at least one.
+    pub devices: Vec<DeviceRules>,
+}
+
+/// What the policy says about a device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceRules {
+    /// Its name.
+    pub name: String,
+    /// How long one run may take.
+    pub timeout: Duration,
+    /// How often each action is tried.
+    pub attempts: u8,
+    /// The pause after an attempt that failed.
+    pub interval: Duration,
+}
+
+/// What the executor is to do next. Writes are conditional on the versions in the [`View`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// Replace the job's status.
+    Store(Box<Record>),
+    /// Give the Node these taints.
+    Taint(Taints),
+    /// Read the policy, and call [`planned`](super::Execution::planned).
+    LoadPlan,
+    /// Read this device's Secrets, check its parameters, and call [`loaded`](super::Execution::loaded).
+    LoadDevice(String),
+    /// Renew the claim now.
+    RenewClaim,
+    /// Run the fence agent so that it dies with the claim, and call [`ran`](super::Execution::ran).
+    Run {
+        /// A device that has been loaded.
+        device: String,
+        /// Its action.
+        operation: Operation,
+        /// When to kill it.
+        timeout: Duration,
+        /// Whether to kill it if the job is told to stop, or the node is confirmed off by hand.
+        cancellable: bool,
+    },
+    /// Delete the node's pods that do not tolerate the out-of-service taint, and call
+    /// [`pods_are_gone`](super::Execution::pods_are_gone) if none was missed.
+    DeletePods,
+    /// List the VolumeAttachments that must go, and call [`still_attached`](super::Execution::still_attached).
+    ListVolumes,
+    /// Look again at this moment, or sooner if the job changes.
+    Wait(Moment),
+    /// Give the claim up, so that the leader names another executor. No command is unsettled.
+    HandOver,
+    /// The job has ended: remove its finalizer and its entry in the ledger.
+    Discharge,
+    /// The job is no longer this executor's. Touch nothing.
+    Leave,
+}

@@ -1,0 +1,395 @@
+//! What holds a fence back although it could be carried out.
+//!
+//! The leader asks [`Situation::check`] before it makes a job, and again when it admits one. What
+//! the guards count is in the ledger that the admission replaces, so two admissions cannot both
+//! take the last place.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    facts::Node,
+    history::Fence,
+    ledger::Ledger,
+    quorum::{self, Member, Objection},
+    record::Reason,
+    rules::{Automatic, Rules},
+    sentry::Suspicion,
+};
+use crate::maintenance::slots::{LEASE_HOLDER, Standing};
+
+/// The annotation that frees one job from the guards.
+pub const OVERRIDE: &str = "nodebaton.io/override-guards";
+/// medik8s's label for a node that is not to be remediated.
+pub const EXCLUDE_LABEL: &str = "remediation.medik8s.io/exclude-from-remediation";
+
+/// The pause after a job that came to nothing. It doubles six times.
+const FIRST_RETRY: Duration = Duration::from_secs(30);
+/// A smaller control plane survives no loss, so whoever fences part of it by hand means to.
+const SMALLEST_QUORUM: usize = 3;
+
+/// A reason, and what it means for this node.
+pub type Obstacle = (Reason, String);
+type Verdict = Result<(), Obstacle>;
+
+/// Why a node is to be fenced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Trigger {
+    /// Node Health Check found it unhealthy.
+    NodeHealthCheck,
+    /// It has not been Ready for `unhealthyFor`.
+    Unhealthy,
+    /// It missed a renewal, and its devices say that it is off. Such a job switches nothing.
+    PoweredOff,
+    /// Somebody made a job.
+    #[serde(other)]
+    ByHand,
+}
+
+impl Trigger {
+    /// Whether the job is the leader's own idea.
+    pub fn is_automatic(self) -> bool {
+        matches!(self, Self::Unhealthy | Self::PoweredOff)
+    }
+
+    /// The name, as it is stored.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NodeHealthCheck => "NodeHealthCheck",
+            Self::Unhealthy => "Unhealthy",
+            Self::PoweredOff => "PoweredOff",
+            Self::ByHand => "ByHand",
+        }
+    }
+
+    /// A clause about the node.
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::NodeHealthCheck | Self::Unhealthy => "it is not Ready",
+            Self::PoweredOff => "it is silent and its devices say that it is off",
+            Self::ByHand => "it was asked for",
+        }
+    }
+
+    fn counts_as_reboot(self) -> bool {
+        matches!(self, Self::NodeHealthCheck | Self::Unhealthy)
+    }
+}
+
+/// How many of some nodes are unhealthy, silent or being fenced. Drained ones are left out.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    /// All of them.
+    pub nodes: usize,
+    /// Those in trouble.
+    pub unhealthy: usize,
+}
+
+/// What holds for all of a policy's nodes alike.
+#[derive(Clone, Debug, Default)]
+pub struct Climate {
+    /// The nodes that the policy covers.
+    pub covered: Census,
+    /// All nodes, since many small policies must not add up to a storm.
+    pub cluster: Census,
+    /// For how long the API server has answered the leader promptly.
+    pub api_steady_for: Duration,
+    /// How long ago [`Self::check_storm`] last objected, if it ever has.
+    pub since_storm: Option<Duration>,
+}
+
+/// The node to be fenced.
+#[derive(Clone, Debug)]
+pub struct Target {
+    /// Its name.
+    pub name: String,
+    /// Its Node.
+    pub node: Node,
+    /// Whether it is unschedulable.
+    pub cordoned: bool,
+    /// Whether it has [`EXCLUDE_LABEL`].
+    pub excluded: bool,
+    /// Who holds its medik8s Lease, if that has not expired.
+    pub lease_holder: Option<String>,
+    /// How its maintenance stands.
+    pub standing: Standing,
+    /// For how long it has been starting, if it is.
+    pub starting_for: Option<Duration>,
+}
+
+/// All that the guards look at, but for the ledger.
+#[derive(Clone, Debug)]
+pub struct Situation {
+    /// The UID of the policy that covers the node.
+    pub policy_uid: String,
+    /// That policy's rules.
+    pub rules: Rules,
+    /// Why the node is to be fenced.
+    pub trigger: Trigger,
+    /// Whether the job has [`OVERRIDE`].
+    pub overridden: bool,
+    /// The node.
+    pub target: Target,
+    /// The state of the cluster.
+    pub climate: Climate,
+    /// The control plane. It may be left empty if the target is no part of it.
+    pub members: Vec<Member>,
+    /// Automatic jobs that have been made and are still to be admitted, if this one is not made yet.
+    pub queued: usize,
+    /// Active jobs that only wait for volumes to detach. That has no limit, so they take no place.
+    pub detaching: usize,
+}
+
+impl Rules {
+    /// Objects while the policy is paused.
+    pub fn check_pause(&self) -> Verdict {
+        forbid(self.paused, Reason::Paused, || {
+            "the policy is paused (guards.paused)".into()
+        })
+    }
+}
+
+impl Climate {
+    /// Whether the leader's view of the nodes can be believed at all (F6).
+    pub fn check(&self, rules: &Rules) -> Verdict {
+        let grace = rules.api_grace;
+        forbid(self.api_steady_for < grace, Reason::ApiGrace, || {
+            format!(
+                "the API server has not answered steadily for {grace:?} yet (guards.apiGrace), so kubelets may still be reconnecting"
+            )
+        })?;
+        self.check_storm(rules)?;
+        // Nodes come back one by one, and the last would be fenced for being a moment late.
+        let cooldown = rules.storm_cooldown;
+        forbid(
+            self.since_storm.is_some_and(|since| since < cooldown),
+            Reason::TooManyUnhealthy,
+            || {
+                format!(
+                    "too many nodes were unhealthy less than {cooldown:?} ago (guards.stormCooldown), so the rest may be about to return"
+                )
+            },
+        )
+    }
+
+    /// Objects while too many nodes are in trouble.
+    pub fn check_storm(&self, rules: &Rules) -> Verdict {
+        for (census, whose) in [(self.covered, "policy"), (self.cluster, "cluster")] {
+            let Census { nodes, unhealthy } = census;
+            let most = rules.max_unhealthy.of(nodes).max(1);
+            forbid(unhealthy > most, Reason::TooManyUnhealthy, || {
+                format!(
+                    "{unhealthy} of the {whose}'s {nodes} nodes are unhealthy, silent or being fenced, and guards.maxUnhealthy allows {most}; look for a common cause, or fence by hand"
+                )
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl Situation {
+    /// The first guard that objects.
+    pub fn check(&self, ledger: &Ledger, wall: Timestamp) -> Verdict {
+        if self.overridden {
+            return Ok(());
+        }
+        if self.trigger == Trigger::ByHand {
+            let members = self.members.iter().filter(|node| node.role.is_member());
+            return match members.count() >= SMALLEST_QUORUM {
+                true => self.check_control_plane(),
+                false => Ok(()),
+            };
+        }
+        self.rules.check_pause()?;
+        self.check_maintenance()?;
+        let automatic = match (self.trigger.is_automatic(), &self.rules.automatic) {
+            (false, _) => None,
+            (true, Some(automatic)) => Some(automatic),
+            (true, None) => {
+                return Err((
+                    Reason::Paused,
+                    "the policy no longer has `automatic`".into(),
+                ));
+            }
+        };
+        if let Some(automatic) = automatic {
+            self.check_others_claims(automatic)?;
+        }
+        self.check_history(ledger, wall)?;
+        if automatic.is_some() {
+            self.climate.check(&self.rules)?;
+        }
+        self.check_control_plane()?;
+        let (active, most) = (
+            ledger.entries().len().saturating_sub(self.detaching) + self.queued,
+            self.rules.max_concurrent,
+        );
+        forbid(active >= most, Reason::ConcurrencyLimit, || {
+            format!(
+                "guards.maxConcurrent is {most}, and that many jobs are active; this one follows"
+            )
+        })?;
+        // Last, so that it is said only of a node that would really be fenced.
+        forbid(
+            automatic.is_some_and(|it| it.dry_run),
+            Reason::DryRun,
+            || {
+                let why = self.trigger.cause();
+                format!(
+                    "{} would be fenced now, as {why}; automatic.dryRun is set",
+                    self.target.name
+                )
+            },
+        )
+    }
+
+    /// The way in which a suspect may be fenced, whatever `trigger` is now. A dry run goes through
+    /// the same motions, so it is no obstacle yet.
+    pub fn choose(
+        &self,
+        suspicion: Suspicion,
+        ledger: &Ledger,
+        wall: Timestamp,
+    ) -> Result<Trigger, Obstacle> {
+        let try_as = |trigger| match (Self {
+            trigger,
+            ..self.clone()
+        })
+        .check(ledger, wall)
+        {
+            Ok(()) | Err((Reason::DryRun, _)) => Ok(trigger),
+            Err(obstacle) => Err(obstacle),
+        };
+        match (suspicion.is_due, suspicion.silent_after) {
+            (false, _) => try_as(Trigger::PoweredOff),
+            (true, None) => try_as(Trigger::Unhealthy),
+            (true, Some(_)) => try_as(Trigger::Unhealthy)
+                .or_else(|obstacle| try_as(Trigger::PoweredOff).map_err(|_| obstacle)),
+        }
+    }
+
+    /// What admitting the job adds to the history.
+    pub(super) fn as_fence(&self, wall: Timestamp) -> Fence {
+        let memory = (self.rules.reboot_window.max(self.rules.boot_time)).max(FIRST_RETRY * 64);
+        Fence {
+            node_uid: self.target.node.uid.clone(),
+            policy_uid: self.policy_uid.clone(),
+            boot_id: self.target.node.boot_id.clone(),
+            trigger: self.trigger,
+            at: wall,
+            until: wall.saturating_add(memory).unwrap_or(Timestamp::MAX),
+            retries: 0,
+            back: false,
+        }
+    }
+
+    fn check_maintenance(&self) -> Verdict {
+        let Target { name, standing, .. } = &self.target;
+        let fence_overdue = (self.rules.automatic.as_ref()).is_some_and(|it| it.fence_overdue);
+        let is_spared = standing.drained && !(standing.overdue && fence_overdue);
+        forbid(is_spared, Reason::InMaintenance, || {
+            format!("{name} is drained for maintenance, and may be off on purpose")
+        })
+    }
+
+    fn check_others_claims(&self, automatic: &Automatic) -> Verdict {
+        let Target { name, standing, .. } = &self.target;
+        forbid(
+            self.target.excluded && !standing.owns_label,
+            Reason::Excluded,
+            || format!("{name} has the label {EXCLUDE_LABEL}"),
+        )?;
+        if let Some(holder) = (self.target.lease_holder.as_ref()).filter(|it| *it != LEASE_HOLDER) {
+            let message = format!("{holder} holds the Lease node-{name} in medik8s-leases");
+            return Err((Reason::LeaseHeld, message));
+        }
+        let is_spared = self.target.cordoned && !standing.owns_cordon && !automatic.fence_cordoned;
+        forbid(is_spared, Reason::Cordoned, || {
+            format!("somebody has cordoned {name}; uncordon it, or set automatic.fenceCordoned")
+        })
+    }
+
+    fn check_history(&self, ledger: &Ledger, wall: Timestamp) -> Verdict {
+        let (Target { name, node, .. }, rules) = (&self.target, &self.rules);
+        let mut fences = ledger.history().of(node, &self.policy_uid).rev().peekable();
+        let futile = fences.next_if(|last| last.came_to_nothing(node));
+        let is_booting = futile.is_none()
+            && (fences.peek()).is_some_and(|last| !last.back && last.age(wall) < rules.boot_time);
+        // A machine that is off is not booting, and nothing is switched to prove that it is off.
+        let switches = self.trigger != Trigger::PoweredOff;
+        let is_released = node.taints.rest_on_proof();
+
+        forbid(
+            is_booting && (switches || is_released),
+            Reason::StillBooting,
+            || {
+                format!(
+                    "{name} was fenced less than {:?} ago (guards.bootTime), and is not back yet",
+                    rules.boot_time
+                )
+            },
+        )?;
+        if self.trigger.is_automatic() {
+            forbid(is_released, Reason::AlreadyFenced, || {
+                format!(
+                    "{name} has been proved off and its pods are free; it stays so until it boots"
+                )
+            })?;
+            let is_starting = (self.target.starting_for).is_some_and(|it| it < rules.boot_time)
+                && !self.target.standing.drained;
+            forbid(switches && is_starting, Reason::StillBooting, || {
+                format!(
+                    "{name} booted, joined or left maintenance less than {:?} ago (guards.bootTime), and is not Ready yet",
+                    rules.boot_time
+                )
+            })?;
+            if let Some(last) = futile.filter(|last| switches || last.trigger == self.trigger) {
+                let pause = FIRST_RETRY * 2u32.pow(last.retries.min(6));
+                forbid(last.age(wall) < pause, Reason::RetryPending, || {
+                    format!(
+                        "the last job against {name} ended without a fence; the next comes {pause:?} after it"
+                    )
+                })?;
+            }
+        }
+        let reboots = fences
+            .filter(|it| it.trigger.counts_as_reboot() && it.age(wall) < rules.reboot_window)
+            .count();
+        forbid(
+            switches && reboots >= rules.max_reboots,
+            Reason::RebootLimit,
+            || {
+                format!(
+                    "{name} has been fenced as often as guards.maxReboots allows ({} in {:?}); mend it, or fence it by hand",
+                    rules.max_reboots, rules.reboot_window
+                )
+            },
+        )
+    }
+
+    fn check_control_plane(&self) -> Verdict {
+        let name = &self.target.name;
+        let verdict = match self.trigger {
+            _ if !self.rules.protect_control_plane => Ok(()),
+            Trigger::PoweredOff => quorum::is_its_turn(&self.members, name),
+            _ => quorum::may_take(&self.members, name),
+        };
+        verdict.map_err(|objection| {
+            let reason = match objection {
+                Objection::Busy(_) => Reason::ControlPlaneBusy,
+                Objection::Quorum { .. } => Reason::QuorumAtRisk,
+            };
+            let mend = format!("to go ahead, annotate a FenceJob with {OVERRIDE}=true");
+            (reason, format!("{name} must stay: {objection}; {mend}"))
+        })
+    }
+}
+
+fn forbid(applies: bool, reason: Reason, message: impl FnOnce() -> String) -> Verdict {
+    match applies {
+        true => Err((reason, message())),
+        false => Ok(()),
+    }
+}

@@ -1,0 +1,187 @@
+//! A policy's levels and devices.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::schema;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(2);
+const DEFAULT_ATTEMPTS: u8 = 3;
+
+/// Devices that together cut a node's power.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Level {
+    /// All of them are switched off before any is switched on, such as the outlets of two power supplies.
+    #[schemars(length(min = 1, max = 8))]
+    pub devices: Vec<Device>,
+}
+
+/// A fence agent and its parameters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Device {
+    /// What statuses and logs call the device. No two in a policy have the same name.
+    #[schemars(length(max = 63), regex(pattern = schema::OBJECT_NAME))]
+    pub name: String,
+    /// The fence agent, such as fence_ipmilan.
+    #[schemars(length(max = 64), extend("x-kubernetes-validations" = [{
+        "rule": "self.matches('^fence_[A-Za-z0-9_-]+$')",
+        "message": "must be a fence agent's name with no directory, such as fence_ipmilan; `nodebaton fence agents` lists them",
+    }]))]
+    pub agent: String,
+    /// How long one run of the agent may take. Default: 60s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::timeout")]
+    pub timeout: Option<String>,
+    /// How often each of status, off and on is tried. Default: 3.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 1, max = 10))]
+    pub attempts: Option<u8>,
+    /// The pause after an attempt that failed. Default: 2s.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::interval")]
+    pub interval: Option<String>,
+    /// What all of the device's nodes share.
+    #[serde(flatten)]
+    pub shared: Settings,
+    /// The nodes that the device switches, by name. Their settings override the shared ones.
+    /// Default: every Node that the policy selects.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 5000, "x-kubernetes-validations" = [{
+        "rule": "size(self) > 0",
+        "message": "list each node that the device switches, with the parameters that single it out, or leave `nodes` out and use {{.NodeName}} in a parameter",
+    }]))]
+    pub nodes: BTreeMap<String, Settings>,
+}
+
+/// Parameters for a fence agent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Settings {
+    /// By the names that `nodebaton fence agents AGENT` shows. Put numbers in quotes.
+    /// `{{.NodeName}}` stands for the node's name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(schema_with = "schema::parameters")]
+    pub parameters: BTreeMap<String, String>,
+    /// A Secret in the policy's namespace. Each key is a parameter, and overrides `parameters`.
+    /// `{{.NodeName}}` stands for the node's name here, but not in the Secret's values.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), regex(pattern = schema::TEMPLATED_NAME))]
+    pub secret_name: Option<String>,
+}
+
+impl Level {
+    /// Whether every device switches the node. Cutting only some of its supplies would prove nothing.
+    pub fn covers(&self, node: &str) -> bool {
+        !self.devices.is_empty() && self.devices.iter().all(|device| device.covers(node))
+    }
+}
+
+impl Device {
+    /// How long one run of the agent may take.
+    pub fn timeout(&self) -> Duration {
+        parse_or(self.timeout.as_deref(), DEFAULT_TIMEOUT)
+    }
+
+    /// How often each action is tried.
+    pub fn attempts(&self) -> u8 {
+        self.attempts.unwrap_or(DEFAULT_ATTEMPTS)
+    }
+
+    /// The pause after an attempt that failed.
+    pub fn interval(&self) -> Duration {
+        parse_or(self.interval.as_deref(), DEFAULT_INTERVAL)
+    }
+
+    /// Whether the device switches this node, given that the policy selects it.
+    pub fn covers(&self, node: &str) -> bool {
+        self.nodes.is_empty() || self.nodes.contains_key(node)
+    }
+
+    /// The shared settings and then the node's own, with the node's name filled in. An error names
+    /// what to mend, and quotes no value.
+    #[doc(hidden)]
+    pub fn settings_for(&self, node: &str) -> Result<Vec<Settings>, String> {
+        let fill = |field: &str, text: &str| {
+            fill_in(text, node).ok_or_else(|| {
+                format!("{field} holds a template other than {{{{.NodeName}}}}; write that, or put the value in a Secret")
+            })
+        };
+        let filled = |settings: &Settings| {
+            let parameters = (settings.parameters.iter()).map(|(name, value)| {
+                Ok((name.clone(), fill(&format!("parameter {name}"), value)?))
+            });
+            let secret_name = settings.secret_name.as_deref();
+            Ok(Settings {
+                parameters: parameters.collect::<Result<_, String>>()?,
+                secret_name: (secret_name.map(|name| fill("secretName", name))).transpose()?,
+            })
+        };
+        let all = std::iter::once(&self.shared).chain(self.nodes.get(node));
+        all.map(filled).collect()
+    }
+}
+
+pub(super) fn parse_or(text: Option<&str>, default: Duration) -> Duration {
+    (text.and_then(|text| crate::duration::parse(text).ok())).unwrap_or(default)
+}
+
+/// `None` for what is plainly meant as a template and is not ours. Other braces are text.
+fn fill_in(text: &str, node: &str) -> Option<String> {
+    let (mut filled, mut rest) = (String::new(), text);
+    while let Some((before, after)) = rest.split_once("}}") {
+        let inside = (before.rsplit_once("{{")).map(|(text, inside)| (text, inside.trim()));
+        match inside {
+            Some((text, ".NodeName")) => filled.extend([text, node]),
+            Some((_, other)) if other.starts_with('.') || other.to_lowercase().contains("node") => {
+                return None;
+            }
+            _ => filled.extend([before, "}}"]),
+        }
+        rest = after;
+    }
+    Some(filled + rest)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_nodes_name_is_filled_in_and_a_near_miss_is_refused() {
+        for (text, filled) in [
+            ("{{.NodeName}}-bmc.example", Some("n1-bmc.example")),
+            ("{{ .NodeName }}/{{.NodeName}}", Some("n1/n1")),
+            ("{{{.NodeName}}}", Some("{n1}")),
+            ("a}}b{{c}}d{{", Some("a}}b{{c}}d{{")),
+            ("{{.Nodename}}", None),
+            ("{{node}}", None),
+            ("{{ .NodeName | upper }}", None),
+        ] {
+            assert_eq!(fill_in(text, "n1").as_deref(), filled, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_level_covers_a_node_only_with_all_its_devices() {
+        let level: Level = serde_json::from_value(json!({"devices": [
+            {"name": "a", "agent": "fence_apc", "secretName": "login-{{.NodeName}}"},
+            {"name": "b", "agent": "fence_apc", "nodes": {"n1": {"parameters": {"plug": "{{.Node}}"}}}},
+        ]}))
+        .unwrap();
+        assert!(level.covers("n1") && !level.covers("n2"));
+        let [a, b] = [0, 1].map(|index| level.devices[index].settings_for("n1"));
+        assert_eq!(a.unwrap()[0].secret_name.as_deref(), Some("login-n1"));
+        assert!(
+            b.unwrap_err()
+                .starts_with("parameter plug holds a template")
+        );
+    }
+}

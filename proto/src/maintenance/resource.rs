@@ -1,0 +1,275 @@
+//! NodeMaintenance.
+
+// Clippy takes two printer columns of one type for a repeated attribute.
+#![allow(clippy::duplicated_attributes)]
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::{CustomResource, ResourceExt};
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use serde::{Deserialize, Serialize};
+
+use super::{Outlook, Phase, publish::Reason};
+use crate::fence::resources::{NodeSelector, schema};
+
+/// Which node, for how long, and how to drain it.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "nodebaton.io",
+    version = "v1alpha1",
+    kind = "NodeMaintenance",
+    status = "NodeMaintenanceStatus",
+    derive = "PartialEq",
+    category = "nodebaton",
+    selectable = ".spec.nodeName",
+    doc = "Takes a node out of service and says when it will be back. Deleting it ends the maintenance. Several may hold one node.",
+    printcolumn(name = "Node", type_ = "string", json_path = ".spec.nodeName"),
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(
+        name = "Estimate",
+        type_ = "string",
+        json_path = ".spec.estimatedDuration"
+    ),
+    printcolumn(
+        name = "Expected end",
+        type_ = "string",
+        json_path = ".status.expectedEnd"
+    ),
+    printcolumn(name = "Overdue", type_ = "boolean", json_path = ".status.overdue"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".spec.reason"),
+    printcolumn(
+        name = "Age",
+        type_ = "date",
+        json_path = ".metadata.creationTimestamp"
+    ),
+    printcolumn(
+        name = "Requester",
+        type_ = "string",
+        json_path = ".spec.requester",
+        priority = "1"
+    ),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.message",
+        priority = "1"
+    )
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = [{
+    "rule": "!(has(self.permanent) && self.permanent && has(self.estimatedDuration))",
+    "message": "a node that is not coming back has no estimate; remove permanent or estimatedDuration",
+}]))]
+#[non_exhaustive]
+pub struct NodeMaintenanceSpec {
+    /// The Node. It cannot be changed.
+    #[schemars(
+        length(max = 253),
+        regex(pattern = schema::OBJECT_NAME),
+        extend("x-kubernetes-validations" = [{
+            "rule": "self == oldSelf",
+            "message": "cannot be changed; delete this NodeMaintenance and create another",
+        }])
+    )]
+    pub node_name: String,
+    /// Why, for people.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256))]
+    pub reason: Option<String>,
+    /// The person or program that asks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 256))]
+    pub requester: Option<String>,
+    /// How long it should take from its start, drain included, as in 45m. It can be changed at any time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "span")]
+    pub estimated_duration: Option<String>,
+    /// The earliest start, as in 2026-03-02T22:00:00Z.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "time")]
+    pub not_before: Option<Timestamp>,
+    /// The node is not coming back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub permanent: bool,
+    /// Start even if too few control-plane nodes would be left, as is always so with one or two.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignore_quorum: bool,
+    /// How to drain. Each option can be changed at any time.
+    #[serde(default)]
+    pub drain: DrainOptions,
+}
+
+/// How to drain. DaemonSets' pods and static pods always stay.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct DrainOptions {
+    /// Also evict pods that no controller will replace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub force: bool,
+    /// Also evict pods with emptyDir volumes, whose data is lost.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub delete_empty_dir_data: bool,
+    /// The time that each pod gets to stop. Default: its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "span")]
+    pub grace_period: Option<String>,
+    /// The time from the start after which an unfinished drain stops and is Failed. Default: no limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "span")]
+    pub timeout: Option<String>,
+    /// The time from the start after which hold.nodebaton.io/ annotations are ignored. Default: 10m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "span_or_zero")]
+    pub hold_timeout: Option<String>,
+    /// Evict nothing until the pods with these labels have finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_for_pods: Option<NodeSelector>,
+    /// The time from the start after which those pods are evicted too. Default: no limit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "span")]
+    pub wait_timeout: Option<String>,
+    /// For how long after the last pod a volume may stay attached before the drain is Failed. Default: 5m.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "span")]
+    pub detach_timeout: Option<String>,
+}
+
+/// How a maintenance stands. It is absent until an agent has seen the object.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct NodeMaintenanceStatus {
+    /// Pending, Draining, Drained or Failed.
+    #[serde(default)]
+    #[schemars(with = "String")]
+    pub phase: Phase,
+    /// What it waits for, in one word.
+    #[serde(default)]
+    pub reason: String,
+    /// The same in a sentence.
+    #[serde(default)]
+    pub message: String,
+    /// The generation of the spec that this describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// The Node on which it started. Another of the same name is left alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_uid: Option<String>,
+    /// When it started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "time")]
+    pub started_at: Option<Timestamp>,
+    /// startedAt plus the estimate.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "time")]
+    pub expected_end: Option<Timestamp>,
+    /// The expected end has passed.
+    #[serde(default)]
+    pub overdue: bool,
+    /// Since when only volumes have been left.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "time")]
+    pub detaching_since: Option<Timestamp>,
+    /// When the node was first found drained.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "time")]
+    pub drained_at: Option<Timestamp>,
+    /// The most pods that had to leave at any time.
+    #[serde(default)]
+    pub pods_total: i32,
+    /// The pods that still have to leave.
+    #[serde(default)]
+    pub pods_remaining: i32,
+    /// What blocks the drain: the first 32.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blockers: Vec<Blocker>,
+    /// Drained, for `kubectl wait`.
+    #[serde(default)]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+/// Something that a drain waits for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Blocker {
+    /// Pod, PodDisruptionBudget, VolumeAttachment, Lease, Hold or Node.
+    pub kind: String,
+    /// Its name, after its namespace and a slash if it has one.
+    pub name: String,
+    /// Why it blocks.
+    pub message: String,
+}
+
+impl NodeMaintenance {
+    /// When the node will be back, as far as this object knows. If no agent has written a status,
+    /// the later of its creation and `notBefore` stands in for the start.
+    pub fn outlook(&self) -> Outlook {
+        let created_at = self.creation_timestamp().map(|time| time.0);
+        let Some(status) = &self.status else {
+            return self.spec.outlook(created_at.max(self.spec.not_before));
+        };
+        let mut outlook = self.spec.outlook(status.started_at);
+        outlook.permanent |= self.has_lost_its_node();
+        outlook
+    }
+
+    /// When a node will be back, from all of its objects; see [`Outlook::together`]. One that was
+    /// for an earlier Node of that name counts only if there is no other.
+    pub fn outlook_of_node<'a>(
+        objects: impl IntoIterator<Item = &'a Self>,
+        now: Timestamp,
+    ) -> Option<Outlook> {
+        let (earlier, current): (Vec<_>, Vec<_>) =
+            objects.into_iter().partition(|it| it.has_lost_its_node());
+        let counted = if current.is_empty() { earlier } else { current };
+        Outlook::together(counted.into_iter().map(Self::outlook), now)
+    }
+
+    fn has_lost_its_node(&self) -> bool {
+        (self.status.as_ref())
+            .is_some_and(|status| status.reason == Reason::NodeDeleted.to_string())
+    }
+}
+
+impl NodeMaintenanceSpec {
+    pub(super) fn outlook(&self, start: Option<Timestamp>) -> Outlook {
+        Outlook::new(start, span_of(&self.estimated_duration), self.permanent)
+    }
+}
+
+impl Blocker {
+    pub(super) fn new(kind: &str, name: &str, message: &str) -> Self {
+        Self {
+            kind: kind.into(),
+            name: name.into(),
+            message: crate::text::one_line(message, 300),
+        }
+    }
+}
+
+/// The schema lets in no duration that cannot be read.
+pub(super) fn span_of(field: &Option<String>) -> Option<Duration> {
+    crate::duration::parse(field.as_deref()?).ok()
+}
+
+fn span(_: &mut SchemaGenerator) -> Schema {
+    schema::duration("1s", "8760h")
+}
+
+fn span_or_zero(_: &mut SchemaGenerator) -> Schema {
+    schema::duration("0s", "8760h")
+}
+
+/// The API server's `date-time` lets in text that we cannot read, and one such object would spoil
+/// every list of them.
+fn time(_: &mut SchemaGenerator) -> Schema {
+    schemars::json_schema!({
+        "type": "string",
+        "format": "date-time",
+        "pattern": r"^2[0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,9})?(Z|[+-][01][0-9]:[0-5][0-9])$",
+    })
+}

@@ -1,0 +1,11 @@
+//! Detection, guards and admission in a simulated cluster with Kubernetes' stock timings. The
+//! simulation checks the guards' promises at every admission, so each test here checks them too.
+
+#![allow(clippy::unwrap_used)]
+
+mod checks;
+mod guards;
+mod machine;
+mod random;
+mod timing;
+mod world;

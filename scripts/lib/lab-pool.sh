@@ -1,0 +1,75 @@
+# shellcheck shell=bash
+# Runs the lab's tests on several labs at once, each test in a process of its own.
+# Most of them need a lab to themselves, and spend their time waiting for Leases and boots.
+
+POOL_SIZE=${NODEBATON_TEST_LABS:-5}
+[[ $POOL_SIZE == [1-9] ]] || die "NODEBATON_TEST_LABS takes 1 to 9"
+POOL_WORKERS=()
+
+pool_lab() { NODEBATON_LAB=$NODEBATON_LAB-$1 "$REPOSITORY/scripts/lab" "${@:2}"; }
+
+find_lab_tests() {
+  LAB_TESTS=$(cargo test --locked --workspace --test lab --no-run --message-format json |
+    jq -r 'select(.target.name == "lab" and .profile.test).executable')
+}
+
+# test_in_pool [FILTER...]: after find_lab_tests.
+test_in_pool() {
+  local lab worker log failed=() passed
+  POOL=$(mktemp -d)
+  # Backwards, because those of Open vSwitch are the longest, and should not start last.
+  "$LAB_TESTS" --ignored --list "$@" | sed -n 's/: test$//p' | tac >"$POOL/tests"
+  [[ -s $POOL/tests ]] || die "no test on the lab matches: $*"
+  # Process groups of their own, so that all of each can be stopped.
+  set -m
+  for lab in $(seq "$POOL_SIZE"); do
+    work_in_pool "$lab" </dev/null &
+    POOL_WORKERS+=($!)
+  done
+  set +m
+  for worker in "${POOL_WORKERS[@]}"; do wait "$worker" || failed+=("a lab"); done
+  POOL_WORKERS=()
+  for log in "$POOL"/*/failed; do
+    [[ -e $log ]] || continue
+    cat "$log"
+    failed+=("$(basename "${log%/*}")")
+  done
+  ((${#failed[@]} == 0)) || die "these failed:$(printf '\n  %s' "${failed[@]}")"
+  passed=$(find "$POOL" -name passed | wc -l)
+  ((passed == $(wc -l <"$POOL/tests"))) || die "only $passed of the lab's tests ran"
+  echo "$passed tests passed on the lab"
+  remove_pool
+}
+
+# work_in_pool LAB: takes the next test that no other lab has taken.
+work_in_pool() {
+  local name start result is_fresh=false
+  trap - EXIT INT TERM HUP
+  while read -r name <&7; do
+    mkdir "$POOL/$name" 2>/dev/null || continue
+    $is_fresh || renew_pool_lab "$1"
+    start=$SECONDS result=passed
+    (cd tests && NODEBATON_LAB=$NODEBATON_LAB-$1 "$LAB_TESTS" --ignored --exact "$name") >"$POOL/$name/log" 2>&1 7<&- || result=failed
+    mv "$POOL/$name/log" "$POOL/$name/$result"
+    printf '%s %4ds  %s\n' "$result" $((SECONDS - start)) "$name"
+    # What a failed test has left must not fail the next.
+    if [[ $result == passed ]]; then is_fresh=true; else is_fresh=false; fi
+  done 7<"$POOL/tests"
+  pool_lab "$1" down
+}
+
+renew_pool_lab() {
+  pool_lab "$1" down
+  quietly pool_lab "$1" up
+  quietly pool_lab "$1" deploy
+}
+
+# Undoes test_in_pool, however far it came, and also that of a run that was killed.
+remove_pool() {
+  local worker lab
+  for worker in "${POOL_WORKERS[@]}"; do kill -TERM -- "-$worker" 2>/dev/null || true; done
+  for worker in "${POOL_WORKERS[@]}"; do wait "$worker" || true; done
+  POOL_WORKERS=()
+  for lab in {1..9}; do [[ ! -e $LAB-$lab ]] || pool_lab "$lab" down; done
+  rm -rf "${POOL:-}"
+}

@@ -1,0 +1,64 @@
+//! A workload that would corrupt its data if it ever ran twice.
+
+use std::{fs, path::PathBuf};
+
+use serde_json::json;
+
+use super::Workload;
+use crate::{
+    lab::{BUSYBOX_IMAGE, Lab},
+    wait,
+};
+
+/// A StatefulSet's pod that appends its UID to a file on shared storage, twenty times a second.
+pub struct Writer<'a> {
+    pub workload: Workload<'a>,
+    file: PathBuf,
+}
+
+impl<'a> Writer<'a> {
+    /// Returns when it has written.
+    pub fn start(lab: &'a Lab, node: &str) -> Self {
+        let append = r#"while true; do echo "$POD" >>/data/log; sleep 0.05; done"#;
+        let storage =
+            json!({"path": format!("/srv/{}", lab.namespace()), "type": "DirectoryOrCreate"});
+        let spec = json!({
+            "containers": [{
+                "name": "main",
+                "image": BUSYBOX_IMAGE,
+                "command": ["sh", "-c", append],
+                "env": [{"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
+            }],
+            "volumes": [{"name": "data", "hostPath": storage}],
+        });
+        let writer = Self {
+            workload: Workload::start(lab, "writer", node, spec),
+            file: lab.shared_directory().join(lab.namespace()).join("log"),
+        };
+        writer.goes_on_writing();
+        writer
+    }
+
+    /// Waits for another second's worth of lines.
+    #[track_caller]
+    pub fn goes_on_writing(&self) {
+        let enough = self.lines().len() + 20;
+        wait::until("more writes", || self.lines().len() >= enough);
+    }
+
+    /// Waits for the successor, and checks that every line of the first pod came before any of its own.
+    #[track_caller]
+    pub fn moves_without_overlap(&self) {
+        self.workload.moves();
+        self.goes_on_writing();
+        let mut turns = self.lines();
+        turns.dedup();
+        assert_eq!(turns.len(), 2, "the pods wrote in these turns: {turns:?}");
+        assert_eq!(turns[0], self.workload.first_uid);
+    }
+
+    fn lines(&self) -> Vec<String> {
+        let text = fs::read_to_string(&self.file).unwrap_or_default();
+        text.lines().map(Into::into).collect()
+    }
+}
