@@ -84,8 +84,8 @@ impl Lab {
             kubectl::write_context(&name);
             // Pods are refused until the account exists.
             wait::until("the namespace's service account", || {
-                let get = ["kubectl", "get", "serviceaccount/default", "-n", &name];
-                try_output(script().args(get), "").is_ok()
+                let account = self.read_in(&name, &["serviceaccount/default"]);
+                account.is_some_and(|account| !account.is_null())
             });
             name
         })

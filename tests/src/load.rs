@@ -121,6 +121,20 @@ pub(crate) fn http_within(
     address: SocketAddr,
     path: &str,
 ) -> Result<String, Failure> {
+    match get(limit, address, path)? {
+        (head, body) if head.split(' ').nth(1) == Some("200") => Ok(body),
+        answer => Err(Failure::Lost(io::Error::other(format!(
+            "{address}{path}: {answer:?}"
+        )))),
+    }
+}
+
+/// The head and the body of any answer.
+pub(crate) fn get(
+    limit: Duration,
+    address: SocketAddr,
+    path: &str,
+) -> Result<(String, String), Failure> {
     let mut stream = TcpStream::connect_timeout(&address, limit).map_err(Failure::Refused)?;
     let mut exchange = || {
         stream.set_read_timeout(Some(limit))?;
@@ -128,8 +142,8 @@ pub(crate) fn http_within(
         let mut answer = String::new();
         stream.read_to_string(&mut answer)?;
         match answer.split_once("\r\n\r\n") {
-            Some((head, body)) if head.split(' ').nth(1) == Some("200") => Ok(body.into()),
-            _ => Err(io::Error::other(format!("{address}{path}: {answer:?}"))),
+            Some((head, body)) => Ok((head.into(), body.into())),
+            None => Err(io::Error::other(format!("{address}{path}: {answer:?}"))),
         }
     };
     exchange().map_err(Failure::Lost)

@@ -1,7 +1,5 @@
 //! The chart's agents.
 
-use std::sync::atomic::Ordering;
-
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -72,7 +70,10 @@ impl Lab {
     /// Changes the chart's values, as in `upgrade_chart(&["--set=log.format=json"])`, waits for
     /// the agents, and returns what Helm printed. They are changed back after the test.
     pub fn upgrade_chart(&self, options: &[&str]) -> String {
-        (self.assert_exclusive().chart_changed).store(true, Ordering::Relaxed);
+        self.assert_exclusive().chart_revision.get_or_init(|| {
+            let release = helm(&["get", "metadata", "nodebaton", "--output=json"]);
+            serde_json::from_str::<Value>(&release).unwrap()["revision"].to_string()
+        });
         let printed = self.helm_chart(&["upgrade"], &[&["--reuse-values"], options].concat());
         let printed = printed.unwrap();
         self.wait_for_agents();

@@ -1,6 +1,8 @@
 //! The nodes as machines: power, cable, BMC and shell.
 
-use super::{Lab, NODES, output, script, try_output};
+use std::fs::{self, File};
+
+use super::{DIRECTORY, Lab, NODES, output, script, try_output};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Bmc {
@@ -14,7 +16,9 @@ pub enum Bmc {
 impl Lab {
     /// False only when every process of the node is dead.
     pub fn is_on(&self, node: &str) -> bool {
-        output(script().args(["power", node, "status"])) == "on"
+        // The lock that `scripts/lab power NODE status` tries. Tests poll this, so no shell starts.
+        let lock = File::open(DIRECTORY.join(node).join("power.lock")).unwrap();
+        lock.try_lock_shared().is_err()
     }
 
     /// Returns when the node is dead. The BMC does not record it.
@@ -109,13 +113,16 @@ impl Lab {
 
     #[track_caller]
     fn change_node(&self, part: &str, node: &str, state: &str) {
-        self.assert_exclusive();
+        let before = self.assert_exclusive();
+        if part != "power" {
+            before.rewired.lock().unwrap().insert(node.into());
+        }
         output(script().args([part, node, state]));
     }
 }
 
 pub(super) fn whole_bmc_record(node: &str) -> Vec<(String, String)> {
-    let record = output(script().args(["bmc", node, "record"]));
+    let record = fs::read_to_string(DIRECTORY.join(node).join("bmc/record")).unwrap();
     let change = |line: &str| {
         line.split_once(' ')
             .map(|(time, state)| (time.into(), state.into()))

@@ -1,27 +1,31 @@
 //! The commonest reads, without kubectl, whose start would take most of a polling test's time.
 
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-};
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use serde_json::Value;
 
 use super::Lab;
-use crate::wait::PATIENCE;
+use crate::{load, wait::PATIENCE};
 
 /// The lab's read-only `kubectl proxy`.
-const PROXY: &str = "127.0.0.1:8001";
+const PROXY: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 8001);
 
 const CORE: &str = "api/v1";
 const OURS: &str = "apis/nodebaton.io/v1alpha1";
 
 /// Singular, plural, API and whether it has a namespace.
-const KINDS: [(&str, &str, &str, bool); 10] = [
+const KINDS: [(&str, &str, &str, bool); 12] = [
     ("node", "nodes", CORE, false),
     ("pod", "pods", CORE, true),
     ("event", "events", CORE, true),
     ("configmap", "configmaps", CORE, true),
+    ("serviceaccount", "serviceaccounts", CORE, true),
+    (
+        "poddisruptionbudget",
+        "poddisruptionbudgets",
+        "apis/policy/v1",
+        true,
+    ),
     ("daemonset", "daemonsets", "apis/apps/v1", true),
     ("lease", "leases", "apis/coordination.k8s.io/v1", true),
     (
@@ -38,16 +42,14 @@ const KINDS: [(&str, &str, &str, bool); 10] = [
 impl Lab {
     /// What `kubectl get` would print, or `None` if kubectl had better be asked, as for any error.
     pub(super) fn read_directly(&self, arguments: &[&str]) -> Option<Value> {
-        let path = path(arguments, self.namespace())?;
-        let answer = self.in_network(|| {
-            let mut proxy = TcpStream::connect(PROXY).ok()?;
-            proxy.set_read_timeout(Some(PATIENCE)).ok()?;
-            let request = format!("GET {path} HTTP/1.0\r\nHost: localhost\r\n\r\n");
-            proxy.write_all(request.as_bytes()).ok()?;
-            let mut answer = String::new();
-            proxy.read_to_string(&mut answer).ok().map(|_| answer)
-        })?;
-        let mut value: Value = serde_json::from_str(answer.split_once("\r\n\r\n")?.1).ok()?;
+        self.read_in(self.namespace(), arguments)
+    }
+
+    /// The same, with another default namespace.
+    pub(super) fn read_in(&self, namespace: &str, arguments: &[&str]) -> Option<Value> {
+        let path = path(arguments, namespace)?;
+        let answer = self.in_network(|| load::get(PATIENCE, PROXY.into(), &path));
+        let mut value: Value = serde_json::from_str(&answer.ok()?.1).ok()?;
         if value["kind"] == "Status" {
             return (value["reason"] == "NotFound").then_some(Value::Null);
         }

@@ -2,10 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{
-        Mutex,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Mutex, OnceLock},
     time::Duration,
 };
 
@@ -21,22 +18,22 @@ pub(super) const BOOT_LIMIT: Duration = Duration::from_secs(180);
 pub(super) struct Before {
     nodes: Vec<Value>,
     pub(super) power_changes: BTreeMap<&'static str, usize>,
-    pub(super) chart_changed: AtomicBool,
+    /// Nodes whose cable or BMC was touched.
+    pub(super) rewired: Mutex<BTreeSet<String>>,
     /// Nodes whose agent may be frozen, or in the kubelet's back-off.
     pub(super) signalled: Mutex<BTreeSet<String>>,
-    chart_revision: String,
+    /// Noted before the first change of the chart's values.
+    pub(super) chart_revision: OnceLock<String>,
 }
 
 impl Before {
     pub(super) fn read(lab: &Lab) -> Self {
-        let release = helm(&["get", "metadata", "nodebaton", "--output=json"]);
         Self {
             nodes: lab.list(&["nodes"]),
             power_changes: (NODES.map(|node| (node, nodes::whole_bmc_record(node).len()))).into(),
-            chart_changed: AtomicBool::new(false),
+            rewired: Mutex::default(),
             signalled: Mutex::default(),
-            chart_revision: serde_json::from_str::<Value>(&release).unwrap()["revision"]
-                .to_string(),
+            chart_revision: OnceLock::new(),
         }
     }
 }
@@ -66,12 +63,13 @@ impl Lab {
         self.end_automatic_fencing();
         self.end_maintenances();
         // Jobs are cancelled first, or one might use a mended BMC.
-        self.delete_from_agent_namespace(&["fencejobs", "--all", "--wait=false"]);
-        for node in NODES {
-            self.plug(node);
-            self.bmc(node, Bmc::Ok);
-            self.power_on(node);
+        self.delete_any("fencejobs", AGENT_NAMESPACE, "--wait=false");
+        let rewired = before.rewired.lock().unwrap().clone();
+        for node in rewired {
+            self.plug(&node);
+            self.bmc(&node, Bmc::Ok);
         }
+        self.power_all_on();
         for node in &before.nodes {
             self.restore_labels(node);
         }
@@ -80,6 +78,7 @@ impl Lab {
             self.replace_signalled_agent(&node);
         }
         self.wait_for_jobs_to_go();
+        self.power_all_on();
         // Every kind of ours is in this category.
         self.delete_from_agent_namespace(&["nodebaton", "--all", "--timeout=180s"]);
         self.delete_from_agent_namespace(&["secrets", "--field-selector=type=Opaque"]);
@@ -87,8 +86,8 @@ impl Lab {
             self.restore_node(node);
         }
         self.forget_history();
-        if before.chart_changed.load(Ordering::Relaxed) {
-            helm(&["rollback", "nodebaton", &before.chart_revision]);
+        if let Some(revision) = before.chart_revision.get() {
+            helm(&["rollback", "nodebaton", revision]);
         }
         self.wait_for_agents();
     }
@@ -105,15 +104,28 @@ impl Lab {
     }
 
     fn end_maintenances(&self) {
-        // A test may have removed the definition. Any that stay are deleted with the other kinds.
-        let _ = self.try_kubectl(&["delete", "nodemaintenances", "--all"]);
+        // A test may have removed the definition, which reads as an empty list.
+        self.delete_any("nodemaintenances", "default", "--wait");
     }
 
     /// What one test has fenced or drained must not count against the next one's limits.
     fn forget_history(&self) {
         let ledger = ["configmap", "nodebaton-ledger", "--ignore-not-found"];
         self.delete_from_agent_namespace(&ledger);
-        self.kubectl(&["delete", "leases", "--all", "--namespace=medik8s-leases"]);
+        self.delete_any("leases", "medik8s-leases", "--wait");
+    }
+
+    fn power_all_on(&self) {
+        for node in NODES.into_iter().filter(|node| !self.is_on(node)) {
+            self.power_on(node);
+        }
+    }
+
+    /// Looks first, which costs a hundredth of a start of kubectl.
+    fn delete_any(&self, kind: &str, namespace: &str, wait: &str) {
+        if !self.list(&[kind, "-n", namespace]).is_empty() {
+            self.kubectl(&["delete", kind, "--all", "-n", namespace, wait]);
+        }
     }
 
     fn delete_from_agent_namespace(&self, what: &[&str]) {
@@ -155,7 +167,6 @@ impl Lab {
 
     fn restore_node(&self, before: &Value) {
         let name = before["metadata"]["name"].as_str().unwrap();
-        self.power_on(name);
         // The Node may still describe the last boot.
         wait::for_value_within(BOOT_LIMIT, &format!("{name} to be Ready"), || {
             let boot_id = self.try_on_node(name, &["cat", "/proc/sys/kernel/random/boot_id"]);
@@ -169,7 +180,6 @@ impl Lab {
                 let report = &node["metadata"]["annotations"]["nodebaton.io/maintenance"];
                 report.is_null().then_some(node)
             });
-        self.restore_labels(before);
         let annotations = now["metadata"]["annotations"]
             .as_object()
             .into_iter()
@@ -178,11 +188,14 @@ impl Lab {
             before["metadata"]["annotations"][key].is_null() && !is_kept_by_its_writer(key)
         });
         let annotations: Map<_, _> = added.map(|(key, _)| (key.clone(), Value::Null)).collect();
-        let patch = json!({
-            "metadata": {"annotations": annotations},
-            "spec": {"taints": null, "unschedulable": null},
-        });
-        self.patch(&["node", name], &patch);
+        let is_marked = |field| !now["spec"][field].is_null();
+        if !annotations.is_empty() || is_marked("taints") || is_marked("unschedulable") {
+            let patch = json!({
+                "metadata": {"annotations": annotations},
+                "spec": {"taints": null, "unschedulable": null},
+            });
+            self.patch(&["node", name], &patch);
+        }
         self.remove_added_conditions(&now, before);
     }
 

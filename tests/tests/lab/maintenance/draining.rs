@@ -1,6 +1,6 @@
 //! Drains of nodes that stay up.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, thread, time::Duration};
 
 use nix::sys::signal::Signal;
 use nodebaton_tests::{
@@ -60,6 +60,8 @@ fn a_drain_keeps_a_budget_while_traffic_flows_and_the_last_requester_ends_it() {
 
     // As a Service would, with the oldest pod first, since a new one may not be listening yet.
     let ask = || {
+        // Each request costs the API server a list, and a pod lingers for seconds.
+        thread::sleep(Duration::from_millis(50));
         let mut pods = serving(&lab);
         assert!(
             pods.len() >= 2,
