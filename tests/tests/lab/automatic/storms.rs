@@ -1,6 +1,6 @@
 //! Trouble that makes healthy nodes look dead (F6).
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nodebaton_tests::{
     fencing::{LONG, WORKER, leader_and_follower, text},
@@ -10,7 +10,8 @@ use nodebaton_tests::{
 use serde_json::json;
 
 use super::{
-    amend, arm, automatic_becomes, condition, is_held_back, jobs, leader_reports, policy_gets_event,
+    POLICY, amend, arm, automatic_becomes, condition, is_held_back, items, jobs, leader_reports,
+    policy_gets_event, status_when,
 };
 
 #[track_caller]
@@ -61,30 +62,43 @@ fn nothing_is_fenced_when_most_nodes_go_silent_at_once() {
 fn nothing_is_fenced_after_the_api_server_was_down_for_longer_than_unhealthy_for() {
     let lab = Lab::exclusive();
     arm(&lab, json!({"unhealthyFor": "2s"}));
-    amend(
-        &lab,
-        json!({"guards": {"apiGrace": "20s", "maxUnhealthy": "100%"}}),
-    );
+    let grace = |span: &str| {
+        amend(
+            &lab,
+            json!({"guards": {"apiGrace": span, "maxUnhealthy": "100%"}}),
+        );
+    };
+    grace("1h");
 
+    let stopped = Instant::now();
     lab.stop_api_server();
+    // Its kubelet will be the last to get through again, and only the grace period protects it.
+    lab.cut_off_from_api(WORKER);
     // Longer than the node controller's patience, too.
     wait::throughout(Duration::from_secs(16), "every node is on", || {
         NODES.iter().all(|node| lab.is_on(node))
     });
-    lab.restart_kubelet(WORKER);
     lab.start_api_server();
-
-    let leader_since =
-        lab.get(&["lease", "nodebaton-leader", "-n", "nodebaton"])["spec"]["renewTime"].take();
-    wait::until("a leader to write again", || {
-        lab.get(&["lease", "nodebaton-leader", "-n", "nodebaton"])["spec"]["renewTime"]
-            != leader_since
+    wait_for_readiness(&lab, &[WORKER], false);
+    let has_no_job = || jobs(&lab).is_empty();
+    wait::until("the leader to see that it is silent", || {
+        !items(&lab.get(&POLICY)["status"]["heldBack"]).is_empty() || !has_no_job()
     });
-    automatic_becomes(&lab, "ApiGrace");
-    automatic_becomes(&lab, "Active");
+    wait::throughout(Duration::from_secs(4), "there is no job", has_no_job);
+    is_held_back(&lab, WORKER, "ApiGrace");
+    lab.plug(WORKER);
+    lab.restart_kubelet(WORKER);
     wait_for_readiness(&lab, &NODES, true);
-    wait::throughout(Duration::from_secs(4), "there is no job", || {
-        jobs(&lab).is_empty()
+
+    // The agents have run for longer than this, but the API server has not.
+    grace(&format!("{}s", stopped.elapsed().as_secs()));
+    let generation = lab.get(&POLICY)["metadata"]["generation"].take();
+    let status = status_when(&lab, "a word on the shorter grace", |status| {
+        condition(status, "AutomaticFencing")["observedGeneration"] == generation
     });
+    assert_eq!(condition(&status, "AutomaticFencing")["reason"], "ApiGrace");
+    grace("1s");
+    automatic_becomes(&lab, "Active");
+    wait::throughout(Duration::from_secs(3), "there is no job", has_no_job);
     assert!(NODES.iter().all(|node| lab.bmc_record(node).is_empty()));
 }
