@@ -89,15 +89,7 @@ impl Evictions {
         let mut round = Round::default();
         for pod in leaving {
             if pod.terminating {
-                round
-                    .blockers
-                    .push(pod.blocker(&match pod.finalizers.as_slice() {
-                        [] => "it is terminating".into(),
-                        names => format!(
-                            "it is terminating, with the finalizers {}",
-                            names.join(", ")
-                        ),
-                    }));
+                round.blockers.push(pod.blocker(&pod.termination()));
                 continue;
             }
             if let Some(why) = self.holds_newcomer_back(pod, node_is_ready, now) {

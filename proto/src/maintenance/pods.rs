@@ -186,6 +186,17 @@ impl Pod {
         }
     }
 
+    /// What to say of it while it is terminating.
+    pub fn termination(&self) -> String {
+        match self.finalizers.as_slice() {
+            [] => "it is terminating".into(),
+            names => format!(
+                "it is terminating, with the finalizers {}",
+                names.join(", ")
+            ),
+        }
+    }
+
     pub(super) fn blocker(&self, message: &str) -> Blocker {
         Blocker::new("Pod", &self.key(), message)
     }

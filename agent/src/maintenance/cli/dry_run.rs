@@ -10,7 +10,7 @@ use nodebaton_proto::{
     maintenance::{
         Phase,
         marks::Marks,
-        pods::{Budget, Budgets, DaemonSets, Fate, Owner, Pod},
+        pods::{Budget, Budgets, DaemonSets, Fate, Owner, Pod, Stage},
         resource::{DrainOptions, NodeMaintenance},
     },
 };
@@ -98,9 +98,12 @@ fn judge(
         Fate::Stays => ("stay", "it belongs to a DaemonSet".into()),
         _ if pod.is_awaited(options) => ("finish", "it matches --wait-for-pods".into()),
         Fate::Refused(blocker) => ("block", blocker.message),
+        _ if pod.terminating => ("finish", pod.termination()),
+        _ if pod.stage == Stage::Finished => ("end", "it has finished".into()),
         _ => match (pod.obstacle(budgets), pod.budgets(budgets).pop()) {
             (Some(it), _) if it.kind == "Pod" => ("block", it.message),
             (Some(it), _) => ("block", format!("{} {}: {}", it.kind, it.name, it.message)),
+            _ if pod.owner != Owner::Controller => ("end", "no controller will replace it".into()),
             (None, Some((name, budget))) => (
                 "move",
                 format!(
@@ -108,10 +111,10 @@ fn judge(
                     budget.allowed
                 ),
             ),
-            (None, None) if pod.owner == Owner::Controller => {
-                ("move", "no budget covers it".into())
+            (None, None) if matches!(pod.stage, Stage::Bound | Stage::Starting) => {
+                ("move", "it is Pending, so no budget holds it".into())
             }
-            (None, None) => ("end", "no controller will replace it".into()),
+            (None, None) => ("move", "no budget covers it".into()),
         },
     }
 }
@@ -135,4 +138,51 @@ async fn members(client: &Client, others: &[NodeMaintenance]) -> anyhow::Result<
         })
     };
     Ok(contents::list(&Api::all(client.clone()), ListParams::default(), member).await?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_budget_is_said_to_be_missing_only_if_it_is() {
+        let budget = serde_json::json!({"spec": {"selector": {}}, "status": {
+            "disruptionsAllowed": 1, "currentHealthy": 2, "desiredHealthy": 1, "expectedPods": 2,
+        }});
+        let budget = Budget::of(serde_json::from_value(budget).unwrap()).unwrap();
+        let budgets = Budgets::from([("shop/web".into(), budget)]);
+        let options = serde_json::from_str(r#"{"force": true}"#).unwrap();
+        type Change = fn(&mut Pod);
+        let cases: [(Change, _); 6] = [
+            (
+                |_| {},
+                "move: PodDisruptionBudget shop/web allows 1 at a time",
+            ),
+            (
+                |pod| pod.namespace = "other".into(),
+                "move: no budget covers it",
+            ),
+            (|pod| pod.terminating = true, "finish: it is terminating"),
+            (|pod| pod.stage = Stage::Finished, "end: it has finished"),
+            (
+                |pod| pod.stage = Stage::Starting,
+                "move: it is Pending, so no budget holds it",
+            ),
+            (
+                |pod| pod.owner = Owner::None,
+                "end: no controller will replace it",
+            ),
+        ];
+        for (change, expected) in cases {
+            let mut pod = Pod {
+                namespace: "shop".into(),
+                owner: Owner::Controller,
+                stage: Stage::Ready,
+                ..Pod::default()
+            };
+            change(&mut pod);
+            let (verdict, why) = judge(&pod, &options, &DaemonSets::new(), &budgets);
+            assert_eq!(format!("{verdict}: {why}"), expected);
+        }
+    }
 }
