@@ -203,3 +203,71 @@ fn without_nulls(mut object: Value) -> Value {
     }
     object
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use nodebaton_proto::maintenance::resource::NodeMaintenanceSpec;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Start {
+        #[command(flatten)]
+        args: Args,
+    }
+
+    fn spec(flags: &str) -> Result<Value, clap::Error> {
+        let words = ["start", "node-3"]
+            .into_iter()
+            .chain(flags.split_whitespace());
+        Ok(Start::try_parse_from(words)?.args.spec("alice"))
+    }
+
+    #[test]
+    fn each_flag_sets_its_field_and_no_other() {
+        for (flags, field, value) in [
+            ("--for 90m", "/estimatedDuration", json!("1h30m")),
+            ("--permanent", "/permanent", json!(true)),
+            ("--reason disk", "/reason", json!("disk")),
+            (
+                "--not-before 2099-01-01T01:00:00+01:00",
+                "/notBefore",
+                json!("2099-01-01T00:00:00Z"),
+            ),
+            ("--ignore-quorum", "/ignoreQuorum", json!(true)),
+            (
+                "--force --ignore-daemonsets",
+                "/drain",
+                json!({"force": true}),
+            ),
+            (
+                "--delete-emptydir-data",
+                "/drain",
+                json!({"deleteEmptyDirData": true}),
+            ),
+            ("--grace-period 5s", "/drain", json!({"gracePeriod": "5s"})),
+            ("--timeout 5m", "/drain", json!({"timeout": "5m"})),
+            ("--hold-timeout 0s", "/drain", json!({"holdTimeout": "0s"})),
+            ("--wait-timeout 2h", "/drain", json!({"waitTimeout": "2h"})),
+            (
+                "--detach-timeout 1m",
+                "/drain",
+                json!({"detachTimeout": "1m"}),
+            ),
+        ] {
+            let typed: NodeMaintenanceSpec = serde_json::from_value(spec(flags).unwrap()).unwrap();
+            assert_eq!(json!(typed).pointer(field), Some(&value), "{flags}");
+        }
+    }
+
+    #[test]
+    fn a_second_run_keeps_what_it_does_not_name_but_an_estimate_and_permanent_replace_each_other() {
+        let bare = json!({"nodeName": "node-3", "requester": "alice", "drain": {}});
+        assert_eq!(spec("").unwrap(), bare);
+        assert_eq!(spec("--for 1h").unwrap()["permanent"], false);
+        let permanent = spec("--permanent").unwrap();
+        assert_eq!(permanent.get("estimatedDuration"), Some(&Value::Null));
+        assert!(spec("--for 1h --permanent").is_err());
+    }
+}

@@ -33,6 +33,10 @@ fn a_node_is_fenced_on_request_stays_off_and_is_released() {
     set_up_fencing(&lab, json!({}));
     let web = Workload::start(&lab, "web", WORKER, json!({}));
     refused(&["node", WORKER], "pass --yes");
+    refused(
+        &["node", WORKER, "--yes", "--action=off", "--power-on-if-off"],
+        "is for a reboot",
+    );
     refused(&["node", "node-9", "--yes"], "there is no Node node-9");
     refused(
         &["node", WORKER, "--yes", "-n", "default"],
@@ -131,8 +135,15 @@ fn an_administrator_vouches_for_a_node_whose_bmc_is_dead() {
 
     lab.bmc(WORKER, Bmc::Silent);
     lab.power_off(WORKER);
-    let hurried = fence(&lab, &["node", WORKER, "--yes", "--deadline", "1s"]);
-    assert_exits(hurried, 124, &["DeadlineExceeded: "]);
+    let hurried = "node node-3 --yes --deadline 1s --power-on-if-off --override-guards";
+    let hurried = fence(&lab, &Vec::from_iter(hurried.split(' ')));
+    let said = assert_exits(hurried, 124, &["DeadlineExceeded: "]);
+    let made = lab.get(&[said.lines().next().unwrap(), "-n", AGENT_NAMESPACE]);
+    assert_eq!(made["spec"]["powerOnIfOff"], true);
+    assert_eq!(
+        made["metadata"]["annotations"]["nodebaton.io/override-guards"],
+        "true"
+    );
     let impatient = fence(&lab, &["node", WORKER, "--yes", "--timeout", "1s"]);
     let said = assert_exits(impatient, 3, &["the job goes on", "delete fencejob"]);
     let name = said.lines().next().unwrap().trim_start_matches("fencejob/");

@@ -91,7 +91,10 @@ fn the_resource_works_with_no_agent_and_the_next_leader_tidies_up() {
         let error = lab.try_apply(&manifest(spec)).unwrap_err();
         assert!(error.contains(complaint), "{error}");
     }
-    run(&lab, "end node-2").text();
+    run(&lab, "extend node-2 --permanent").text();
+    assert_eq!(advice("--rebuild-time 1h")["cause"], "Permanent");
+    run(&lab, "start node-2 --requester other --no-wait").text();
+    run(&lab, "end node-2 --all").text();
     assert!(
         run(&lab, "advise node-2 --rebuild-time 1h")
             .text()
