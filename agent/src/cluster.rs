@@ -1,6 +1,8 @@
 //! The way to the API server. Every call has a deadline, and retrying is the caller's decision.
 
 pub(crate) mod ledger;
+#[cfg(test)]
+pub(crate) mod mock;
 pub(crate) mod nodes;
 pub(crate) mod own_node;
 pub(crate) mod watch;

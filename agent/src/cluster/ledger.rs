@@ -3,14 +3,20 @@
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, runtime::watcher};
+use nodebaton_proto::fence::ledger::Unreadable;
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::watch;
 
-use super::{CallError, call, watch::Mirror};
+use super::{CallError, Clients, call, watch::Mirror};
 use crate::daemon::Context;
 
-pub(crate) const NAME: &str = "nodebaton-ledger";
+const NAME: &str = "nodebaton-ledger";
+
+/// A key that must not be acted on.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the ConfigMap {NAME}: {0}")]
+pub(crate) struct Unusable(Unreadable);
 
 pub(crate) struct Store {
     maps: Api<ConfigMap>,
@@ -22,9 +28,13 @@ pub(crate) struct Page(ConfigMap);
 
 impl Store {
     pub(crate) fn new(context: &Context) -> Self {
+        Self::in_namespace(&context.clients, &context.namespace)
+    }
+
+    pub(crate) fn in_namespace(clients: &Clients, namespace: &str) -> Self {
         Self {
-            maps: Api::namespaced(context.clients.calls.clone(), &context.namespace),
-            watched: Api::namespaced(context.clients.watches.clone(), &context.namespace),
+            maps: Api::namespaced(clients.calls.clone(), namespace),
+            watched: Api::namespaced(clients.watches.clone(), namespace),
         }
     }
 
@@ -60,7 +70,13 @@ impl Store {
 }
 
 impl Page {
-    pub(crate) fn text(&self, key: &str) -> Option<&str> {
-        self.0.data.as_ref()?.get(key).map(String::as_str)
+    /// A key that is absent reads as an empty one.
+    pub(crate) fn parse<T: Default>(
+        &self,
+        key: &str,
+        parse: fn(&str) -> Result<T, Unreadable>,
+    ) -> Result<T, Unusable> {
+        let text = self.0.data.as_ref().and_then(|data| data.get(key));
+        text.map_or_else(|| Ok(T::default()), |text| parse(text).map_err(Unusable))
     }
 }

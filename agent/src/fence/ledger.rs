@@ -2,20 +2,15 @@
 
 use std::sync::Arc;
 
-use nodebaton_proto::{
-    fence::ledger::{Ledger, Unreadable},
-    maintenance::slots::Slots,
-    time::Moment,
-};
+use nodebaton_proto::{fence::ledger::Ledger, maintenance::slots::Slots, time::Moment};
 use tokio::sync::{Mutex, watch};
 
 use super::trouble::Trouble;
-pub(super) use crate::cluster::ledger::NAME;
 use crate::{
     clock,
     cluster::{
         CallError,
-        ledger::{Page, Store},
+        ledger::{Page, Store, Unusable},
         watch::Mirror,
     },
     daemon::Context,
@@ -44,7 +39,7 @@ pub(super) struct Books {
 }
 
 impl Snapshot {
-    pub(super) fn books(&self) -> Result<Books, Unreadable> {
+    pub(super) fn books(&self) -> Result<Books, Unusable> {
         Ok(Books {
             ledger: self.ledger.clone(),
             slots: slots(&self.page)?,
@@ -104,11 +99,11 @@ impl SharedLedger {
 }
 
 /// The active fence jobs.
-pub(crate) fn parse(page: &Page) -> Result<Ledger, Unreadable> {
-    (page.text(KEY)).map_or_else(|| Ok(Ledger::default()), Ledger::parse)
+pub(crate) fn parse(page: &Page) -> Result<Ledger, Unusable> {
+    page.parse(KEY, Ledger::parse)
 }
 
 /// The nodes in maintenance.
-pub(crate) fn slots(page: &Page) -> Result<Slots, Unreadable> {
-    (page.text(crate::maintenance::LEDGER_KEY)).map_or_else(|| Ok(Slots::default()), Slots::parse)
+pub(crate) fn slots(page: &Page) -> Result<Slots, Unusable> {
+    page.parse(crate::maintenance::LEDGER_KEY, Slots::parse)
 }

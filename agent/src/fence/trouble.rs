@@ -1,16 +1,13 @@
 //! Why a step of a fence job could not be taken. Each is worth another try.
 
-use nodebaton_proto::fence::ledger::Unreadable;
-
-use super::ledger;
-use crate::cluster::CallError;
+use crate::cluster::{CallError, ledger::Unusable};
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Trouble {
     #[error(transparent)]
     Call(#[from] CallError),
-    #[error("cannot use the ConfigMap {}: {}", ledger::NAME, .0)]
-    Ledger(#[from] Unreadable),
+    #[error(transparent)]
+    Ledger(#[from] Unusable),
     #[error(
         "the API server dropped part of the job's status; apply this release's CRDs (`nodebaton crds`)"
     )]

@@ -343,17 +343,26 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn an_eviction_names_the_uid_and_never_forces() {
+    #[tokio::test]
+    async fn an_eviction_names_the_uid_and_never_forces() {
+        let (requests, sent) = std::sync::mpsc::channel();
+        let clients = crate::cluster::mock::api_server(move |_, path, mut body| {
+            requests
+                .send((path.to_owned(), body["deleteOptions"].take()))
+                .unwrap();
+            Err(409)
+        });
         let pod = Eviction {
             namespace: "shop".into(),
             name: "web-0".into(),
             uid: "listed".into(),
             grace_period: Some(Duration::from_millis(1500)),
         };
-        let sent = json!(terms(&pod).delete_options);
+        assert!(evict(&clients.calls, "node", &pod).await.is_err());
+        let (path, options) = sent.try_recv().unwrap();
+        assert_eq!(path, "/api/v1/namespaces/shop/pods/web-0/eviction");
         assert_eq!(
-            sent,
+            options,
             json!({"gracePeriodSeconds": 2, "preconditions": {"uid": "listed"}})
         );
     }

@@ -3,20 +3,17 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use kube::{Api, runtime::watcher::Config};
-use nodebaton_proto::{
-    fence::ledger::Unreadable,
-    maintenance::{
-        facts::{Node, Request},
-        lease::{self, Lease},
-        pods::Budget,
-        slots::Slots,
-    },
+use nodebaton_proto::maintenance::{
+    facts::{Node, Request},
+    lease::{self, Lease},
+    pods::Budget,
+    slots::Slots,
 };
 use tokio::sync::watch::{self, Receiver, Sender};
 
 use crate::{
     cluster::{
-        ledger::{self, Page, Store},
+        ledger::{Page, Store, Unusable},
         nodes::{NodeSummary, Nodes},
         watch::{Mirror, mirror},
     },
@@ -78,7 +75,8 @@ impl View {
                 }
             };
             let read = |page: &Page| {
-                let complain = |error: &Unreadable| tracing::warn!(%error, "cannot use the ConfigMap {}", ledger::NAME);
+                let complain =
+                    |error: &Unusable| tracing::warn!(%error, "cannot attend to maintenances");
                 Some(Admitted::parse(page).inspect_err(complain).ok())
             };
             let store = Store::new(context);
@@ -115,7 +113,7 @@ impl View {
 }
 
 impl Admitted {
-    pub(super) fn parse(page: &Page) -> Result<Self, Unreadable> {
+    pub(super) fn parse(page: &Page) -> Result<Self, Unusable> {
         let fences = fence::ledger::parse(page)?;
         Ok(Self {
             slots: fence::ledger::slots(page)?,

@@ -5,32 +5,32 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
 };
-use nodebaton_proto::{
-    fence::ledger::Unreadable,
-    maintenance::{
-        MaintenanceReport,
-        facts::Request,
-        lease,
-        marks::{Edit, Marks},
-        resource::{NodeMaintenance, NodeMaintenanceStatus},
-        slots::Slot,
-        stay::Step,
-    },
+use nodebaton_proto::maintenance::{
+    MaintenanceReport,
+    facts::Request,
+    lease,
+    marks::{Edit, Marks},
+    resource::{NodeMaintenance, NodeMaintenanceStatus},
+    slots::Slot,
+    stay::Step,
 };
 
 use super::{
     Duty, LEDGER_KEY,
     view::{Admitted, catch_up},
 };
-use crate::cluster::{self, CallError, call, ledger};
+use crate::cluster::{
+    self, CallError, call,
+    ledger::{Store, Unusable},
+};
 
 /// Why a step could not be taken. Each is worth another try.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Trouble {
     #[error(transparent)]
     Call(#[from] CallError),
-    #[error("cannot use the ConfigMap {}: {}", ledger::NAME, .0)]
-    Ledger(#[from] Unreadable),
+    #[error(transparent)]
+    Ledger(#[from] Unusable),
     #[error("a watch is behind")]
     Behind,
     #[error(
@@ -73,14 +73,8 @@ impl Duty<'_> {
         slot: Option<Slot>,
         basis: &Admitted,
     ) -> Result<(), Trouble> {
-        let page = self.ledger.read().await?;
-        let current = Admitted::parse(&page)?;
+        swap_slot(&self.ledger, node, slot.clone(), basis).await?;
         let before = basis.slots.of(node);
-        if !current.bears_out(basis, node) {
-            return Err(Trouble::Behind);
-        }
-        let slots = current.slots.with(node, slot.clone());
-        self.ledger.replace(page, LEDGER_KEY, &slots).await?;
         self.reporter.slot_changed(node, before, slot.as_ref());
         catch_up(&self.view.ledger, |seen| {
             Admitted::seen(seen).is_some_and(|seen| seen.slots.of(node) != before)
@@ -172,7 +166,72 @@ impl Duty<'_> {
     }
 }
 
+/// The basis came from a watch, so it is held against a direct read, and that against the write.
+async fn swap_slot(
+    ledger: &Store,
+    node: &str,
+    slot: Option<Slot>,
+    basis: &Admitted,
+) -> Result<(), Trouble> {
+    let page = ledger.read().await?;
+    let current = Admitted::parse(&page)?;
+    if !current.bears_out(basis, node) {
+        return Err(Trouble::Behind);
+    }
+    let slots = current.slots.with(node, slot);
+    Ok(ledger.replace(page, LEDGER_KEY, &slots).await?)
+}
+
 /// Where the view has a node's Lease.
 pub(super) fn lease_key(node: &str) -> String {
     format!("{}/{}", lease::NAMESPACE, lease::name(node))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cluster::mock;
+
+    /// Gives a slot on the basis of an empty ledger, while a fence job is admitted just before the
+    /// request with this number. Returns whether that succeeded, and the ledger's keys.
+    async fn admit_against_a_fence(rival_at: usize) -> (bool, Vec<String>) {
+        let map = json!({"metadata": {"resourceVersion": "1"}, "data": {}});
+        let shared = Arc::new(Mutex::new((0, map)));
+        let state = shared.clone();
+        let clients = mock::api_server(move |method, _, sent: Value| {
+            let (requests, map) = &mut *state.lock().unwrap();
+            if *requests == rival_at {
+                let job = json!({"node": "b", "name": "job", "uid": "job", "renewals": 0, "recalled": false});
+                map["data"]["fence"] = json!({"v": 1, "jobs": [job]}).to_string().into();
+                map["metadata"]["resourceVersion"] = "2".into();
+            }
+            *requests += 1;
+            let version = &sent["metadata"]["resourceVersion"];
+            match method {
+                "GET" => {}
+                "PUT" if *version == map["metadata"]["resourceVersion"] => *map = sent,
+                _ => return Err(409),
+            }
+            Ok(map.clone())
+        });
+        let (ledger, slot) = (Store::in_namespace(&clients, "agents"), Slot::default());
+        let written = swap_slot(&ledger, "a", Some(slot), &Admitted::default()).await;
+        let data = shared.lock().unwrap().1["data"].take();
+        let keys = data.as_object().unwrap().keys().cloned().collect();
+        (written.is_ok(), keys)
+    }
+
+    #[tokio::test]
+    async fn a_slot_is_not_given_if_a_fence_is_admitted_at_any_moment_before_the_write() {
+        for rival_at in [0, 1] {
+            let outcome = admit_against_a_fence(rival_at).await;
+            assert_eq!(outcome, (false, vec!["fence".into()]), "at {rival_at}");
+        }
+        let unrivalled = admit_against_a_fence(usize::MAX).await;
+        assert_eq!(unrivalled, (true, vec![LEDGER_KEY.into()]));
+    }
 }

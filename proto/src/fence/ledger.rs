@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
 use super::{facts::Node, history::History};
@@ -23,7 +23,8 @@ pub const SETTLING_TIME: Duration = Duration::from_secs(5);
 /// The most jobs that are active at once. All their renewals contend for one object.
 pub const MOST_ENTRIES: usize = 16;
 
-const VERSION: u32 = 1;
+/// Of both duties' keys.
+pub(crate) const VERSION: u32 = 1;
 
 /// The active fence jobs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +84,18 @@ pub enum Unreadable {
     Newer(u32),
 }
 
+/// Reads one duty's key. The version comes first, since a later format may not parse at all.
+pub(crate) fn parse_key<T: DeserializeOwned>(text: &str) -> Result<T, Unreadable> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        v: u32,
+    }
+    match serde_json::from_str::<Versioned>(text)?.v {
+        VERSION => Ok(serde_json::from_str(text)?),
+        other => Err(Unreadable::Newer(other)),
+    }
+}
+
 impl Default for Ledger {
     fn default() -> Self {
         Self {
@@ -97,14 +110,7 @@ impl Default for Ledger {
 impl Ledger {
     /// Reads the stored JSON.
     pub fn parse(text: &str) -> Result<Self, Unreadable> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            v: u32,
-        }
-        match serde_json::from_str::<Versioned>(text)?.v {
-            VERSION => Ok(serde_json::from_str(text)?),
-            other => Err(Unreadable::Newer(other)),
-        }
+        parse_key(text)
     }
 
     /// The active jobs.

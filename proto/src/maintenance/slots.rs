@@ -5,12 +5,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::fence::ledger::Unreadable;
+use crate::fence::ledger::{Unreadable, VERSION, parse_key};
 
 /// The holder of a medik8s Lease that a maintenance has taken.
 pub const LEASE_HOLDER: &str = "nodebaton-maintenance";
-
-const VERSION: u32 = 1;
 
 /// The slots of the budget that are taken.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,14 +72,7 @@ impl Default for Slots {
 impl Slots {
     /// Reads the stored JSON.
     pub fn parse(text: &str) -> Result<Self, Unreadable> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            v: u32,
-        }
-        match serde_json::from_str::<Versioned>(text)?.v {
-            VERSION => Ok(serde_json::from_str(text)?),
-            other => Err(Unreadable::Newer(other)),
-        }
+        parse_key(text)
     }
 
     /// Every slot that is taken. Each of these nodes counts as unavailable.
