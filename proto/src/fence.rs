@@ -3,6 +3,8 @@
 
 #[doc(hidden)]
 pub mod admission;
+#[doc(hidden)]
+pub mod aftercare;
 pub mod checks;
 #[doc(hidden)]
 pub mod execution;

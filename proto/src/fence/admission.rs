@@ -296,7 +296,7 @@ fn ending(job: &Job, node: Option<&Node>, now: Now) -> Option<Ending> {
         None => Some(Ending::node_gone(record)),
         Some(_) if record.ending.is_some() => record.ending.clone(),
         Some(_) if job.is_halted() => job.interruption(),
-        Some(_) => (job.is_overdue(record, now.wall)).then(|| Ending::overdue(record)),
+        Some(_) => job.overdue(record, now.wall),
     }
 }
 

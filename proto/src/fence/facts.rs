@@ -90,8 +90,10 @@ impl Job {
         })
     }
 
-    pub(super) fn is_overdue(&self, record: &Record, wall: Timestamp) -> bool {
-        record.proved_at.is_none() && wall >= self.deadline
+    /// How the job ends, if its deadline has passed.
+    pub(super) fn overdue(&self, record: &Record, wall: Timestamp) -> Option<Ending> {
+        (record.proved_at.is_none() && wall >= self.deadline)
+            .then(|| Ending::overdue(record, self.terms.release))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nodebaton_proto::fence::checks::{
-    CheckResult::{self, Failed, Off, OffWhileAlive, On},
+    CheckResult::{self, Failed, Invalid, Off, OffWhileAlive, On},
     Finding, SeenOn, Series, Token,
 };
 
@@ -63,6 +63,13 @@ fn a_host_that_goes_off_with_a_renewal_in_flight_does_not_discredit_its_device()
             .iter()
             .all(|it| it.seen_on.is_none() && it.result != OffWhileAlive)
     );
+}
+
+#[test]
+fn a_device_that_cannot_be_loaded_for_a_while_stays_seen_on() {
+    let found = findings(&[(On, 0, 0), (Invalid, 600, 600), (Invalid, 612, 610)]);
+    let verdicts = Vec::from_iter(found.iter().map(|it| it.seen_on));
+    assert_eq!(verdicts, [Some(true), None, None]);
 }
 
 #[test]

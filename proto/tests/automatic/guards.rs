@@ -200,6 +200,19 @@ fn jobs_that_were_made_together_take_turns_and_say_so() {
 }
 
 #[test]
+fn a_job_that_only_waits_for_volumes_takes_no_place() {
+    let mut world = world();
+    (world.rules.max_concurrent, world.job_takes) = (1, 10 * MINUTE);
+    let stuck = world.order(6, Trigger::ByHand);
+    world.machines[WORKER].is_on = false;
+    world.run(30 * SECOND);
+    assert_held(&world, WORKER, Reason::ConcurrencyLimit);
+    world.orders[stuck].job.record.reason = Reason::AwaitingDetach;
+    world.run(5 * SECOND);
+    assert_eq!(world.ledger.entries().len(), 2);
+}
+
+#[test]
 fn after_an_outage_of_the_api_server_only_what_stays_dead_is_fenced() {
     let mut world = world();
     world.rules.max_unhealthy = Limit::Percent(100);

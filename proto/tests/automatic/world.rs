@@ -255,8 +255,13 @@ impl World {
                 .map(member)
                 .collect(),
             queued: 0,
-            detaching: 0,
+            detaching: self.detaching(),
         }
+    }
+
+    fn detaching(&self) -> usize {
+        let reasons = self.orders.iter().map(|order| order.job.record.reason);
+        reasons.filter(|it| *it == Reason::AwaitingDetach).count()
     }
 
     /// One write a tick, so that the world can change between the steps of an admission.
@@ -307,7 +312,8 @@ impl World {
             return;
         }
         let (machine, rules) = (&self.machines[order.target], &self.rules);
-        assert!(!rules.paused && self.ledger.entries().len() < rules.max_concurrent);
+        let active = self.ledger.entries().len() - self.detaching();
+        assert!(!rules.paused && active < rules.max_concurrent);
         assert!(!machine.standing.drained || machine.standing.overdue);
         let is_unwell =
             |it: &Machine| it.last_heard + 13 * SECOND < self.now || it.node.ready != Some(true);

@@ -2,13 +2,16 @@
 //! power-on, and those of Node Health Check.
 
 use nodebaton_proto::fence::{
+    aftercare::yields_to_quorum,
     facts::Confirmation,
+    guards::Trigger,
     record::{
         Evidence,
         FenceAction::{PowerOff, Reboot},
         Operation::{Off, On},
         Phase, Reason, Witness,
     },
+    rules::Rules,
     taints::Taints,
 };
 
@@ -106,6 +109,36 @@ fn an_automatic_job_spares_a_node_that_recovers_at_any_step_before_the_power_act
     }
     // Also once the intent is stored.
     assert!(outcomes.contains(&(true, true)) && outcomes.contains(&(false, true)));
+}
+
+#[test]
+fn a_quorum_that_is_lost_after_admission_cancels_an_automatic_job_until_its_power_action() {
+    let mut outcomes = Vec::new();
+    for step in 0..4 * SECOND {
+        let mut world = World::with_lost(WORKER);
+        let uid = world.order_automatically();
+        world.run(step);
+        let (job, mut rules) = (world.cluster.jobs[&uid].value.clone(), Rules::default());
+        let yields = yields_to_quorum(&job, Trigger::Unhealthy, false, &rules);
+        for other in [
+            Trigger::ByHand,
+            Trigger::NodeHealthCheck,
+            Trigger::PoweredOff,
+        ] {
+            assert!(!yields_to_quorum(&job, other, false, &rules));
+        }
+        assert!(!yields_to_quorum(&job, Trigger::Unhealthy, true, &rules));
+        rules.protect_control_plane = false;
+        assert!(!yields_to_quorum(&job, Trigger::Unhealthy, false, &rules));
+        if yields {
+            world.cancel(&uid);
+            world.finish();
+            world.assert_untouched(&uid);
+        }
+        outcomes.push((job.record.reason, yields));
+    }
+    assert!(outcomes.contains(&(Reason::ReadingPower, true)));
+    assert!(!outcomes.contains(&(Reason::PoweringOff, true)));
 }
 
 #[test]
@@ -262,6 +295,19 @@ fn a_release_that_cannot_switch_the_node_on_fails() {
         let job = world.order_release();
         world.assert_ends(&job, Phase::Failed, Reason::PowerOnFailed);
     }
+}
+
+#[test]
+fn a_release_that_is_overdue_does_not_speak_of_proof() {
+    let mut world = World::new();
+    world.cluster.policies.clear();
+    let job = world.order_release();
+    world.assert_ends(&job, Phase::TimedOut, Reason::DeadlineExceeded);
+    let message = &world.record(&job).message;
+    assert!(
+        message.starts_with("no word that worker is on"),
+        "{message}"
+    );
 }
 
 #[test]

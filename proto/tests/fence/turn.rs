@@ -144,7 +144,7 @@ impl Turn {
                 self.device = Some(device.clone());
                 return true;
             }
-            Order::Run { .. } | Order::Store(_) | Order::RenewClaim => {}
+            order if order.keeps_device() => {}
             _ => self.device = None,
         }
         if !matches!(order, Order::Store(_)) {

@@ -7,10 +7,9 @@ use kube::{
     api::{DeleteParams, Preconditions},
 };
 use nodebaton_proto::fence::{
-    guards::Trigger,
+    aftercare::yields_to_quorum,
     ledger::Entry,
     quorum::{self, Objection},
-    record::Operation,
     resources::FenceJob,
 };
 
@@ -56,16 +55,12 @@ async fn call_off(duty: &Duty, entry: &Entry, objection: &Objection) -> Result<(
         return Ok(());
     };
     let facts = job.facts();
-    let is_untouched = facts.record.proof.is_none()
-        && (facts.record.attempts.iter()).all(|run| run.action == Operation::Status);
-    let is_ours = vetting::trigger_of(&job) == Trigger::Unhealthy
-        && !vetting::is_overridden(&job)
-        && facts.terms.confirmation.is_none();
+    let (trigger, overridden) = (vetting::trigger_of(&job), vetting::is_overridden(&job));
     let policies = duty.policies.cached();
-    let policy = (policies.iter()).find(|it| {
-        it.metadata.name == facts.record.policy && it.spec.rules().protect_control_plane
-    });
-    let Some(policy) = policy.filter(|_| is_untouched && is_ours && !facts.cancelled) else {
+    let Some(policy) = policies.iter().find(|it| {
+        it.metadata.name == facts.record.policy
+            && yields_to_quorum(&facts, trigger, overridden, &it.spec.rules())
+    }) else {
         return Ok(());
     };
     // A power action is stored before it starts, and so spoils this.

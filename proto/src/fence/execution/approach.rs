@@ -32,8 +32,8 @@ impl Execution {
         if let Some(ending) = view.job.interruption() {
             return Err(ending);
         }
-        if view.job.is_overdue(&self.record, now.wall) {
-            return Err(Ending::overdue(&self.record));
+        if let Some(ending) = view.job.overdue(&self.record, now.wall) {
+            return Err(ending);
         }
         if self.may_spare(view) && self.has_recovered(view, node, now) {
             return Err(self.spared("has renewed its Lease"));

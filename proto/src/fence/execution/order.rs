@@ -84,3 +84,14 @@ pub enum Order {
     /// The job is no longer this executor's. Touch nothing.
     Leave,
 }
+
+impl Order {
+    /// Whether the job keeps its turn at a device through this order, so that a switch and its check
+    /// stay together.
+    pub fn keeps_device(&self) -> bool {
+        matches!(
+            self,
+            Self::Run { .. } | Self::Store(_) | Self::RenewClaim | Self::Discharge
+        )
+    }
+}

@@ -59,15 +59,16 @@ impl Ending {
         Self::failed(Reason::NodeGone, &message)
     }
 
-    pub(in crate::fence) fn overdue(record: &Record) -> Self {
+    pub(in crate::fence) fn overdue(record: &Record, is_release: bool) -> Self {
         let last = match record.message.as_str() {
             "" => "no leader had seen the job",
             message => message,
         };
-        let message = format!(
-            "no proof that {} is off by the job's deadline; last: {last}",
-            record.node_name
-        );
+        let node = &record.node_name;
+        let message = match is_release {
+            true => format!("no word that {node} is on by the job's deadline; last: {last}"),
+            false => format!("no proof that {node} is off by the job's deadline; last: {last}"),
+        };
         Self::new(Phase::TimedOut, Reason::DeadlineExceeded, &message)
     }
 }

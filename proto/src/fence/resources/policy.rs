@@ -179,6 +179,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_automatic_jobs_deadline_leaves_time_for_each_of_its_nodes_devices() {
+        let device = |name, timeout, nodes| json!({"name": name, "agent": "fence_netio", "timeout": timeout, "attempts": 2, "interval": "0s", "nodes": nodes});
+        let spec: FencePolicySpec = serde_json::from_value(json!({"levels": [
+            {"devices": [device("bmc", "10s", json!({"quick": {}, "slow": {}}))]},
+            {"devices": [device("pdu", "100s", json!({"slow": {}}))]},
+        ]}))
+        .unwrap();
+        assert_eq!(spec.deadline_for("quick").as_secs(), 300);
+        assert_eq!(spec.deadline_for("slow").as_secs(), 660);
+    }
+
+    #[test]
     fn a_selector_reads_as_in_kubernetes() {
         let labels = BTreeMap::from([("rack".into(), "1".into())]);
         let on = |key, operator, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
