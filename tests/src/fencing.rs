@@ -49,17 +49,30 @@ pub fn resource(kind: &str, name: &str, spec: Value) -> Value {
 }
 
 pub fn apply_secret(lab: &Lab, name: &str, data: Value) {
+    lab.apply(&secret(name, data).to_string());
+}
+
+fn secret(name: &str, data: Value) -> Value {
     let metadata = json!({"name": name, "namespace": AGENT_NAMESPACE});
-    let secret =
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data});
-    lab.apply(&secret.to_string());
+    json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data})
+}
+
+pub fn set_up_fencing(lab: &Lab, changes: Value) {
+    apply_with_login(lab, &policy("rack", changes));
+}
+
+/// Without device checks, which run fence agents of their own, and again under each new leader.
+pub fn set_up_unchecked(lab: &Lab, changes: Value) {
+    let mut policy = policy("rack", changes);
+    policy["spec"]["checks"] = json!({"enabled": false});
+    apply_with_login(lab, &policy);
 }
 
 /// The password ends in a newline, as one from a file does.
-pub fn set_up_fencing(lab: &Lab, changes: Value) {
+pub fn apply_with_login(lab: &Lab, policy: &Value) {
     let login = json!({"username": "admin", "password": format!("{PASSWORD}\n")});
-    apply_secret(lab, "bmc-login", login);
-    lab.apply(&policy("rack", changes).to_string());
+    let items = [&secret("bmc-login", login), policy];
+    lab.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
 }
 
 pub struct Job<'a> {

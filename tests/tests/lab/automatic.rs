@@ -5,7 +5,7 @@ mod fences;
 mod storms;
 
 use nodebaton_tests::{
-    fencing::{Job, LONG, leader_and_follower, set_up_fencing, text},
+    fencing::{Job, LONG, apply_with_login, leader_and_follower, policy, text},
     lab::{AGENT_NAMESPACE, AGENT_PORT, Lab},
     wait,
 };
@@ -15,11 +15,10 @@ const POLICY: [&str; 4] = ["fencepolicy", "rack", "-n", AGENT_NAMESPACE];
 
 /// The lab's policy, with every device seen on and no guard in the way.
 pub(crate) fn arm(lab: &Lab, automatic: Value) {
-    set_up_fencing(lab, json!({}));
-    amend(
-        lab,
-        json!({"automatic": automatic, "guards": {"apiGrace": "1s", "stormCooldown": "1s"}}),
-    );
+    let mut policy = policy("rack", json!({}));
+    policy["spec"]["automatic"] = automatic;
+    policy["spec"]["guards"] = json!({"apiGrace": "1s", "stormCooldown": "1s"});
+    apply_with_login(lab, &policy);
     status_when(lab, "all devices to be seen on", |status| {
         status["summary"]["seenOn"] == 3
     });

@@ -9,8 +9,8 @@ use nodebaton_tests::{
 use serde_json::{Value, json};
 
 use nodebaton_tests::fencing::{
-    FENCING, Job, PASSWORD, WORKER, Workload, apply_secret, fence_processes_on, fence_taints,
-    policy, set_up_fencing, text, wait_for_taints,
+    FENCING, Job, WORKER, Workload, fence_processes_on, fence_taints, policy, set_up_fencing,
+    set_up_unchecked, text, wait_for_taints,
 };
 
 const NOTHING: [&str; 0] = [];
@@ -19,18 +19,7 @@ const NOTHING: [&str; 0] = [];
 #[ignore = "needs the lab: run scripts/test"]
 fn a_bmc_that_never_answers_leaves_no_process_and_releases_no_pod() {
     let lab = Lab::exclusive();
-    // Device checks would run fence agents too.
-    let apply_unchecked = |device| {
-        let mut policy = policy("rack", device);
-        policy["spec"]["checks"] = json!({"enabled": false});
-        lab.apply(&policy.to_string());
-    };
-    apply_secret(
-        &lab,
-        "bmc-login",
-        json!({"username": "admin", "password": PASSWORD}),
-    );
-    apply_unchecked(patient_device("10m"));
+    set_up_unchecked(&lab, patient_device("10m"));
     let web = Workload::start(&lab, "web", WORKER, json!({}));
     lab.bmc(WORKER, Bmc::Silent);
     let assert_no_trace = |phase: &str| {
@@ -65,7 +54,7 @@ fn a_bmc_that_never_answers_leaves_no_process_and_releases_no_pod() {
     lab.signal_agent(&executor, Signal::SIGSTOP);
     let mut impatient = patient_device("1s");
     impatient["attempts"] = json!(2);
-    apply_unchecked(impatient);
+    set_up_unchecked(&lab, impatient);
     let status = job.status_when("a takeover", |status| status["executor"] != executor);
     assert_eq!(fence_processes_on(&lab, &executor), NOTHING, "{status:#}");
     let status = job.ends("TimedOut", "DeviceFailed");

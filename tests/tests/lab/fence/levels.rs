@@ -4,8 +4,8 @@ mod pdu;
 
 use nodebaton_tests::{
     fencing::{
-        Job, LONG, WORKER, Workload, apply_secret, leader_and_follower, policy, resource,
-        set_up_fencing, text, wait_for_taints,
+        Job, LONG, WORKER, Workload, apply_secret, apply_with_login, leader_and_follower, policy,
+        resource, text, wait_for_taints,
     },
     lab::{Bmc, Lab, NODES},
     wait,
@@ -19,13 +19,11 @@ use self::pdu::Pdu;
 fn a_dead_bmc_falls_back_to_both_outlets_of_a_pdu() {
     let lab = Lab::exclusive();
     Pdu::serve(&lab, |pdu| {
-        let impatient = json!({"timeout": "2s", "attempts": 2});
-        set_up_fencing(&lab, impatient.clone());
-        let mut both = policy("rack", impatient);
+        let mut both = policy("rack", json!({"timeout": "2s", "attempts": 2}));
         both["spec"]["checks"] = json!({"enabled": false});
         let levels = both["spec"]["levels"].as_array_mut().unwrap();
         levels.push(outlets(&lab, pdu));
-        lab.apply(&both.to_string());
+        apply_with_login(&lab, &both);
         let web = Workload::start(&lab, "web", WORKER, json!({}));
         lab.bmc(WORKER, Bmc::Silent);
         lab.unplug(WORKER);

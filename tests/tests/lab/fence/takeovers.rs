@@ -6,8 +6,8 @@ use nix::sys::signal::Signal;
 use nodebaton_tests::{
     csi::Csi,
     fencing::{
-        Job, LONG, WORKER, Workload, Writer, fence_processes_on, resource, set_up_fencing, text,
-        wait_for_taints,
+        Job, LONG, WORKER, Workload, Writer, fence_processes_on, resource, set_up_fencing,
+        set_up_unchecked, text, wait_for_taints,
     },
     lab::{AGENT_NAMESPACE, Bmc, Lab, TRUSTED_NODES},
     wait,
@@ -35,7 +35,7 @@ fn executors_are_killed_while_waiting_and_after_switching_on() {
 /// Kills each executor at the worst moment: it has done the step, and not yet stored that.
 fn kill_at_each(steps: &[&str]) {
     let lab = Lab::exclusive();
-    set_up_fencing(&lab, json!({}));
+    set_up_unchecked(&lab, json!({}));
     let writer = Writer::start(&lab, WORKER);
     let volume = steps.contains(&"AwaitingDetach").then(|| {
         let volume = Csi::install(&lab).volume(lab.namespace(), "web");
@@ -72,9 +72,9 @@ fn kill_at_each(steps: &[&str]) {
 #[ignore = "needs the lab: run scripts/test"]
 fn an_executor_that_loses_the_api_server_stops_before_another_begins() {
     let lab = Lab::exclusive();
-    // Its off goes on for as long as the BMC ignores it.
-    let parameters = json!({"ip": "10.77.0.1", "lanplus": "1", "cipher": "3", "power_wait": "0", "power_timeout": "300"});
-    set_up_fencing(&lab, json!({"timeout": "5m", "parameters": parameters}));
+    // While the BMC ignores an off, its agent waits for longer than a takeover takes.
+    let parameters = json!({"ip": "10.77.0.1", "lanplus": "1", "cipher": "3", "power_wait": "0", "power_timeout": "60"});
+    set_up_unchecked(&lab, json!({"timeout": "5m", "parameters": parameters}));
     let writer = Writer::start(&lab, WORKER);
     lab.unplug(WORKER);
     lab.bmc(WORKER, Bmc::Stuck);
@@ -86,13 +86,21 @@ fn an_executor_that_loses_the_api_server_stops_before_another_begins() {
         !fence_processes_on(&lab, isolated).is_empty()
     });
     lab.cut_off_from_api(isolated);
-    lab.bmc(WORKER, Bmc::Ok);
     // The node looks dead to the cluster, and is not.
     writer.goes_on_writing();
 
-    job.status_when("a takeover", |status| status["executor"] != isolated);
-    assert_eq!(fence_processes_on(&lab, isolated), [""; 0]);
+    wait::until("its fence agent to be killed", || {
+        let is_taken_over = job.status()["executor"] != isolated;
+        let left = fence_processes_on(&lab, isolated);
+        assert!(
+            left.is_empty() || !is_taken_over,
+            "after the takeover: {left:?}"
+        );
+        left.is_empty()
+    });
+    lab.bmc(WORKER, Bmc::Ok);
     let status = job.ends("Succeeded", "Fenced");
+    assert_ne!(status["executor"], isolated);
     writer.moves_without_overlap();
 
     lab.plug(isolated);
@@ -123,6 +131,13 @@ fn two_nodes_that_are_ordered_to_fence_each_other_take_turns() {
         assert_eq!(status["executor"], other["nodeName"]);
         assert_eq!(lab.bmc_record(text(&status["nodeName"])), ["off", "on"]);
     }
+    // If both had begun, the quicker would have cut the other short, with the same switches.
+    let precedes =
+        |one: &Value, other: &Value| text(&one["finishedAt"]) < text(&other["startedAt"]);
+    assert!(
+        precedes(&first, &second) || precedes(&second, &first),
+        "they overlapped: {first:#} {second:#}"
+    );
     let switches = lab.power_history();
     let states = Vec::from_iter(switches.iter().map(|(_, state)| state));
     assert_eq!(states, ["off", "on", "off", "on"], "{switches:?}");
