@@ -14,6 +14,10 @@ use crate::time::Moment;
 /// A kubelet's renewals are compare-and-swaps, so at most one was in flight when its power went.
 pub(super) const RENEWALS_IN_FLIGHT: u8 = 1;
 
+const LOADS_BEFORE_GOING_ON: u32 = 3;
+/// A node may stay off if this one is given up.
+const LOADS_BEFORE_LEAVING_OFF: u32 = 10;
+
 /// Both clocks. Safety rests on the monotonic one; the wall clock serves deadlines and reports.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
@@ -76,6 +80,15 @@ impl Job {
     /// Whether the job has been told to stop.
     pub fn is_halted(&self) -> bool {
         self.cancelled || self.terms.timed_out
+    }
+
+    /// Whether a fence agent that has failed this often to describe itself counts as a mistake in
+    /// its device. It is tried until the deadline only if nothing else is waiting.
+    pub fn gives_agent_up(&self, failed_loads: u32, is_in_last_level: bool) -> bool {
+        if self.record.ending.is_some() {
+            return failed_loads >= LOADS_BEFORE_LEAVING_OFF;
+        }
+        (!is_in_last_level || self.terms.release) && failed_loads >= LOADS_BEFORE_GOING_ON
     }
 
     /// How the job ends, if it has been told to stop.

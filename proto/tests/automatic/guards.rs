@@ -204,6 +204,7 @@ fn a_job_that_only_waits_for_volumes_takes_no_place() {
     let mut world = world();
     (world.rules.max_concurrent, world.job_takes) = (1, 10 * MINUTE);
     let stuck = world.order(6, Trigger::ByHand);
+    world.run(2 * SECOND);
     world.machines[WORKER].is_on = false;
     world.run(30 * SECOND);
     assert_held(&world, WORKER, Reason::ConcurrencyLimit);

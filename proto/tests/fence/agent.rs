@@ -156,8 +156,9 @@ impl Agent {
 
     pub(crate) fn execute(&mut self, cluster: &mut Cluster) {
         let (hears, now) = (cluster.now >= self.deaf_until, self.now(cluster));
+        // The work goes on while a renewal is being refused, so only the claim's own term stops it.
         (self.process.turns)
-            .retain_mut(|turn| turn.renew(cluster, hears, now) && turn.work(cluster, now));
+            .retain_mut(|turn| turn.renew(cluster, hears, now) & turn.work(cluster, now));
         self.take_jobs_up(cluster);
     }
 

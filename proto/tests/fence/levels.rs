@@ -199,6 +199,20 @@ fn a_mistake_in_one_level_leaves_the_next() {
 }
 
 #[test]
+fn a_broken_agent_leaves_the_next_level_and_is_tried_until_the_deadline_in_the_last() {
+    let mut world = World::with_pdu(Bmc::Working);
+    world.cluster.bmc_agent_is_broken = true;
+    let mut alone = world.clone();
+    let job = world.order(WORKER, Reboot, DEADLINE);
+    world.assert_ends(&job, Phase::Succeeded, Reason::Fenced);
+    assert_eq!(world.steps(&job), CYCLE);
+
+    alone.cluster.levels.truncate(1);
+    let job = alone.order(WORKER, Reboot, 30 * SECOND);
+    alone.assert_ends(&job, Phase::TimedOut, Reason::DeadlineExceeded);
+}
+
+#[test]
 fn devices_that_take_longer_to_answer_than_an_answer_keeps_still_agree() {
     let mut world = World::with_lost(WORKER);
     world.cluster.levels = vec![vec![A, B, BMC]];

@@ -39,6 +39,7 @@ pub(crate) struct Turn {
     claim: Option<Claim>,
     renewal: Option<(u64, Ledger, Moment)>,
     renew_now: bool,
+    failed_loads: u32,
     /// The device that it has taken its turn at.
     device: Option<String>,
     execution: Execution,
@@ -68,6 +69,7 @@ impl Turn {
             claim: None,
             renewal: None,
             renew_now: false,
+            failed_loads: 0,
             device: None,
             order: None,
             run: None,
@@ -157,6 +159,13 @@ impl Turn {
             }
             Order::Taint(taints) => read.taint(cluster, taints),
             Order::LoadPlan => self.execution.planned(Ok(plan(cluster))),
+            Order::LoadDevice(device) if cluster.bmc_agent_is_broken && device == BMC => {
+                self.failed_loads += 1;
+                let (job, is_last) = (&read.job.unwrap().value, cluster.levels.len() == 1);
+                if job.gives_agent_up(self.failed_loads, is_last) {
+                    (self.execution).loaded(&device, Err("its agent is broken".into()));
+                }
+            }
             Order::LoadDevice(device) => {
                 let mistake = cluster.mistake.clone().filter(|_| device == BMC);
                 (self.execution).loaded(&device, mistake.map_or(Ok(REVISION.into()), Err));

@@ -96,6 +96,8 @@ pub(crate) struct Cluster {
     pub(crate) flaw: Option<Flaw>,
     /// What is wrong with the BMC's configuration.
     pub(crate) mistake: Option<String>,
+    /// Its fence agent cannot describe itself.
+    pub(crate) bmc_agent_is_broken: bool,
     /// As by an admission webhook that ran on the fenced node.
     pub(crate) refuses_taints: bool,
     /// For each target, the claims that have run fence agents, in order.
@@ -130,6 +132,7 @@ impl World {
                 writes: 0,
                 flaw: None,
                 mistake: None,
+                bmc_agent_is_broken: false,
                 refuses_taints: false,
                 last_claims: BTreeMap::new(),
             },
@@ -382,7 +385,11 @@ impl Cluster {
         }
         if operation != Operation::Status {
             assert!(history.renewed, "F2: the claim is not freshly renewed");
-            let last = history.record.attempts.last().unwrap();
+            let last = history
+                .record
+                .attempts
+                .last()
+                .expect("F4: no stored intent");
             assert_eq!(
                 (last.device.as_str(), last.action, last.result),
                 (device, operation, None),

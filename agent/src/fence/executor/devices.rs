@@ -25,10 +25,6 @@ use crate::{
 };
 
 const ASK_AGAIN_FOR_DEVICE: Duration = Duration::from_millis(250);
-/// An agent that cannot describe itself is tried until the deadline only if nothing else is waiting.
-const LOADS_BEFORE_GOING_ON: u32 = 3;
-/// A node may stay off if this one is given up.
-const LOADS_BEFORE_LEAVING_OFF: u32 = 10;
 
 #[derive(Default)]
 pub(super) struct Devices {
@@ -102,13 +98,9 @@ impl Turn<'_> {
             .last()
             .is_some_and(|last| last.devices.iter().any(|device| device.name == name));
         let loaded = match loaded {
-            Err(Trouble::AgentMetadata(why)) if !is_last || is_undoing || job.terms.release => {
+            Err(Trouble::AgentMetadata(why)) => {
                 work.devices.failed_loads += 1;
-                let most = match is_undoing {
-                    true => LOADS_BEFORE_LEAVING_OFF,
-                    false => LOADS_BEFORE_GOING_ON,
-                };
-                if work.devices.failed_loads < most {
+                if !job.gives_agent_up(work.devices.failed_loads, is_last) {
                     return Err(Trouble::AgentMetadata(why));
                 }
                 let policy = policy.name_any();
