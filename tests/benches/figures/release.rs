@@ -8,7 +8,7 @@ use std::{
 use nodebaton_tests::{
     csi::Csi,
     fencing::{Job, LONG, OUT_OF_SERVICE, WORKER, Workload, set_up_fencing},
-    lab::{Lab, has_condition},
+    lab::{BUSYBOX_IMAGE, Lab, has_condition},
     wait,
 };
 use serde_json::json;
@@ -29,10 +29,10 @@ enum Way {
 }
 
 pub(crate) fn measure() -> Vec<Row> {
-    let epoch = Instant::now();
     let medians = |way| {
+        let tick = (way == Way::TaintAlone).then(collector_tick);
         let (plain, with_volume): (Vec<_>, Vec<_>) =
-            (0..RUNS).map(|run| recover(way, epoch, run)).unzip();
+            (0..RUNS).map(|run| recover(way, tick, run)).unzip();
         let with_volume: Option<_> = with_volume.into_iter().collect();
         (
             median(&format!("{way:?}"), plain),
@@ -65,8 +65,27 @@ pub(crate) fn measure() -> Vec<Row> {
     ]
 }
 
+/// A moment at which the pod collector ran. Without it, the baseline's median would be off by up to 2 s.
+fn collector_tick() -> Instant {
+    let lab = Lab::shared();
+    // The collector marks a pod as failed if it is being deleted and has no node.
+    let pod = json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "bait", "finalizers": ["nodebaton.io/bench"]},
+        "spec": {"schedulerName": "none", "containers": [{"name": "main", "image": BUSYBOX_IMAGE}]},
+    });
+    lab.apply(&pod.to_string());
+    lab.kubectl(&["delete", "pod/bait", "--wait=false"]);
+    let has_failed = "--for=jsonpath={.status.phase}=Failed";
+    lab.kubectl(&["wait", "pod/bait", has_failed, "--timeout=60s"]);
+    let tick = Instant::now();
+    lab.patch(&["pod/bait"], &json!({"metadata": {"finalizers": null}}));
+    tick
+}
+
 /// The times of a pod without a volume and, if this way frees volumes, of one with.
-fn recover(way: Way, epoch: Instant, run: u32) -> (f64, Option<f64>) {
+fn recover(way: Way, tick: Option<Instant>, run: u32) -> (f64, Option<f64>) {
     let lab = Lab::exclusive();
     set_up_fencing(&lab, json!({}));
     let plain = Workload::start(&lab, "plain", WORKER, json!({}));
@@ -78,15 +97,17 @@ fn recover(way: Way, epoch: Instant, run: u32) -> (f64, Option<f64>) {
     wait::for_value_within(LONG, "the node controller to notice", || {
         (!has_condition(&lab.get(&["node", WORKER]), "Ready")).then_some(())
     });
-    if way == Way::TaintAlone {
-        sleep_until_phase(epoch, COLLECTOR_PERIOD, run);
-    }
 
-    let start = Instant::now();
+    let mut start = Instant::now();
     match way {
-        Way::FenceJob => drop(Job::create(&lab, WORKER, json!({}))),
+        // As in the baselines. Here a node that boots would take the cores of the one that starts the pod.
+        Way::FenceJob => drop(Job::create(&lab, WORKER, json!({"action": "PowerOff"}))),
         Way::TaintAlone => {
             power_off(&lab);
+            // The wait for this run's place between two ticks does not count.
+            let pause = Instant::now();
+            sleep_until_phase(tick.unwrap(), COLLECTOR_PERIOD, run);
+            start += pause.elapsed();
             let taint = format!("{OUT_OF_SERVICE}=nodeshutdown:NoExecute");
             lab.kubectl(&["taint", "node", WORKER, &taint]);
         }
