@@ -160,6 +160,16 @@ fn a_restore_that_loses_a_rule_fails_with_the_flag_still_set() {
 }
 
 #[test]
+fn a_database_that_stops_in_mid_restore_clears_the_flag() {
+    let mut running = Running::with_bridge("");
+    running.restart("handoff");
+    running.switch.end_with(Signal::SIGKILL);
+    assert!(running.node.has_restore_flag());
+    running.node.step("final-stop", "database before").text();
+    assert!(!running.node.has_restore_flag());
+}
+
+#[test]
 fn the_pods_own_copy_serves_one_rollback_and_no_other_start() {
     let mut running = Running::with_bridge("fail_mode=secure");
     let rules_after = |running: &mut Running, reason| {
