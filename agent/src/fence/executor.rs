@@ -240,11 +240,7 @@ impl Turn<'_> {
         {
             return Ok(flow);
         }
-        // A device is kept from one run to the next, so that a switch and its check stay together.
-        let keeps_device = matches!(
-            order,
-            Order::Run { .. } | Order::Store(_) | Order::RenewClaim | Order::Discharge
-        );
+        let keeps_device = order.keeps_device();
         let put_down = async {
             if !keeps_device {
                 self.put_device_down(holding).await;
