@@ -21,6 +21,8 @@ pub mod protocol;
 #[doc(hidden)]
 pub mod quorum;
 pub mod record;
+#[doc(hidden)]
+pub mod remote;
 pub mod report;
 #[cfg(feature = "crd")]
 pub mod resources;

@@ -1,5 +1,5 @@
 //! From a policy and its Secrets to a device that can be driven. Jobs and probes both come here, and
-//! [`Loaded::run`] is the one way to a fence agent: nothing else knows that it is a local process.
+//! [`Loaded::run`] is the one way to a fence agent: nothing else knows where it runs.
 
 mod clash;
 mod turns;
@@ -23,6 +23,8 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    external,
+    remote::Subject,
     runner::{self, Ending, Limits, LoadError, Outcome},
     trouble::Trouble,
 };
@@ -55,7 +57,13 @@ pub(super) struct Loaded {
     /// Changes with the agent, the node's parameters and the versions of its Secrets.
     pub(super) revision: String,
     pub(super) timeout: Duration,
-    agent: runner::Device,
+    agent: Agent,
+}
+
+#[derive(Clone, Debug)]
+enum Agent {
+    Local(runner::Device),
+    External(external::Plug),
 }
 
 impl<'a> Loader<'a> {
@@ -77,6 +85,26 @@ impl<'a> Loader<'a> {
         needs: &[Action],
     ) -> Result<Result<Loaded, String>, Trouble> {
         let mistake = |what: &str| Ok(Err(mistake_in(policy, device, what)));
+        if let Some(executor) = device.executor() {
+            let plug = match subject(policy, device, node, needs) {
+                Ok(subject) => {
+                    external::load(&self.client, self.namespace, executor, subject).await?
+                }
+                Err(what) => Err(what),
+            };
+            return plug.map_or_else(
+                |what| mistake(&what),
+                |plug| {
+                    Ok(Ok(Loaded {
+                        key: fingerprint(&plug.key),
+                        outlet: fingerprint(&plug.outlet),
+                        revision: fingerprint(&plug.revision),
+                        timeout: device.timeout(),
+                        agent: Agent::External(plug),
+                    }))
+                },
+            );
+        }
         let (parameters, revision) = match self.parameters(device, node).await? {
             Ok(found) => found,
             Err(what) => return mistake(&what),
@@ -102,7 +130,7 @@ impl<'a> Loader<'a> {
             outlet: fingerprint(&address.outlet()),
             revision,
             timeout: device.timeout(),
-            agent,
+            agent: Agent::Local(agent),
         }))
     }
 
@@ -168,6 +196,31 @@ impl Loaded {
         let run = self.agent.run(Action::Status, &limits);
         (turns::Queue::of(&self.key).unless_needed(run, &limits.cancel)).await
     }
+}
+
+impl Agent {
+    async fn run(&self, action: Action, limits: &Limits) -> Outcome {
+        match self {
+            Self::Local(device) => device.run(action, limits).await,
+            Self::External(plug) => plug.run(action, limits).await,
+        }
+    }
+}
+
+fn subject(
+    policy: &FencePolicy,
+    device: &Device,
+    node: &str,
+    needs: &[Action],
+) -> Result<Subject, String> {
+    Ok(Subject {
+        policy: policy.name_any(),
+        device: device.name.clone(),
+        node: node.into(),
+        agent: device.agent.clone(),
+        needs: needs.into(),
+        settings: device.settings_for(node)?,
+    })
 }
 
 /// The levels that cover a node, or what to mend.

@@ -255,6 +255,25 @@ spec:
                               `{{.NodeName}}` stands for the node's name.
                             maxProperties: 64
                             type: object
+                          runOn:
+                            description: "Where the agent runs. Default: as a process of a trusted node's agent."
+                            properties:
+                              executor:
+                                description: On the host outside the cluster that has this name.
+                                maxLength: 40
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                type: string
+                              image:
+                                description: >-
+                                  In a Kubernetes Job with this image, which the chart's fence.jobs.images must
+                                  list.
+                                maxLength: 512
+                                pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
+                                type: string
+                            type: object
+                            x-kubernetes-validations:
+                            - message: give either image or executor, or leave runOn out
+                              rule: has(self.image) != has(self.executor)
                           secretName:
                             description: |-
                               A Secret in the policy's namespace. Each key is a parameter, and overrides `parameters`.

@@ -18,7 +18,7 @@ use kube::CustomResourceExt;
 
 pub use self::{
     automatic::{Automatic, Checks, Guards},
-    device::{Device, Level, Settings},
+    device::{Device, Level, RunOn, Settings},
     job::{Confirmation, FenceJob, FenceJobSpec, FenceJobStatus, Origin},
     policy::{FencePolicy, FencePolicySpec, NodeSelector, Operator, Requirement},
     policy_status::{CheckSummary, DeviceCheck, FencePolicyStatus, HeldBack},

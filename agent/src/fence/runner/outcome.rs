@@ -16,7 +16,7 @@ const QUOTED_LINES: usize = 3;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Outcome {
-    action: &'static str,
+    pub(in crate::fence) action: &'static str,
     pub(crate) ending: Ending,
     /// Set only by a status action that is done. Nothing else is proof of off.
     pub(crate) power: Option<Power>,
@@ -28,7 +28,7 @@ pub(crate) struct Outcome {
     pub(crate) stderr: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Ending {
     Done,
     Failed {

@@ -33,6 +33,10 @@ pub struct Device {
         "message": "must be a fence agent's name with no directory, such as fence_ipmilan; `nodebaton fence agents` lists them",
     }]))]
     pub agent: String,
+    /// Where the agent runs. Default: as a process of a trusted node's agent.
+    #[serde(default, rename = "runOn", skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::run_on")]
+    pub run_on: Option<RunOn>,
     /// How long one run of the agent may take. Default: 60s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "schema::timeout")]
@@ -56,6 +60,17 @@ pub struct Device {
         "message": "list each node that the device switches, with the parameters that single it out, or leave `nodes` out and use {{.NodeName}} in a parameter",
     }]))]
     pub nodes: BTreeMap<String, Settings>,
+}
+
+/// Where a device's fence agent runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum RunOn {
+    /// In a Kubernetes Job with this image.
+    Image(String),
+    /// On the host outside the cluster that has this name.
+    Executor(String),
 }
 
 /// Parameters for a fence agent.
@@ -83,6 +98,22 @@ impl Level {
 }
 
 impl Device {
+    /// The image of the Job that runs the agent, if one does.
+    pub fn image(&self) -> Option<&str> {
+        match &self.run_on {
+            Some(RunOn::Image(image)) => Some(image),
+            _ => None,
+        }
+    }
+
+    /// The external host that runs the agent, if one does.
+    pub fn executor(&self) -> Option<&str> {
+        match &self.run_on {
+            Some(RunOn::Executor(name)) => Some(name),
+            _ => None,
+        }
+    }
+
     /// How long one run of the agent may take.
     pub fn timeout(&self) -> Duration {
         parse_or(self.timeout.as_deref(), DEFAULT_TIMEOUT)

@@ -62,6 +62,30 @@ pub(crate) fn duration(shortest: &str, longest: &str) -> Schema {
     })
 }
 
+pub(super) fn run_on(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({
+        "type": "object",
+        "properties": {
+            "image": {
+                "description": "In a Kubernetes Job with this image, which the chart's fence.jobs.images must list.",
+                "type": "string",
+                "maxLength": 512,
+                "pattern": "^[A-Za-z0-9][A-Za-z0-9._:/@-]*$",
+            },
+            "executor": {
+                "description": "On the host outside the cluster that has this name.",
+                "type": "string",
+                "maxLength": 40,
+                "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$",
+            },
+        },
+        "x-kubernetes-validations": [{
+            "rule": "has(self.image) != has(self.executor)",
+            "message": "give either image or executor, or leave runOn out",
+        }],
+    })
+}
+
 pub(super) fn parameters(_: &mut SchemaGenerator) -> Schema {
     json_schema!({
         "type": "object",

@@ -1,0 +1,163 @@
+//! One run of a fence agent on another machine: [`call`] is the executor's end, and [`serve`] the
+//! runner's. [`nodebaton_proto::fence::remote`] says why it is safe.
+//!
+//! A transport only carries the latest [`Call`] one way and the latest [`Reply`] the other. It may
+//! lose, delay, repeat and reorder them.
+
+mod caller;
+mod server;
+
+use std::fmt::Display;
+
+use nodebaton_proto::fence::{
+    protocol::{Action, Power},
+    remote::{Ask, Grant},
+    resources::Settings,
+};
+use ring::rand::{self, SystemRandom};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+pub(super) use self::{caller::call, server::serve};
+use super::runner::{Ending, Outcome};
+use crate::cluster::Backoff;
+
+const VERSION: u32 = 1;
+/// Of each of an agent's two outputs. A summary quotes only their last lines.
+const OUTPUT_SENT: usize = 2048;
+
+/// One node's plug on one device, as the policy describes it. It holds no Secret's value.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Subject {
+    pub(super) policy: String,
+    pub(super) device: String,
+    pub(super) node: String,
+    pub(super) agent: String,
+    /// The actions that the agent must offer.
+    pub(super) needs: Vec<Action>,
+    /// Later ones override earlier ones.
+    pub(super) settings: Vec<Settings>,
+}
+
+/// What to run. It is no right to run it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Order {
+    v: u32,
+    pub(super) id: String,
+    pub(super) action: Action,
+    #[serde(flatten)]
+    pub(super) subject: Subject,
+}
+
+/// From the executor to the runner.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Call {
+    pub(super) order: Order,
+    pub(super) grant: Option<Grant>,
+    pub(super) stop: bool,
+}
+
+/// From the runner to the executor.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Reply {
+    /// The order's id.
+    pub(super) order: String,
+    pub(super) ask: Ask,
+    pub(super) answer: Option<Answer>,
+}
+
+/// An [`Outcome`], which the runner has redacted, once no process of the fence agent is left.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Answer {
+    ending: Ending,
+    power: Option<Power>,
+    may_have_acted: bool,
+    stdout: String,
+    stderr: String,
+}
+
+impl Subject {
+    pub(super) fn order(&self, action: Action) -> Order {
+        Order {
+            v: VERSION,
+            id: unguessable(),
+            action,
+            subject: self.clone(),
+        }
+    }
+}
+
+impl Reply {
+    /// For an order that is not served at all. `why` continues "status broke off because".
+    pub(super) fn refusal(order: &str, why: &str) -> Self {
+        Self {
+            order: order.into(),
+            ask: Ask::default(),
+            answer: Some(Answer::of(&not_started(Action::Status, why.into()))),
+        }
+    }
+}
+
+impl Answer {
+    fn of(outcome: &Outcome) -> Self {
+        let end_of = |text: &str| {
+            text[text.ceil_char_boundary(text.len().saturating_sub(OUTPUT_SENT))..].to_owned()
+        };
+        Self {
+            ending: outcome.ending.clone(),
+            power: outcome.power,
+            may_have_acted: outcome.may_have_acted,
+            stdout: end_of(&outcome.stdout),
+            stderr: end_of(&outcome.stderr),
+        }
+    }
+}
+
+/// A run that failed before anybody was granted anything. `why` continues "status broke off because".
+pub(super) fn not_started(action: Action, why: String) -> Outcome {
+    without_output(action, Ending::Broken(why), false)
+}
+
+fn without_output(action: Action, ending: Ending, may_have_acted: bool) -> Outcome {
+    Outcome {
+        action: action.as_str(),
+        ending,
+        power: None,
+        may_have_acted,
+        elapsed: std::time::Duration::ZERO,
+        stdout: String::new(),
+        stderr: String::new(),
+    }
+}
+
+/// Writes the latest of `values`, until that works or a later one comes. Returns when their sender is
+/// gone and the last one is written.
+pub(super) async fn pump<T: Clone, E: Display, F: Future<Output = Result<(), E>>>(
+    mut values: watch::Receiver<Option<T>>,
+    write: impl Fn(T) -> F,
+) {
+    let mut backoff = Backoff::default();
+    loop {
+        let latest = values.borrow_and_update().clone();
+        if let Some(latest) = latest
+            && let Err(error) = write(latest).await
+        {
+            tracing::warn!(%error, "cannot pass on a message about a remote fence run; retrying");
+            tokio::select! {
+                () = backoff.wait() => {}
+                Ok(()) = values.changed() => {}
+            }
+            continue;
+        }
+        backoff.reset();
+        if values.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+fn unguessable() -> String {
+    let bytes = rand::generate(&SystemRandom::new()).expect("the kernel has random numbers");
+    format!("{:032x}", u128::from_le_bytes(bytes.expose()))
+}

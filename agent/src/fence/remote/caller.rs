@@ -1,0 +1,117 @@
+//! The executor's end of a remote run.
+
+use std::{pin::pin, time::Duration};
+
+use nodebaton_proto::fence::{protocol::Action, remote::Grantor};
+use tokio::sync::watch;
+
+use super::{Answer, Call, Order, Reply, without_output};
+use crate::{
+    clock,
+    fence::runner::{Ending, Limits, Outcome},
+};
+
+/// After a runner's right has ended: for its guard to kill, and for its answer to arrive.
+const LAST_WORD: Duration = Duration::from_secs(2);
+
+/// Returns only when the fence agent cannot act any more. If the future is dropped, that is so when
+/// the claim expires. The timeout includes the wait for the runner.
+///
+/// `broken` drives the transport, and returns only to say why the run cannot go on, in words that
+/// continue "status broke off because".
+pub(in crate::fence) async fn call(
+    order: Order,
+    limits: &Limits,
+    calls: &watch::Sender<Option<Call>>,
+    mut replies: watch::Receiver<Option<Reply>>,
+    broken: impl Future<Output = String>,
+) -> Outcome {
+    let start = clock::now();
+    let deadline = start + limits.timeout;
+    let mut grantor = Grantor::new(deadline);
+    let send = |grant, stop| {
+        let order = order.clone();
+        calls.send_replace(Some(Call { order, grant, stop }));
+    };
+    send(None, false);
+    let mut broken = pin!(broken);
+    // Why nothing more is granted.
+    let mut stopped = None;
+    let mut last_ask = None;
+    let outcome = loop {
+        let reply = (replies.borrow_and_update().clone())
+            .filter(|reply| reply.order == order.id && !grantor.is_granted_to_another(&reply.ask));
+        match reply.map(|reply| (reply.ask, reply.answer)) {
+            Some((_, Some(answer))) => {
+                let was_granted = grantor.may_act_until().is_some();
+                break believe(order.action, answer, was_granted, stopped);
+            }
+            Some((ask, None)) if stopped.is_none() && last_ask.as_ref() != Some(&ask) => {
+                let claim = limits.claim.as_ref().map(|claim| *claim.borrow());
+                if !limits.cancel.is_cancelled()
+                    && let Some(grant) = grantor.grant(&ask, claim, clock::now())
+                {
+                    send(Some(grant), false);
+                }
+                last_ask = Some(ask);
+            }
+            _ => {}
+        }
+        let granted = grantor.may_act_until();
+        let over = match (granted, &stopped) {
+            (Some(until), _) => until + LAST_WORD,
+            (None, Some(_)) => start,
+            (None, None) => deadline,
+        };
+        if clock::now() >= over {
+            let ending = stopped.unwrap_or_else(|| match granted {
+                Some(until) if until == deadline => Ending::TimedOut,
+                Some(_) => Ending::Broken("its runner fell silent".into()),
+                None => Ending::Broken(format!(
+                    "its runner did not start within {:.0?}",
+                    limits.timeout
+                )),
+            });
+            send(None, true);
+            break without_output(order.action, ending, granted.is_some());
+        }
+        let ending = tokio::select! {
+            biased;
+            () = limits.cancel.cancelled(), if stopped.is_none() => Ending::Cancelled,
+            Ok(()) = replies.changed() => continue,
+            () = clock::sleep_until(Some(over)) => continue,
+            why = &mut broken, if !matches!(stopped, Some(Ending::Broken(_))) => Ending::Broken(why),
+        };
+        stopped = Some(ending);
+        send(None, true);
+    };
+    Outcome {
+        elapsed: clock::now().since(start),
+        ending: match outcome.ending {
+            Ending::Broken(_) if limits.cancel.is_cancelled() => Ending::Cancelled,
+            ending => ending,
+        },
+        ..outcome
+    }
+}
+
+/// An interruption is not held against a device, so one that we did not cause must count as a failure.
+fn believe(action: Action, answer: Answer, was_granted: bool, stopped: Option<Ending>) -> Outcome {
+    let broken = |why: &str| Ending::Broken(why.into());
+    let ending = match answer.ending {
+        Ending::Cancelled => stopped.unwrap_or_else(|| broken("its runner was told to stop")),
+        Ending::ClaimExpired => {
+            stopped.unwrap_or_else(|| broken("its runner lost touch with the executor"))
+        }
+        Ending::Broken(why) => Ending::Broken(why),
+        _ if !was_granted => broken("its runner answered without a grant"),
+        ending => ending,
+    };
+    let is_reading = action == Action::Status && ending == Ending::Done;
+    Outcome {
+        power: answer.power.filter(|_| is_reading),
+        stdout: answer.stdout,
+        stderr: answer.stderr,
+        ..without_output(action, ending, was_granted && answer.may_have_acted)
+    }
+}

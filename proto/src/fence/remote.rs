@@ -1,0 +1,210 @@
+//! How a claim reaches a runner on another machine, with no time of day.
+//!
+//! The runner [asks](Ask), and the executor [grants](Grant) what is left of its claim and of the
+//! timeout. The runner counts both from the moment at which it made the ask, which is before they were
+//! measured. So whatever is lost, late or repeated on the way, and given only that the two monotonic
+//! clocks run at about the same rate:
+//!
+//! - **F2** A runner's right ends before the claim does. One that starts late, or is shown an old
+//!   order, gets no grant.
+//! - **F3** The executor knows a moment after which the runner can no longer act.
+//! - **F4** An order is granted to one runner only.
+
+use std::{collections::VecDeque, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::ledger::CLAIM_TERM;
+use crate::time::Moment;
+
+/// Older asks could only get a grant that has expired.
+const ASKS_KEPT: usize = 16;
+
+/// A runner's request for the right to act.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ask {
+    /// Random, and new each time that a runner takes an order up.
+    pub runner: String,
+    /// Random and new in each ask, so that nobody can obtain a grant ahead of time.
+    pub token: String,
+}
+
+/// The right to act, counted from when the ask was made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Grant {
+    ask: Ask,
+    term_ms: u32,
+    timeout_ms: u32,
+}
+
+/// The executor's side of one order.
+#[derive(Clone, Debug)]
+pub struct Grantor {
+    deadline: Moment,
+    /// Who was granted, and when the longest of its grants ends.
+    granted: Option<(String, Moment)>,
+}
+
+impl Grantor {
+    /// No grant reaches beyond `deadline`.
+    pub fn new(deadline: Moment) -> Self {
+        Self {
+            deadline,
+            granted: None,
+        }
+    }
+
+    /// `now` is a moment after the ask was read. A probe has no claim, and is granted a term at a time.
+    pub fn grant(&mut self, ask: &Ask, claim: Option<Moment>, now: Moment) -> Option<Grant> {
+        let until = claim.unwrap_or(now + CLAIM_TERM).min(self.deadline);
+        if now >= until || self.is_granted_to_another(ask) {
+            return None;
+        }
+        let longest = self.may_act_until().map_or(until, |old| old.max(until));
+        self.granted = Some((ask.runner.clone(), longest));
+        let millis = |end: Moment| end.since(now).as_millis().try_into().unwrap_or(u32::MAX);
+        Some(Grant {
+            ask: ask.clone(),
+            term_ms: millis(until),
+            timeout_ms: millis(self.deadline),
+        })
+    }
+
+    /// Whether what this runner says has no bearing on the order.
+    pub fn is_granted_to_another(&self, ask: &Ask) -> bool {
+        (self.granted.as_ref()).is_some_and(|(runner, _)| *runner != ask.runner)
+    }
+
+    /// `None` if nothing was granted, so that the fence agent has certainly not run.
+    pub fn may_act_until(&self) -> Option<Moment> {
+        self.granted.as_ref().map(|(_, until)| *until)
+    }
+}
+
+/// The runner's side of one order.
+#[derive(Clone, Debug, Default)]
+pub struct Permit {
+    asks: VecDeque<(Ask, Moment)>,
+    right: Option<Right>,
+}
+
+/// What a runner may do, on its own clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Right {
+    /// When the fence agent must be dead, unless a later grant comes first.
+    pub expires: Moment,
+    /// When it has timed out. Never before `expires`.
+    pub deadline: Moment,
+}
+
+impl Permit {
+    /// `now` is a moment before the ask is sent.
+    pub fn asked(&mut self, ask: Ask, now: Moment) {
+        self.asks.truncate(ASKS_KEPT - 1);
+        self.asks.push_front((ask, now));
+    }
+
+    /// Takes a grant that answers one of our asks. None revives a right that has expired.
+    pub fn granted(&mut self, grant: &Grant, now: Moment) {
+        let Some((_, asked)) = self.asks.iter().find(|(ask, _)| *ask == grant.ask) else {
+            return;
+        };
+        let after = |millis: u32| *asked + Duration::from_millis(millis.into());
+        let new = Right {
+            expires: after(grant.term_ms.min(grant.timeout_ms)),
+            deadline: after(grant.timeout_ms),
+        };
+        let extends = |old: Right| now < old.expires && old.expires < new.expires;
+        if now < new.expires && self.right.is_none_or(extends) {
+            self.right = Some(new);
+        }
+    }
+
+    /// `None` until a grant has come in time.
+    pub fn right(&self) -> Option<Right> {
+        self.right
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(millis: u64) -> Moment {
+        Moment::from_origin(Duration::from_millis(millis))
+    }
+
+    fn ask(runner: usize, token: u64) -> Ask {
+        Ask {
+            runner: runner.to_string(),
+            token: token.to_string(),
+        }
+    }
+
+    #[test]
+    fn a_runner_that_is_late_second_or_shown_an_old_grant_has_no_right() {
+        let mut grantor = Grantor::new(at(60_000));
+        assert_eq!(grantor.grant(&ask(0, 0), Some(at(9)), at(9)), None);
+        assert_eq!(grantor.grant(&ask(0, 0), None, at(60_000)), None);
+        assert_eq!(grantor.may_act_until(), None);
+        let grant = (grantor.grant(&ask(1, 1), Some(at(9_000)), at(1_000))).unwrap();
+        assert_eq!(grantor.grant(&ask(2, 2), Some(at(9_000)), at(1_000)), None);
+
+        for (own, arrives, expires) in [
+            (ask(1, 1), 7_999, Some(at(8_000))),
+            (ask(1, 1), 8_000, None),
+            (ask(1, 2), 0, None),
+            (ask(2, 1), 0, None),
+        ] {
+            let mut permit = Permit::default();
+            permit.asked(own, at(0));
+            permit.granted(&grant, at(arrives));
+            assert_eq!(permit.right().map(|right| right.expires), expires);
+        }
+    }
+
+    /// Two runners with clocks of their own, and a line that loses, delays, repeats and reorders.
+    #[test]
+    fn no_runner_outlasts_the_claim_or_what_the_executor_waits_for() {
+        let mut rights = 0;
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let offsets = [(); 2].map(|()| random.u64(..1_000_000));
+            let deadline = at(random.u64(1_000..90_000));
+            let (mut grantor, mut claim) = (Grantor::new(deadline), at(10_000));
+            let mut permits = [Permit::default(), Permit::default()];
+            let (mut asks, mut grants, mut now) = (Vec::new(), Vec::new(), 0);
+            for step in 0..300 {
+                now += random.u64(..500);
+                let runner = random.usize(..2);
+                let (own_now, before) = (at(now + offsets[runner]), permits[runner].right());
+                match random.u8(..4) {
+                    0 if at(now) < claim => claim = at(now) + CLAIM_TERM,
+                    1 => {
+                        permits[runner].asked(ask(runner, step), own_now);
+                        asks.push(ask(runner, step));
+                    }
+                    2 => grants.extend(
+                        (random.choice(asks.iter().rev().take(6)))
+                            .and_then(|ask| grantor.grant(ask, Some(claim), at(now))),
+                    ),
+                    _ => (random.choice(grants.iter().rev().take(6)).into_iter())
+                        .for_each(|grant| permits[runner].granted(grant, own_now)),
+                }
+                let Some(right) = permits[runner].right() else {
+                    continue;
+                };
+                rights += 1;
+                let expires = Moment::from_origin(right.expires.since(at(offsets[runner])));
+                assert!(expires <= claim.min(deadline), "seed {seed}");
+                assert!(Some(expires) <= grantor.may_act_until(), "seed {seed}");
+                assert_eq!(permits[1 - runner].right(), None, "seed {seed}");
+                if before.is_some_and(|old| old.expires <= own_now) {
+                    assert_eq!(Some(right), before, "seed {seed}");
+                }
+            }
+        }
+        assert!(rights > 10_000, "{rights}");
+    }
+}
