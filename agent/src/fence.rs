@@ -9,6 +9,7 @@ mod dispatcher;
 pub(crate) mod duty;
 mod executor;
 mod external;
+mod image;
 pub(crate) mod ledger;
 mod lookout;
 pub(crate) mod objects;

@@ -29,6 +29,11 @@ fence:
   # Fence agent parameters that are refused by default because they run commands, write files or fake "off".
   # Whoever can edit a FencePolicy can use those that you list.
   allowedParameters: []
+  jobs:
+    # The images that a device may name in runOn.image, spelt as there. While it is empty, the agents cannot make Jobs.
+    images: []
+    # For taints of your own on the trusted nodes.
+    tolerations: []
 
 maintenance:
   # How many nodes may be in maintenance at once: N, or "N%" of all nodes, rounded down but at least 1. At most 100; 0 admits none.

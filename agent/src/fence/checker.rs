@@ -159,11 +159,7 @@ impl Checker<'_> {
         let Some((node, device)) = node.zip(device) else {
             return Ok(Reading::NotCovered);
         };
-        let loader = Loader::new(
-            &duty.context.clients.calls,
-            &duty.context.namespace,
-            &duty.runner,
-        );
+        let loader = Loader::new(duty);
         let loaded = match loader
             .load(policy, device, name, device::needs(policy.spec.action))
             .await

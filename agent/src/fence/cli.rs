@@ -19,7 +19,7 @@ use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::runner::guard;
+use super::{image::inside, runner::guard};
 use crate::terminal::{Format, block_on, complain, print};
 
 #[derive(clap::Subcommand)]
@@ -50,6 +50,10 @@ pub(crate) enum Command {
     Guard { program: PathBuf },
     #[command(hide = true)]
     Exec { guard: i32, program: PathBuf },
+    #[command(hide = true)]
+    CopyRunner { to: PathBuf },
+    #[command(hide = true)]
+    ServeJob(inside::Args),
 }
 
 impl Command {
@@ -64,6 +68,11 @@ impl Command {
             Self::Import(args) => return block_on(args.run()),
             Self::Run(args) => return args.run(),
             Self::Agents(args) => return args.run(),
+            Self::CopyRunner { to } => inside::copy_self(&to)?,
+            Self::ServeJob(args) => {
+                let stop = CancellationToken::new();
+                until_done(&stop, args.run(stop.cancelled()))?.0?;
+            }
             Self::Guard { program } => guard::guard(&program)?,
             Self::Exec { guard, program } => guard::exec(guard, &program)
                 .with_context(|| format!("cannot run {}", program.display()))?,

@@ -23,7 +23,8 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    external,
+    duty::Duty,
+    external, image,
     remote::Subject,
     runner::{self, Ending, Limits, LoadError, Outcome},
     trouble::Trouble,
@@ -43,7 +44,7 @@ static VALIDATED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 pub(super) struct Loader<'a> {
     client: Client,
     namespace: &'a str,
-    runner: &'a runner::Config,
+    duty: &'a Duty,
     secrets: Mutex<BTreeMap<String, Option<Arc<Secret>>>>,
 }
 
@@ -54,7 +55,7 @@ pub(super) struct Loaded {
     pub(super) key: String,
     /// The same for two nodes whose parameters lead to the very same plug.
     pub(super) outlet: String,
-    /// Changes with the agent, the node's parameters and the versions of its Secrets.
+    /// Changes with the agent, its image, the node's parameters and the versions of its Secrets.
     pub(super) revision: String,
     pub(super) timeout: Duration,
     agent: Agent,
@@ -63,15 +64,16 @@ pub(super) struct Loaded {
 #[derive(Clone, Debug)]
 enum Agent {
     Local(runner::Device),
+    Image(image::Plug),
     External(external::Plug),
 }
 
 impl<'a> Loader<'a> {
-    pub(super) fn new(client: &Client, namespace: &'a str, runner: &'a runner::Config) -> Self {
+    pub(super) fn new(duty: &'a Duty) -> Self {
         Self {
-            client: client.clone(),
-            namespace,
-            runner,
+            client: duty.context.clients.calls.clone(),
+            namespace: &duty.context.namespace,
+            duty,
             secrets: Mutex::default(),
         }
     }
@@ -109,29 +111,55 @@ impl<'a> Loader<'a> {
             Ok(found) => found,
             Err(what) => return mistake(&what),
         };
-        let is_new = !locked(&VALIDATED).contains(&revision);
-        let agent = match (self
-            .runner
-            .device(&device.agent, &parameters, needs, is_new))
-        .await
-        {
-            Ok(agent) => agent,
-            Err(LoadError::Refused(refusal)) => return mistake(&refusal.to_string()),
-            Err(LoadError::Failed(why)) => return Err(Trouble::AgentMetadata(why)),
+        let agent = match (device.image(), subject(policy, device, node, needs)) {
+            (None, _) => {
+                (self.local(device, &parameters, needs, &revision).await?).map(Agent::Local)
+            }
+            // Only the image has the fence agent, so the Job checks the parameters.
+            (Some(image), Ok(subject)) => {
+                (image::load(&self.duty.context, image, subject, &revision).await?)
+                    .map(Agent::Image)
+            }
+            (Some(_), Err(what)) => Err(what),
         };
-        let mut validated = locked(&VALIDATED);
-        if validated.len() >= MOST_VALIDATED {
-            validated.clear();
-        }
-        validated.insert(revision.clone());
+        let agent = match agent {
+            Ok(agent) => agent,
+            Err(what) => return mistake(&what),
+        };
         let address = parameters.address(&device.agent);
         Ok(Ok(Loaded {
             key: fingerprint(&address.device()),
             outlet: fingerprint(&address.outlet()),
             revision,
             timeout: device.timeout(),
-            agent: Agent::Local(agent),
+            agent,
         }))
+    }
+
+    async fn local(
+        &self,
+        device: &Device,
+        parameters: &Parameters,
+        needs: &[Action],
+        revision: &str,
+    ) -> Result<Result<runner::Device, String>, Trouble> {
+        let is_new = !locked(&VALIDATED).contains(revision);
+        let agent = match (self
+            .duty
+            .runner
+            .device(&device.agent, parameters, needs, is_new))
+        .await
+        {
+            Ok(agent) => agent,
+            Err(LoadError::Refused(refusal)) => return Ok(Err(refusal.to_string())),
+            Err(LoadError::Failed(why)) => return Err(Trouble::AgentMetadata(why)),
+        };
+        let mut validated = locked(&VALIDATED);
+        if validated.len() >= MOST_VALIDATED {
+            validated.clear();
+        }
+        validated.insert(revision.into());
+        Ok(Ok(agent))
     }
 
     /// With their revision, which no Secret's value goes into.
@@ -162,7 +190,8 @@ impl<'a> Loader<'a> {
             versions.push((secret.uid(), secret.resource_version()));
         }
         let plain: Vec<_> = all.iter().map(|settings| &settings.parameters).collect();
-        let revision = fingerprint(&json!([device.agent, plain, versions]).to_string());
+        let revision = json!([device.agent, plain, versions]).to_string();
+        let revision = fingerprint(&(revision + device.image().unwrap_or_default()));
         Ok(Ok((parameters, revision)))
     }
 
@@ -202,6 +231,7 @@ impl Agent {
     async fn run(&self, action: Action, limits: &Limits) -> Outcome {
         match self {
             Self::Local(device) => device.run(action, limits).await,
+            Self::Image(plug) => plug.run(action, limits).await,
             Self::External(plug) => plug.run(action, limits).await,
         }
     }
@@ -255,7 +285,7 @@ pub(super) fn needs(action: FenceAction) -> &'static [Action] {
     }
 }
 
-fn set_plain(parameters: &mut Parameters, settings: &Settings) {
+pub(super) fn set_plain(parameters: &mut Parameters, settings: &Settings) {
     for (name, value) in &settings.parameters {
         parameters.set(name, value);
     }
@@ -267,7 +297,7 @@ fn mistake_in(policy: &FencePolicy, device: &Device, what: &str) -> String {
 }
 
 /// Stored in jobs and in the ledger, so every release must make the same.
-fn fingerprint(text: &str) -> String {
+pub(super) fn fingerprint(text: &str) -> String {
     let hash = digest::digest(&digest::SHA256, text.as_bytes());
     let bytes = hash.as_ref().iter().take(8);
     bytes.map(|byte| format!("{byte:02x}")).collect()

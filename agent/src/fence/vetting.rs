@@ -126,13 +126,9 @@ impl Subject<'_> {
         &self,
         devices: impl IntoIterator<Item = &'d Device>,
     ) -> Result<Vec<(&'d Device, Loaded)>, Trouble> {
-        let (context, name) = (&self.duty.context, self.node.name_any());
+        let name = self.node.name_any();
         let seen_on = SeenOn::parse(self.policy.status.as_ref().map_or("", |it| &it.seen_on));
-        let loader = Loader::new(
-            &context.clients.calls,
-            &context.namespace,
-            &self.duty.runner,
-        );
+        let loader = Loader::new(self.duty);
         let (uid, mut found) = (self.node.uid().unwrap_or_default(), Vec::new());
         for device in devices {
             let needs = device::needs(FenceAction::PowerOff);

@@ -52,20 +52,12 @@ spec:
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - key: {{ quote $trust.key }}
-                    {{- if hasKey $trust "value" }}
-                    operator: {{ ternary "In" "NotIn" .trusted }}
-                    values: [{{ quote $trust.value }}]
-                    {{- else }}
-                    operator: {{ ternary "Exists" "DoesNotExist" .trusted }}
-                    {{- end }}
+            {{- include "nodebaton.trustTerms" (dict "trust" $trust "trusted" .trusted) | nindent 12 }}
       {{- end }}
       containers:
         # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
-          image: {{ printf "%s/%s:%s" (trimSuffix "/" $values.image.registry) (ternary "nodebaton-fence" "nodebaton" .trusted) ($values.image.tag | default .root.Chart.AppVersion | toString) | quote }}
+          image: {{ include "nodebaton.image" (dict "root" .root "name" (ternary "nodebaton-fence" "nodebaton" .trusted)) }}
           imagePullPolicy: {{ $values.image.pullPolicy }}
           command:
             - /usr/local/bin/nodebaton-shim

@@ -21,6 +21,25 @@ app.kubernetes.io/component: {{ trimPrefix "nodebaton-" . }}
 {{- end -}}
 {{- end }}
 
+{{/* Selects the trusted nodes, or the others. Takes "trust", which is not empty, and "trusted". */}}
+{{- define "nodebaton.trustTerms" -}}
+nodeSelectorTerms:
+  - matchExpressions:
+      - key: {{ quote .trust.key }}
+        {{- if hasKey .trust "value" }}
+        operator: {{ ternary "In" "NotIn" .trusted }}
+        values: [{{ quote .trust.value }}]
+        {{- else }}
+        operator: {{ ternary "Exists" "DoesNotExist" .trusted }}
+        {{- end }}
+{{- end }}
+
+{{/* One of our images, in quotes. Takes "root" and "name". */}}
+{{- define "nodebaton.image" -}}
+{{- $image := .root.Values.image -}}
+{{- printf "%s/%s:%s" (trimSuffix "/" $image.registry) .name ($image.tag | default .root.Chart.AppVersion | toString) | quote -}}
+{{- end }}
+
 {{/* The variables through which a pod finds the API server. */}}
 {{- define "nodebaton.apiServerEnv" -}}
 {{- $text := toString . -}}

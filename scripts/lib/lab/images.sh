@@ -16,13 +16,17 @@ get_busybox() {
 }
 
 # load_programs IMAGE [FILE...]: busybox, and the files in /usr/local/bin with the first as the entrypoint.
+# Fence agents also go where the runner looks for them.
 load_programs() (
-  local image=$1 work layer config
+  local image=$1 work layer config program
   shift
   work=$(mktemp -d -p "$LAB")
   umask 022
   cp -a "$CACHE/busybox/root" "$work/root"
   (($# == 0)) || install -D --target-directory "$work/root/usr/local/bin" -- "$@"
+  for program; do
+    [[ ${program##*/} != fence_* ]] || install -D --target-directory "$work/root/usr/sbin" -- "$program"
+  done
   tar -C "$work/root" --sort name --mtime @0 -cf "$work/layer" .
   layer=$(store_blob "$work/layer" layer.v1.tar)
   jq -n --argjson layer "$layer" --arg architecture "$(go_architecture)" --arg program "${1:+/usr/local/bin/${1##*/}}" '{

@@ -14,7 +14,7 @@ const CORE: &str = "api/v1";
 const OURS: &str = "apis/nodebaton.io/v1alpha1";
 
 /// Singular, plural, API and whether it has a namespace.
-const KINDS: [(&str, &str, &str, bool); 12] = [
+const KINDS: [(&str, &str, &str, bool); 13] = [
     ("node", "nodes", CORE, false),
     ("pod", "pods", CORE, true),
     ("event", "events", CORE, true),
@@ -27,6 +27,7 @@ const KINDS: [(&str, &str, &str, bool); 12] = [
         true,
     ),
     ("daemonset", "daemonsets", "apis/apps/v1", true),
+    ("job", "jobs", "apis/batch/v1", true),
     ("lease", "leases", "apis/coordination.k8s.io/v1", true),
     (
         "volumeattachment",

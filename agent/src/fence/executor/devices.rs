@@ -70,7 +70,7 @@ impl Turn<'_> {
         job: &Job,
         name: &str,
     ) -> Result<(), Trouble> {
-        let (context, record, node) = (&self.duty.context, &job.record, &self.entry.node);
+        let (record, node) = (&job.record, &self.entry.node);
         let policy = (work.devices.policy.clone()).expect("devices are loaded after the plan");
         let levels = Vec::from_iter(policy.spec.levels.iter().filter(|level| level.covers(node)));
         let device = (levels.iter().flat_map(|level| &level.devices))
@@ -80,11 +80,7 @@ impl Turn<'_> {
             true => &[Action::Status, Action::On],
             false => device::needs(record.action.unwrap_or_default()),
         };
-        let loader = Loader::new(
-            &context.clients.calls,
-            &context.namespace,
-            &self.duty.runner,
-        );
+        let loader = Loader::new(self.duty);
         // What the job has switched off must come on again, whoever else it belongs to.
         let is_undoing = record.ending.is_some();
         let clash = async {

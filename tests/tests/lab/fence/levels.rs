@@ -1,6 +1,6 @@
 //! Levels and shared devices, with the real fence_netio against a simulated PDU.
 
-mod pdu;
+pub(super) mod pdu;
 
 use nodebaton_tests::{
     fencing::{

@@ -18,15 +18,15 @@ use nodebaton_tests::{
     lab::{Lab, node_address},
 };
 
-pub(super) const ADDRESS: &str = "10.77.0.1";
-pub(super) const USER: &str = "operator";
+pub(crate) const ADDRESS: &str = "10.77.0.1";
+pub(crate) const USER: &str = "operator";
 /// It looks like a template, and must arrive as it is.
-pub(super) const PASSWORD: &str = "pdu-{{.NodeName}}";
+pub(crate) const PASSWORD: &str = "pdu-{{.NodeName}}";
 const POLL: Duration = Duration::from_millis(20);
 
-pub(super) struct Pdu<'a> {
+pub(crate) struct Pdu<'a> {
     lab: &'a Lab,
-    pub(super) port: u16,
+    pub(crate) port: u16,
     state: Mutex<State>,
     closed: AtomicBool,
 }
@@ -49,7 +49,7 @@ impl Drop for Closing<'_> {
 }
 
 impl Pdu<'_> {
-    pub(super) fn serve(lab: &Lab, test: impl FnOnce(&Pdu<'_>)) {
+    pub(crate) fn serve(lab: &Lab, test: impl FnOnce(&Pdu<'_>)) {
         let listener = lab.in_network(|| TcpListener::bind((ADDRESS, 0))).unwrap();
         listener.set_nonblocking(true).unwrap();
         let pdu = &Pdu {
@@ -74,17 +74,17 @@ impl Pdu<'_> {
     }
 
     /// Each change so far, as in "node-3-a off".
-    pub(super) fn changes(&self) -> Vec<String> {
+    pub(crate) fn changes(&self) -> Vec<String> {
         self.state.lock().unwrap().changes.clone()
     }
 
     /// Hangs up on this node from now on.
-    pub(super) fn refuse(&self, node: &str) {
+    pub(crate) fn refuse(&self, node: &str) {
         self.state.lock().unwrap().refused = Some(node_address(node).into());
     }
 
     /// While it stalls, it takes logins and answers nothing else.
-    pub(super) fn stall(&self, stalls: bool) {
+    pub(crate) fn stall(&self, stalls: bool) {
         self.state.lock().unwrap().stalls = stalls;
     }
 

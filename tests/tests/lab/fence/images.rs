@@ -1,0 +1,336 @@
+//! Devices that run in a Job, with a fence agent that only a custom image has.
+
+use nix::sys::signal::Signal;
+use nodebaton_tests::{
+    commands::feed,
+    fencing::{
+        Job, LONG, WORKER, Workload, apply_secret, fence_processes_on, leader_and_follower, policy,
+        resource, set_up_fencing, text, wait_for_taints,
+    },
+    lab::{AGENT_NAMESPACE, Lab, NODES, TRUSTED_NODES},
+    programs, wait,
+};
+use serde_json::{Value, json};
+
+use super::levels::pdu::{self, Pdu};
+
+const IMAGE: &str = "localhost/fence-acme:1";
+const ABSENT_IMAGE: &str = "localhost/absent:1";
+const ACCOUNT: &str = "nodebaton-fence-job";
+const CALL: &str = "nodebaton.io/call";
+const REPLY: &str = "nodebaton.io/reply";
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_new_leader_adopts_a_job_and_fences_through_it_and_a_late_job_does_nothing() {
+    let lab = Lab::exclusive();
+    allow_images(&lab);
+    Pdu::serve(&lab, |pdu| {
+        apply_levels(&lab, &[acme(&lab, pdu, "acme", json!({"timeout": "5m"}))]);
+        let (leader, follower) = leader_and_follower(&lab);
+        let web = Workload::start(&lab, "web", WORKER, json!({}));
+        pdu.stall(true);
+        let fence = Job::create(&lab, WORKER, json!({"deadline": "10m"}));
+        let pod = wait_for_session(&lab);
+        let (name, node) = (
+            text(&pod["metadata"]["name"]),
+            text(&pod["spec"]["nodeName"]),
+        );
+        assert!(TRUSTED_NODES.contains(&node), "{node}");
+        assert_eq!(fence.status()["executor"], leader);
+        let [job] = &jobs(&lab)[..] else {
+            panic!("{:#?}", jobs(&lab))
+        };
+        assert!(!json!([job, pod]).to_string().contains(pdu::PASSWORD));
+        let late = start_late_copy(&lab, job);
+
+        lab.signal_agent(leader, Signal::SIGSTOP);
+        wait::until("the fence agent to die with the claim", || {
+            let log = lab.kubectl(&["logs", name, "-c", "fence", "-n", AGENT_NAMESPACE]);
+            log.contains("status was stopped because the claim expired")
+        });
+        let refusal = wait::for_value_within(LONG, "the late Job's answer", || {
+            let job = lab.get(&["job", late, "-n", AGENT_NAMESPACE]);
+            let reply = job["metadata"]["annotations"][REPLY].as_str()?.to_owned();
+            Some(serde_json::from_str::<Value>(&reply).unwrap()["answer"].take())
+                .filter(|answer| !answer.is_null())
+        });
+        assert_eq!(pdu.changes(), [""; 0], "{refusal}");
+        assert!(refusal.to_string().contains("no executor stands behind"));
+        fence.status_when("a takeover", |status| status["executor"] == follower);
+        pdu.stall(false);
+
+        let status = fence.ends("Succeeded", "Fenced");
+        assert_eq!(
+            pdu.changes(),
+            ["node-3-a off", "node-3-b off", "node-3-a on", "node-3-b on"]
+        );
+        let log = lab.agent_logs(follower);
+        let log = &log[log.find(text(&status["id"])).unwrap()..];
+        assert!(
+            log.contains("adopted a Job") && !log.contains("made a Job"),
+            "{log}"
+        );
+        lab.signal_agent(leader, Signal::SIGCONT);
+        wait::until("the executor to remove its Job", || {
+            jobs(&lab).iter().all(|job| job["metadata"]["name"] == late)
+        });
+        web.moves();
+        wait_for_taints(&lab, WORKER, &[]);
+        // No agent knows of the late one.
+        wait_until_nothing_is_left(&lab);
+    });
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
+    let lab = Lab::exclusive();
+    set_up_fencing(&lab, json!({}));
+    Pdu::serve(&lab, |pdu| {
+        let device = |name, changes| acme(&lab, pdu, name, changes);
+        // A second level that fails at once shows that it was tried, and costs no boot.
+        let fails_with = |changes, words: &str| {
+            let last = json!({"name": "last", "agent": "fence_absent"});
+            apply_levels(&lab, &[device("acme", changes), last]);
+            let fence = Job::create(&lab, WORKER, json!({}));
+            let status = fence.ends("Failed", "InvalidDevice");
+            assert_eq!(status["level"], 1);
+            assert_attempt(&status, "acme", "NotStarted", words);
+            fence.delete();
+        };
+        fails_with(json!({}), "runOn.image is off in the chart");
+        for (account, verb) in [("nodebaton-trusted", "create"), (ACCOUNT, "list")] {
+            let question = ["auth", "can-i", verb, "jobs", &acting_as(account)];
+            let answer = lab.try_kubectl(&[&question[..], &["-n", AGENT_NAMESPACE]].concat());
+            assert_eq!(answer, Err(String::new()), "{account}");
+        }
+
+        allow_images(&lab);
+        lab.kubectl(&["cordon", "node-2"]);
+        apply_levels(&lab, &[device("acme", json!({}))]);
+        // Only node-1 is left for the checks, and it must not run its own.
+        let mut check = lab.client(programs::nodebaton().get_program());
+        let table = feed(check.args(["fence", "check", "-n", AGENT_NAMESPACE]), "").stdout;
+        for (node, words) in NODES
+            .into_iter()
+            .zip(["cannot be scheduled", " On ", " On "])
+        {
+            let is_row = |row: &str| row.trim_start().starts_with(node) && row.contains(words);
+            assert!(table.lines().any(is_row), "{node}: {table}");
+        }
+        lab.kubectl(&["cordon", "node-1"]);
+        fails_with(json!({}), "its Job cannot be scheduled: 0/3 nodes");
+        lab.kubectl(&["uncordon", "node-1", "node-2"]);
+
+        let gate = |gates| {
+            let patch = json!({"template": {"spec": {"schedulingGates": gates}}});
+            lab.patch(&["podtemplate", ACCOUNT, "-n", AGENT_NAMESPACE], &patch);
+        };
+        gate(json!([{"name": "test.example/late"}]));
+        fails_with(json!({"timeout": "1s"}), "its Job did not start in time");
+        gate(Value::Null);
+        wait_until_nothing_is_left(&lab);
+
+        apply_levels(&lab, &[device("acme", json!({"timeout": "10m"}))]);
+        pdu.stall(true);
+        let fence = Job::create(&lab, WORKER, json!({}));
+        wait_for_session(&lab);
+        assert_rights_are_narrow(&lab, &jobs(&lab)[0]);
+        fence.delete();
+        assert_no_fence_agent_runs(&lab);
+        wait_until_nothing_is_left(&lab);
+        pdu.stall(false);
+
+        let mut hung = device("hung", json!({"timeout": "25s"}));
+        hung["parameters"]["hang"] = json!("off");
+        let bmc = policy("rack", json!({}))["spec"]["levels"][0]["devices"][0].take();
+        let unlisted = device(
+            "unlisted",
+            json!({"runOn": {"image": "localhost/fence-acme"}}),
+        );
+        let absent = device("absent", json!({"runOn": {"image": ABSENT_IMAGE}}));
+        apply_levels(&lab, &[unlisted, absent, hung, bmc]);
+        let fence = Job::create(&lab, WORKER, json!({"action": "PowerOff"}));
+        let status = fence.status_when("the last level", |status| status["level"] == 3);
+        assert_no_fence_agent_runs(&lab);
+        assert_eq!(jobs(&lab), [Value::Null; 0]);
+        assert_attempt(
+            &status,
+            "unlisted",
+            "NotStarted",
+            "does not allow the image",
+        );
+        assert_attempt(
+            &status,
+            "absent",
+            "NotStarted",
+            "cannot pull the image localhost/absent:1",
+        );
+        assert_attempt(&status, "hung", "TimedOut", "stuck with the password");
+        let status = fence.ends("Succeeded", "Fenced");
+        assert!(!status.to_string().contains(pdu::PASSWORD), "{status:#}");
+        assert_eq!(lab.bmc_record(WORKER), ["off"]);
+        assert_eq!(pdu.changes(), [""; 0]);
+        wait_until_nothing_is_left(&lab);
+    });
+}
+
+fn allow_images(lab: &Lab) {
+    let agent = programs::repository().join("tests/tests/lab/fence/images/fence_acme");
+    lab.load(IMAGE, &[&agent]);
+    lab.upgrade_chart(&[&format!(
+        "--set=fence.jobs.images={{{IMAGE},{ABSENT_IMAGE}}}"
+    )]);
+}
+
+/// The keys of `changes` replace the device's. Its node's Secret overrides the shared one.
+fn acme(lab: &Lab, pdu: &Pdu<'_>, name: &str, changes: Value) -> Value {
+    if lab
+        .get(&["secret", "acme", "-n", AGENT_NAMESPACE])
+        .is_null()
+    {
+        apply_secret(
+            lab,
+            "acme",
+            json!({"username": pdu::USER, "password": "old"}),
+        );
+        apply_secret(
+            lab,
+            "acme-new",
+            json!({"password": format!("{}\r\n", pdu::PASSWORD)}),
+        );
+    }
+    let nodes = NODES.map(|node| (node.to_owned(), json!({"secretName": "acme-new"})));
+    let mut device = json!({
+        "name": name,
+        "agent": "fence_acme",
+        "runOn": {"image": IMAGE},
+        "attempts": 1,
+        "secretName": "acme",
+        "parameters": {"ip": pdu::ADDRESS, "ipport": pdu.port.to_string(), "plug": "{{.NodeName}}"},
+        "nodes": serde_json::Map::from_iter(nodes),
+    });
+    (device.as_object_mut().unwrap()).extend(changes.as_object().unwrap().clone());
+    device
+}
+
+/// A level for each device.
+fn apply_levels(lab: &Lab, devices: &[Value]) {
+    let levels = Vec::from_iter(devices.iter().map(|device| json!({"devices": [device]})));
+    let spec = json!({"levels": levels, "checks": {"enabled": false}});
+    lab.apply(&resource("FencePolicy", "rack", spec).to_string());
+}
+
+fn jobs(lab: &Lab) -> Vec<Value> {
+    lab.list(&["jobs", "-n", AGENT_NAMESPACE])
+}
+
+fn pods(lab: &Lab) -> Vec<Value> {
+    let selector = format!("--selector=app.kubernetes.io/name={ACCOUNT}");
+    lab.list(&["pods", "-n", AGENT_NAMESPACE, &selector])
+}
+
+/// Returns the pod whose fence agent is talking to the PDU.
+fn wait_for_session(lab: &Lab) -> Value {
+    wait::for_value_within(LONG, "a fence agent to call the PDU", || {
+        let pod = pods(lab).pop()?;
+        let processes = lab.processes(pod["spec"]["nodeName"].as_str()?);
+        (processes.iter().any(|(_, it)| it.starts_with("nc "))).then_some(pod)
+    })
+}
+
+/// The Job as anybody might make it again, with this spec and these annotations.
+fn copy_of(job: &Value, name: &str, annotations: Value) -> Value {
+    let mut spec = job["spec"].clone();
+    spec["selector"].take();
+    spec["template"]["metadata"]["labels"] = json!({"app.kubernetes.io/name": ACCOUNT});
+    let metadata = json!({"name": name, "namespace": AGENT_NAMESPACE, "annotations": annotations});
+    json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec})
+}
+
+/// A Job whose pod finds an order to switch off, and a grant, that its executor left behind.
+fn start_late_copy(lab: &Lab, job: &Value) -> &'static str {
+    let mut call: Value =
+        serde_json::from_str(text(&job["metadata"]["annotations"][CALL])).unwrap();
+    assert!(call["grant"].is_object(), "{call}");
+    call["order"]["action"] = json!("off");
+    lab.apply(&copy_of(job, "late", json!({CALL: call.to_string()})).to_string());
+    "late"
+}
+
+fn acting_as(account: &str) -> String {
+    format!("--as=system:serviceaccount:{AGENT_NAMESPACE}:{account}")
+}
+
+fn assert_rights_are_narrow(lab: &Lab, job: &Value) {
+    let create = |pointer: &str, value| {
+        let mut copy = copy_of(job, "other", json!({}));
+        *copy["spec"]["template"]["spec"]
+            .pointer_mut(pointer)
+            .unwrap() = value;
+        let mut kubectl = lab.client("kubectl");
+        kubectl.args([
+            "create",
+            "--dry-run=server",
+            "-f",
+            "-",
+            &acting_as("nodebaton-trusted"),
+        ]);
+        feed(&mut kubectl, copy.to_string())
+    };
+    create("/containers/0/image", json!(IMAGE)).text();
+    create("/containers/0/image", json!("localhost/busybox:lab"))
+        .assert_failed(&["not in the chart's value"]);
+    create("/serviceAccountName", json!("default")).assert_failed(&["only Jobs that run as"]);
+    create(
+        "/volumes/0",
+        json!({"name": "runner", "hostPath": {"path": "/srv"}}),
+    )
+    .assert_failed(&["gets no privilege"]);
+    for (key, words) in [
+        (CALL, "only the annotation"),
+        (REPLY, "only for its own Job"),
+    ] {
+        let patch = json!({"metadata": {"annotations": {key: "{}"}}}).to_string();
+        let name = text(&job["metadata"]["name"]);
+        let mut kubectl = lab.client("kubectl");
+        kubectl.args([
+            "patch",
+            "job",
+            name,
+            "-n",
+            AGENT_NAMESPACE,
+            "--dry-run=server",
+            "-p",
+            &patch,
+        ]);
+        kubectl.arg(acting_as(ACCOUNT));
+        feed(&mut kubectl, "").assert_failed(&[words]);
+    }
+}
+
+#[track_caller]
+fn assert_attempt(status: &Value, device: &str, result: &str, words: &str) {
+    let fits = |run: &Value| {
+        run["device"] == device && run["result"] == result && text(&run["message"]).contains(words)
+    };
+    let mut attempts = status["attempts"].as_array().unwrap().iter();
+    assert!(attempts.any(fits), "{words}: {status:#}");
+}
+
+#[track_caller]
+fn assert_no_fence_agent_runs(lab: &Lab) {
+    for node in TRUSTED_NODES {
+        let left = fence_processes_on(lab, node).join("\n");
+        assert!(!left.contains("fence_acme"), "{left}");
+    }
+}
+
+#[track_caller]
+fn wait_until_nothing_is_left(lab: &Lab) {
+    wait::for_value_within(LONG, "the Jobs and their pods to go", || {
+        (pods(lab).is_empty() && jobs(lab).is_empty()).then_some(())
+    });
+    assert_no_fence_agent_runs(lab);
+}
