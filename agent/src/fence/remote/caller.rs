@@ -115,3 +115,128 @@ fn believe(action: Action, answer: Answer, was_granted: bool, stopped: Option<En
         ..without_output(action, ending, was_granted && answer.may_have_acted)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use nodebaton_proto::fence::{protocol::Power, remote::Ask};
+    use tokio_util::sync::CancellationToken;
+
+    use super::{super::Subject, *};
+
+    const CLAIM: Duration = Duration::from_secs(1);
+
+    /// The far end of one call, played by hand.
+    struct Runner {
+        calls: watch::Receiver<Option<Call>>,
+        replies: watch::Sender<Option<Reply>>,
+        cancel: CancellationToken,
+    }
+
+    impl Runner {
+        fn say(&self, runner: &str, answer: Option<Answer>) {
+            let order = self.calls.borrow().as_ref().unwrap().order.id.clone();
+            let (runner, token) = (runner.into(), String::new());
+            let ask = Ask { runner, token };
+            self.replies
+                .send_replace(Some(Reply { order, ask, answer }));
+        }
+
+        async fn get_grant(&mut self) {
+            self.say("first", None);
+            let is_grant = |call: &Option<Call>| call.as_ref().unwrap().grant.is_some();
+            self.calls.wait_for(is_grant).await.unwrap();
+        }
+    }
+
+    fn answer(ending: Ending, may_have_acted: bool) -> Option<Answer> {
+        Some(Answer {
+            power: Some(Power::Off),
+            ..Answer::of(&without_output(Action::Status, ending, may_have_acted))
+        })
+    }
+
+    /// Also returns whether the call outlasted its claim.
+    async fn call_with(play: impl AsyncFnOnce(&mut Runner)) -> (Outcome, bool) {
+        let subject = Subject {
+            policy: "rack".into(),
+            device: "bmc".into(),
+            node: "node".into(),
+            agent: "fence_acme".into(),
+            needs: Vec::new(),
+            settings: Vec::new(),
+        };
+        let expires = clock::now() + CLAIM;
+        let limits = Limits {
+            timeout: Duration::from_secs(60),
+            cancel: CancellationToken::new(),
+            claim: Some(watch::channel(expires).1),
+        };
+        let ((sent, calls), (replies, heard)) = (watch::channel(None), watch::channel(None));
+        let cancel = limits.cancel.clone();
+        let mut runner = Runner {
+            calls,
+            replies,
+            cancel,
+        };
+        let call = call(
+            subject.order(Action::Status),
+            &limits,
+            &sent,
+            heard,
+            pending(),
+        );
+        let (outcome, ()) = tokio::join!(biased; call, play(&mut runner));
+        (outcome, clock::now() >= expires)
+    }
+
+    #[tokio::test]
+    async fn off_is_believed_only_of_a_granted_run_that_is_done() {
+        for (is_granted, ending, power) in [
+            (true, Ending::Done, Some(Power::Off)),
+            (false, Ending::Done, None),
+            (true, Ending::TimedOut, None),
+        ] {
+            let (outcome, _) = call_with(async |runner| {
+                if is_granted {
+                    runner.get_grant().await;
+                }
+                runner.say("first", answer(ending, true));
+            })
+            .await;
+            assert_eq!((outcome.power, outcome.may_have_acted), (power, is_granted));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_run_of_unknown_fate_may_have_acted_and_is_waited_out() {
+        let restarted = call_with(async |runner| {
+            runner.get_grant().await;
+            runner.say("second", answer(Ending::Broken("refused".into()), false));
+        });
+        let deaf = call_with(async |runner| {
+            runner.get_grant().await;
+            runner.cancel.cancel();
+        });
+        let (restarted, deaf) = tokio::join!(restarted, deaf);
+        let silent = Ending::Broken("its runner fell silent".into());
+        for ((outcome, outlasted), ending) in [(restarted, silent), (deaf, Ending::Cancelled)] {
+            assert_eq!(outcome.ending, ending);
+            assert!(outcome.may_have_acted && outlasted);
+        }
+    }
+
+    #[tokio::test]
+    async fn an_ask_that_comes_with_the_cancellation_is_not_granted() {
+        let (outcome, _) = call_with(async |runner| {
+            runner.say("first", None);
+            runner.cancel.cancel();
+        })
+        .await;
+        assert_eq!(
+            (outcome.ending, outcome.may_have_acted),
+            (Ending::Cancelled, false)
+        );
+    }
+}

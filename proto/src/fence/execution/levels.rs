@@ -253,8 +253,12 @@ fn device_failed(last: &Attempt, what: &str) -> Ending {
         Some(RunResult::TimedOut) => Phase::TimedOut,
         _ => Phase::Failed,
     };
+    let advice = match last.result {
+        Some(RunResult::NotStarted) => "",
+        _ => "; check its address and login with `nodebaton fence run`",
+    };
     let message = format!(
-        "device {} {what}; check its address and login with `nodebaton fence run`. Last attempt: {}",
+        "device {} {what}{advice}. Last attempt: {}",
         last.device,
         (last.message.as_deref()).unwrap_or("the agent reported success, but the power stayed on")
     );

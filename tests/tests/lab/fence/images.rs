@@ -7,7 +7,7 @@ use nodebaton_tests::{
         Job, LONG, WORKER, Workload, apply_secret, fence_processes_on, leader_and_follower, policy,
         resource, set_up_fencing, text, wait_for_taints,
     },
-    lab::{AGENT_NAMESPACE, Lab, NODES, TRUSTED_NODES},
+    lab::{AGENT_NAMESPACE, Lab, TRUSTED_NODES},
     programs, wait,
 };
 use serde_json::{Value, json};
@@ -25,8 +25,9 @@ const REPLY: &str = "nodebaton.io/reply";
 fn a_new_leader_adopts_a_job_and_fences_through_it_and_a_late_job_does_nothing() {
     let lab = Lab::exclusive();
     allow_images(&lab);
+    apply_logins(&lab);
     Pdu::serve(&lab, |pdu| {
-        apply_levels(&lab, &[acme(&lab, pdu, "acme", json!({"timeout": "5m"}))]);
+        apply_levels(&lab, &[acme(pdu, "acme", json!({"timeout": "5m"}))]);
         let (leader, follower) = leader_and_follower(&lab);
         let web = Workload::start(&lab, "web", WORKER, json!({}));
         pdu.stall(true);
@@ -45,6 +46,7 @@ fn a_new_leader_adopts_a_job_and_fences_through_it_and_a_late_job_does_nothing()
         let late = start_late_copy(&lab, job);
 
         lab.signal_agent(leader, Signal::SIGSTOP);
+        assert_rights_are_narrow(&lab, job);
         wait::until("the fence agent to die with the claim", || {
             let log = lab.kubectl(&["logs", name, "-c", "fence", "-n", AGENT_NAMESPACE]);
             log.contains("status was stopped because the claim expired")
@@ -87,8 +89,9 @@ fn a_new_leader_adopts_a_job_and_fences_through_it_and_a_late_job_does_nothing()
 fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
     let lab = Lab::exclusive();
     set_up_fencing(&lab, json!({}));
+    apply_logins(&lab);
     Pdu::serve(&lab, |pdu| {
-        let device = |name, changes| acme(&lab, pdu, name, changes);
+        let device = |name, changes| acme(pdu, name, changes);
         // A second level that fails at once shows that it was tried, and costs no boot.
         let fails_with = |changes, words: &str| {
             let last = json!({"name": "last", "agent": "fence_absent"});
@@ -107,18 +110,20 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
         }
 
         allow_images(&lab);
-        lab.kubectl(&["cordon", "node-2"]);
-        apply_levels(&lab, &[device("acme", json!({}))]);
+        let check = |device: Value, rows: &[(&str, &str)]| {
+            apply_levels(&lab, &[device]);
+            let mut check = lab.client(programs::nodebaton().get_program());
+            let table = feed(check.args(["fence", "check", "-n", AGENT_NAMESPACE]), "").stdout;
+            for (node, words) in rows {
+                let is_row = |row: &str| row.trim_start().starts_with(node) && row.contains(words);
+                assert!(table.lines().any(is_row), "{node}: {table}");
+            }
+        };
         // Only node-1 is left for the checks, and it must not run its own.
-        let mut check = lab.client(programs::nodebaton().get_program());
-        let table = feed(check.args(["fence", "check", "-n", AGENT_NAMESPACE]), "").stdout;
-        for (node, words) in NODES
-            .into_iter()
-            .zip(["cannot be scheduled", " On ", " On "])
-        {
-            let is_row = |row: &str| row.trim_start().starts_with(node) && row.contains(words);
-            assert!(table.lines().any(is_row), "{node}: {table}");
-        }
+        lab.kubectl(&["cordon", "node-2"]);
+        let mut both = device("acme", json!({}));
+        both["nodes"]["node-1"] = json!({});
+        check(both, &[("node-1", "cannot be scheduled"), (WORKER, " On ")]);
         lab.kubectl(&["cordon", "node-1"]);
         fails_with(json!({}), "its Job cannot be scheduled: 0/3 nodes");
         lab.kubectl(&["uncordon", "node-1", "node-2"]);
@@ -128,7 +133,8 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
             lab.patch(&["podtemplate", ACCOUNT, "-n", AGENT_NAMESPACE], &patch);
         };
         gate(json!([{"name": "test.example/late"}]));
-        fails_with(json!({"timeout": "1s"}), "its Job did not start in time");
+        let hasty = device("acme", json!({"timeout": "1s"}));
+        check(hasty, &[(WORKER, "its Job did not start in time")]);
         gate(Value::Null);
         wait_until_nothing_is_left(&lab);
 
@@ -136,13 +142,12 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
         pdu.stall(true);
         let fence = Job::create(&lab, WORKER, json!({}));
         wait_for_session(&lab);
-        assert_rights_are_narrow(&lab, &jobs(&lab)[0]);
         fence.delete();
         assert_no_fence_agent_runs(&lab);
         wait_until_nothing_is_left(&lab);
         pdu.stall(false);
 
-        let mut hung = device("hung", json!({"timeout": "25s"}));
+        let mut hung = device("hung", json!({"timeout": "30s"}));
         hung["parameters"]["hang"] = json!("off");
         let bmc = policy("rack", json!({}))["spec"]["levels"][0]["devices"][0].take();
         let unlisted = device(
@@ -152,9 +157,26 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
         let absent = device("absent", json!({"runOn": {"image": ABSENT_IMAGE}}));
         apply_levels(&lab, &[unlisted, absent, hung, bmc]);
         let fence = Job::create(&lab, WORKER, json!({"action": "PowerOff"}));
-        let status = fence.status_when("the last level", |status| status["level"] == 3);
-        assert_no_fence_agent_runs(&lab);
-        assert_eq!(jobs(&lab), [Value::Null; 0]);
+        let runs = |node| {
+            fence_processes_on(&lab, node)
+                .join(" ")
+                .contains("fence_acme_child")
+        };
+        let node = wait::for_value_within(LONG, "the fence agent to hang", || {
+            let pod = pods(&lab)
+                .into_iter()
+                .find(|pod| pod["status"]["phase"] == "Running")?;
+            TRUSTED_NODES
+                .into_iter()
+                .find(|node| pod["spec"]["nodeName"] == *node && runs(node))
+        });
+        let stuck = jobs(&lab)[0]["metadata"]["uid"].take();
+        let status = fence.status_when("the timeout", |status| {
+            let mut attempts = status["attempts"].as_array().unwrap().iter();
+            attempts.any(|run| run["action"] == "off" && run["result"].is_string())
+        });
+        assert!(!runs(node));
+        assert!(jobs(&lab).iter().all(|job| job["metadata"]["uid"] != stuck));
         assert_attempt(
             &status,
             "unlisted",
@@ -184,24 +206,22 @@ fn allow_images(lab: &Lab) {
     )]);
 }
 
-/// The keys of `changes` replace the device's. Its node's Secret overrides the shared one.
-fn acme(lab: &Lab, pdu: &Pdu<'_>, name: &str, changes: Value) -> Value {
-    if lab
-        .get(&["secret", "acme", "-n", AGENT_NAMESPACE])
-        .is_null()
-    {
-        apply_secret(
-            lab,
-            "acme",
-            json!({"username": pdu::USER, "password": "old"}),
-        );
-        apply_secret(
-            lab,
-            "acme-new",
-            json!({"password": format!("{}\r\n", pdu::PASSWORD)}),
-        );
-    }
-    let nodes = NODES.map(|node| (node.to_owned(), json!({"secretName": "acme-new"})));
+/// The node's Secret overrides the shared one.
+fn apply_logins(lab: &Lab) {
+    apply_secret(
+        lab,
+        "acme",
+        json!({"username": pdu::USER, "password": "old"}),
+    );
+    apply_secret(
+        lab,
+        "acme-new",
+        json!({"password": format!("{}\r\n", pdu::PASSWORD)}),
+    );
+}
+
+/// The keys of `changes` replace the device's.
+fn acme(pdu: &Pdu<'_>, name: &str, changes: Value) -> Value {
     let mut device = json!({
         "name": name,
         "agent": "fence_acme",
@@ -209,7 +229,7 @@ fn acme(lab: &Lab, pdu: &Pdu<'_>, name: &str, changes: Value) -> Value {
         "attempts": 1,
         "secretName": "acme",
         "parameters": {"ip": pdu::ADDRESS, "ipport": pdu.port.to_string(), "plug": "{{.NodeName}}"},
-        "nodes": serde_json::Map::from_iter(nodes),
+        "nodes": {WORKER: {"secretName": "acme-new"}},
     });
     (device.as_object_mut().unwrap()).extend(changes.as_object().unwrap().clone());
     device
