@@ -8,6 +8,9 @@ pub mod aftercare;
 pub mod checks;
 #[doc(hidden)]
 pub mod execution;
+#[cfg(feature = "signing")]
+#[doc(hidden)]
+pub mod external;
 #[doc(hidden)]
 pub mod facts;
 #[doc(hidden)]

@@ -18,7 +18,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    address::Address,
+    address::{Address, is_part_of_address},
     metadata::{Kind, Metadata, Parameter},
     output::{Capture, Redactor},
     parameters::{Checked, Parameters},

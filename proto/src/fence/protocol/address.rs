@@ -82,6 +82,12 @@ impl Address {
     }
 }
 
+/// Whether a parameter may choose the machine: it is not known to be a login or a setting.
+pub fn is_part_of_address(name: &str) -> bool {
+    let name = current_name(name);
+    !is_login(&name) && !is_setting(&name)
+}
+
 fn current_name(name: &str) -> String {
     match name.to_lowercase().replace('-', "_").as_str() {
         "ipaddr" => "ip",
