@@ -163,7 +163,7 @@ fn post_identity(board: &Board, report: &AgentReport) {
         .set(1);
 }
 
-fn cancel_on_signal() -> std::io::Result<CancellationToken> {
+pub(crate) fn cancel_on_signal() -> std::io::Result<CancellationToken> {
     let token = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signals, token) = (signal(kind)?, token.clone());

@@ -29,7 +29,7 @@ use anyhow::{Context, bail};
 use nodebaton_proto::text::one_line;
 
 use self::manifests::{Goal, Settings, Source};
-pub(crate) use self::{shape::NAMESPACE_VARIABLE, yaml::write as write_yaml};
+pub(crate) use self::{shape::NAMESPACE_VARIABLE, stream::decode, yaml::write as write_yaml};
 use crate::terminal;
 
 /// Far more than a Helm release may hold, and little enough to keep in memory.

@@ -34,6 +34,9 @@ enum Command {
     /// Fence nodes, put them back, and check their devices
     #[command(subcommand)]
     Fence(fence::cli::Command),
+    /// Run fence agents on a host outside the cluster
+    #[command(subcommand)]
+    Executor(fence::cli::executor::Command),
     /// Take nodes out of service, and say when they will be back
     #[command(subcommand)]
     Maintenance(maintenance::cli::Command),
@@ -57,6 +60,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Inject(args) => return args.run(),
         Command::Rollout(command) => return command.run(),
         Command::Fence(command) => return command.run(),
+        Command::Executor(command) => terminal::block_on(command.run())?,
         Command::Maintenance(command) => return command.run(),
         Command::Crds { kind } => {
             io::stdout().write_all(fence::crds::yaml(kind.as_deref())?.as_bytes())?

@@ -35,6 +35,9 @@ fence:
     # For taints of your own on the trusted nodes.
     tolerations: []
 
+# The names of hosts outside the cluster that may run fence agents; see `nodebaton executor bundle`.
+externalExecutors: []
+
 maintenance:
   # How many nodes may be in maintenance at once: N, or "N%" of all nodes, rounded down but at least 1. At most 100; 0 admits none.
   maxNodes: 1

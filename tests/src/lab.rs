@@ -6,6 +6,7 @@
 mod agents;
 mod api_server;
 mod diagnostics;
+mod external;
 mod kubectl;
 mod network;
 mod nginx;
@@ -27,6 +28,7 @@ use std::{
 
 pub use self::{
     agents::{AGENT_NAMESPACE, AGENT_PORT},
+    external::ExternalHost,
     kubectl::has_condition,
     network::node_address,
     nginx::{NGINX_IMAGE, nginx_manifest, nginx_manifest_on},

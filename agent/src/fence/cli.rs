@@ -3,6 +3,7 @@
 mod agents;
 mod check;
 mod confirm;
+pub(crate) mod executor;
 mod follow;
 mod history;
 mod import;

@@ -99,6 +99,7 @@ pub(crate) async fn run(context: Context, runner: runner::Config, leadership: Le
         watch_policies,
         duty.ledger.follow(books),
         execute_assigned(&duty),
+        super::external::monitor(&duty),
         (leadership.clone()).each_role(|term| checker::run(
             &duty,
             &checks,

@@ -1,33 +1,196 @@
-//! Devices that an executor outside the cluster serves.
+//! Devices that an executor outside the cluster serves. This is the trusted agent's end, and [`host`]
+//! the other. They only carry the messages of [`remote`], through a [`Mailbox`].
+
+pub(super) mod host;
+pub(super) mod mailbox;
+mod monitor;
+pub(super) mod signing_key;
+
+use std::{collections::BTreeMap, sync::Arc};
 
 use kube::Client;
-use nodebaton_proto::fence::protocol::Action;
+use nodebaton_proto::fence::{
+    external::{Absence, Choice, Letter, Presence, Report},
+    protocol::{Action, Parameters},
+};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::sync::watch;
 
+use self::mailbox::{Fault, Mailbox};
+pub(super) use self::monitor::monitor;
 use super::{
-    remote::{self, Subject},
+    remote::{self, Call, Reply, Subject},
     runner::{Limits, Outcome},
     trouble::Trouble,
 };
+use crate::clock;
 
+/// One node's plug on a device of an executor.
 #[derive(Clone, Debug)]
 pub(super) struct Plug {
     pub(super) key: String,
     pub(super) outlet: String,
     pub(super) revision: String,
+    mailbox: Mailbox,
+    subject: Subject,
 }
 
 /// The inner error is a mistake that somebody has to mend.
 pub(super) async fn load(
-    _client: &Client,
-    _namespace: &str,
+    client: &Client,
+    namespace: &str,
     executor: &str,
-    _subject: Subject,
+    subject: Subject,
 ) -> Result<Result<Plug, String>, Trouble> {
-    Ok(Err(format!("there is no executor {executor}")))
+    if (subject.settings.iter()).any(|settings| settings.secret_name.is_some()) {
+        return Ok(Err(format!(
+            "no Secret is sent to executor {executor}; remove secretName, and put the login in that host's configuration"
+        )));
+    }
+    let (choice, mut parameters) = (choice(&subject), Parameters::default());
+    for (name, value) in &choice {
+        parameters.set(name, value);
+    }
+    let address = parameters.address(&subject.agent);
+    Ok(Ok(Plug {
+        key: address.device(),
+        outlet: address.outlet(),
+        revision: json!([executor, subject.agent, choice]).to_string(),
+        mailbox: Mailbox::new(client, namespace, executor),
+        subject,
+    }))
+}
+
+fn choice(subject: &Subject) -> Choice {
+    let all = subject.settings.iter();
+    all.flat_map(|settings| settings.parameters.clone())
+        .collect()
 }
 
 impl Plug {
-    pub(super) async fn run(&self, action: Action, _limits: &Limits) -> Outcome {
-        remote::not_started(action, "there is no such executor".into())
+    pub(super) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
+        let order = self.subject.order(action);
+        let (calls, latest_call) = watch::channel(None);
+        let (replies, latest_reply) = watch::channel(None);
+        let mut posting = Posting {
+            mailbox: self.mailbox.clone(),
+            id: order.id.clone(),
+            has_begun: false,
+        };
+        let broken = async {
+            match posting.carry(latest_call, replies).await {
+                Ok(why) => why,
+                Err(fault) => fault.to_string(),
+            }
+        };
+        remote::call(order, limits, &calls, latest_reply, broken).await
+    }
+}
+
+/// One order's place in a mailbox. Dropping it withdraws the order, which stops its run.
+struct Posting {
+    mailbox: Mailbox,
+    id: String,
+    has_begun: bool,
+}
+
+impl Posting {
+    /// Returns only to say why the run cannot go on.
+    async fn carry(
+        &mut self,
+        calls: watch::Receiver<Option<Call>>,
+        replies: watch::Sender<Option<Reply>>,
+    ) -> Result<String, Fault> {
+        let mailbox = &self.mailbox;
+        let mut presence = monitor::presence(&mailbox.executor);
+        let first = mailbox.read_report().await?.report;
+        if let Err(absence) = presence.observe(first.as_ref(), clock::now()) {
+            return Ok(self.offline(absence));
+        }
+        let first = Arc::new(first.unwrap_or_default());
+        let keyring = signing_key::read(mailbox.client(), &mailbox.namespace).await?;
+        self.has_begun = true;
+
+        let (mirror, reports) = watch::channel(None);
+        let newest = || {
+            let reports = reports.borrow();
+            let report = reports.as_ref().and_then(BTreeMap::first_key_value);
+            report.map_or(first.clone(), |(_, it): (_, &Arc<Report>)| it.clone())
+        };
+        let (id, session) = (&self.id, &first.session);
+        let fresh = std::sync::Mutex::new(Some(keyring));
+        let post = |call: Call| {
+            let (moment, keyring) = (newest().moment, super::device::locked(&fresh).take());
+            async move {
+                // Read again for each later letter, since a run may outlast a key.
+                let keyring = match keyring {
+                    Some(keyring) => keyring,
+                    None => signing_key::read(mailbox.client(), &mailbox.namespace).await?,
+                };
+                let letter = Letter {
+                    executor: mailbox.executor.clone(),
+                    session: session.clone(),
+                    id: id.clone(),
+                    content: call,
+                    moment,
+                };
+                let text = letter.seal(&keyring).expect("a call has string keys");
+                mailbox.post(json!({id: text})).await
+            }
+        };
+        let listen = self.listen(presence, session, (reports.clone(), &newest), replies);
+        tokio::select! {
+            why = listen => Ok(why),
+            () = mailbox.follow_report(mirror) => unreachable!("a watch never ends"),
+            () = remote::pump(calls, post) => unreachable!("the run outlasts its transport"),
+        }
+    }
+
+    /// Passes replies on until the host is lost.
+    async fn listen<T>(
+        &self,
+        mut presence: Presence,
+        session: &str,
+        (mut changes, newest): (watch::Receiver<T>, impl Fn() -> Arc<Report>),
+        replies: watch::Sender<Option<Reply>>,
+    ) -> String {
+        let executor = &self.mailbox.executor;
+        loop {
+            let report = newest();
+            if report.session != session {
+                return format!("executor {executor} has restarted");
+            }
+            let reply = (report.replies.get(&self.id)).and_then(|it| Reply::deserialize(it).ok());
+            let has_answered = reply.as_ref().is_some_and(|it| it.answer.is_some());
+            replies.send_replace(reply);
+            let look_again = match presence.observe(Some(&report), clock::now()) {
+                _ if has_answered => None,
+                Ok(moment) => Some(moment),
+                Err(absence) => return self.offline(absence),
+            };
+            tokio::select! {
+                biased;
+                Ok(()) = changes.changed() => {}
+                () = clock::sleep_until(look_again) => {}
+            }
+        }
+    }
+
+    fn offline(&self, absence: Absence) -> String {
+        let executor = &self.mailbox.executor;
+        format!("executor {executor} is offline: it {absence}")
+    }
+}
+
+impl Drop for Posting {
+    fn drop(&mut self) {
+        let (mailbox, id) = (self.mailbox.clone(), self.id.clone());
+        // What this misses, the monitor sweeps up.
+        if self.has_begun
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(async move { mailbox.post(json!({id: null})).await });
+        }
     }
 }

@@ -17,7 +17,7 @@ pub(super) struct Document {
 }
 
 /// UTF-16 is what PowerShell's `>` writes, and kubectl reads it.
-pub(super) fn decode(bytes: &[u8]) -> Option<String> {
+pub(crate) fn decode(bytes: &[u8]) -> Option<String> {
     let wide = |unit: fn([u8; 2]) -> u16| match bytes[2..].as_chunks() {
         (pairs, []) => String::from_utf16(&Vec::from_iter(pairs.iter().copied().map(unit))).ok(),
         _ => None,

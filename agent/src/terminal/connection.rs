@@ -39,7 +39,7 @@ impl Connection {
         })
     }
 
-    async fn config(&self) -> anyhow::Result<Config> {
+    pub(crate) async fn config(&self) -> anyhow::Result<Config> {
         let options = KubeConfigOptions {
             context: self.context.clone(),
             ..Default::default()

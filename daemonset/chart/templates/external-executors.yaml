@@ -3,7 +3,7 @@ Each executor has two ConfigMaps, and nobody can write to both. They have no dat
 theirs alone. `nodebaton executor bundle` makes the ServiceAccount and the signing key.
 */}}
 {{- $grant := dict "root" . "namespace" .Release.Namespace }}
-{{- range $name := dig "external" "executors" (list) .Values.fence }}
+{{- range $name := .Values.externalExecutors }}
 {{- $account := printf "nodebaton-executor-%s" $name }}
 {{- $orders := printf "nodebaton-orders-%s" $name }}
 {{- $report := printf "nodebaton-report-%s" $name }}

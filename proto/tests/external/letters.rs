@@ -67,7 +67,9 @@ fn each_bad_letter_is_refused_for_its_own_reason_and_spoils_no_good_one() {
     ] {
         assert_eq!(host.admit("a", &text, at(101)), Err(refusal), "{text}");
     }
-    let newer = host.gate.admit::<u8>(&mut host.trust, ("a", &good), at(101));
+    let newer = host
+        .gate
+        .admit::<u8>(&mut host.trust, ("a", &good), at(101));
     assert_eq!(newer, Err(Refusal::Unreadable));
     assert_eq!(host.admit("a", &good, at(101)).unwrap(), "status");
     assert_eq!(host.admit("a", &good, at(101)), Err(Refusal::Replayed));
@@ -135,7 +137,10 @@ fn whatever_is_replayed_and_whenever_an_order_is_admitted_once_and_in_time() {
             }
         }
     }
-    assert!(admissions > 20, "only {admissions} late arrivals were tried");
+    assert!(
+        admissions > 20,
+        "only {admissions} late arrivals were tried"
+    );
 }
 
 #[test]

@@ -17,9 +17,19 @@ fn a_host_is_offline_when_its_report_stays_the_same_or_says_so() {
         (None, 0, Err(Absence::NeverSeen), false),
         (Some(report("a", 900, false)), 1, Ok(at(11)), false),
         (Some(report("a", 900, false)), 10, Ok(at(11)), false),
-        (Some(report("a", 900, false)), 11, Err(Absence::Silent), false),
+        (
+            Some(report("a", 900, false)),
+            11,
+            Err(Absence::Silent),
+            false,
+        ),
         (Some(report("a", 902, false)), 12, Ok(at(22)), true),
-        (Some(report("a", 903, true)), 13, Err(Absence::Stopped), true),
+        (
+            Some(report("a", 903, true)),
+            13,
+            Err(Absence::Stopped),
+            true,
+        ),
         (Some(report("b", 3, false)), 14, Ok(at(24)), true),
     ] {
         assert_eq!(presence.observe(report.as_ref(), at(now)), expected);

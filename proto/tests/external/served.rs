@@ -9,7 +9,9 @@ fn served(devices: Value) -> Served {
 
 fn choice(text: &str) -> Choice {
     let pairs = text.split(' ').filter_map(|pair| pair.split_once('='));
-    pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    pairs
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
 }
 
 #[test]
@@ -23,12 +25,20 @@ fn an_order_only_chooses_among_the_listed_values() {
     assert_eq!(names("ip=two"), r#"["ip", "password"]"#);
     assert_eq!(names("ip=pdu plug=1"), r#"["ip", "plug", "passwd"]"#);
     for (agent, text, words) in [
-        ("fence_a", "ip=three", "[0].accept does not list the policy's value of ip"),
+        (
+            "fence_a",
+            "ip=three",
+            "[0].accept does not list the policy's value of ip",
+        ),
         ("fence_a", "ip=one,three", "value of ip"),
         ("fence_a", "ip=one ipaddr=three", "parameter ipaddr"),
         ("fence_a", "ip=one ipport=9", "parameter ipport"),
         ("fence_a", "ip=one ssl_insecure=1", "parameter ssl_insecure"),
-        ("fence_a", "ip=pdu plug=2", "[1].accept does not list the policy's value of plug"),
+        (
+            "fence_a",
+            "ip=pdu plug=2",
+            "[1].accept does not list the policy's value of plug",
+        ),
         ("fence_a", "", "has ip, which the policy does not give"),
         ("fence_b", "ip=one", "no device has the agent fence_b"),
     ] {
@@ -42,14 +52,33 @@ fn a_host_cannot_lead_to_another_machine_than_the_policy_names() {
     for (accept, parameters, words) in [
         (json!({}), json!({}), "accept is empty"),
         (json!({"ip": []}), json!({}), "no values"),
-        (json!({"ip": ["a"]}), json!({"ipaddr": "b"}), "part of an address"),
-        (json!({"ip": ["a"]}), json!({"plug": "2"}), "part of an address"),
-        (json!({"ip": ["a"]}), json!({"hunter2": ""}), "check the names"),
-        (json!({"cipher": ["3"]}), json!({"cipher": "3"}), "the same parameter"),
+        (
+            json!({"ip": ["a"]}),
+            json!({"ipaddr": "b"}),
+            "part of an address",
+        ),
+        (
+            json!({"ip": ["a"]}),
+            json!({"plug": "2"}),
+            "part of an address",
+        ),
+        (
+            json!({"ip": ["a"]}),
+            json!({"hunter2": ""}),
+            "check the names",
+        ),
+        (
+            json!({"cipher": ["3"]}),
+            json!({"cipher": "3"}),
+            "the same parameter",
+        ),
     ] {
         let device = json!({"agent": "fence_a", "accept": accept, "parameters": parameters});
         let why = served(json!([device])).check().unwrap_err();
-        assert!(why.starts_with("devices[0].") && why.contains(words), "{why}");
+        assert!(
+            why.starts_with("devices[0].") && why.contains(words),
+            "{why}"
+        );
         assert!(!why.contains("hunter2"));
     }
 }

@@ -2,6 +2,7 @@
 
 mod automatic;
 mod csi;
+mod external;
 mod fence;
 mod fence_commands;
 mod handoff;

@@ -72,6 +72,9 @@ struct Report<'a> {
 #[derive(Serialize)]
 struct Row<'a> {
     policy: String,
+    /// The external host that asked the device for the checker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    executor: Option<&'a str>,
     #[serde(flatten)]
     check: &'a DeviceCheck,
 }
@@ -212,9 +215,14 @@ impl<'a> Report<'a> {
         let listed = BTreeSet::from_iter(checks.iter().map(|check| (&check.node, &check.device)));
         self.not_listed += summary.map_or(0, |it| it.checked.saturating_sub(listed.len() as u32));
         let is_wanted = |check: &&DeviceCheck| args.node.iter().all(|node| *node == check.node);
+        let executor = |check: &DeviceCheck| {
+            let mut devices = policy.spec.levels.iter().flat_map(|level| &level.devices);
+            devices.find(|it| it.name == check.device)?.executor()
+        };
         self.checks
             .extend(checks.iter().filter(is_wanted).map(|check| Row {
                 policy: policy.name_any(),
+                executor: executor(check),
                 check,
             }));
     }
@@ -223,12 +231,14 @@ impl<'a> Report<'a> {
         let mut table = Table::new([
             "NODE", "POLICY", "DEVICE", "FROM", "RESULT", "TOOK", "SINCE", "MESSAGE",
         ]);
-        for Row { policy, check } in &self.checks {
+        for row in &self.checks {
+            let Row { policy, check, .. } = row;
+            let through = row.executor.map(|executor| format!(">{executor}"));
             table.row([
                 &check.node,
                 policy,
                 &check.device,
-                &check.checker,
+                &format!("{}{}", check.checker, through.unwrap_or_default()),
                 &format!("{:?}", check.result),
                 &format!("{:.1}s", f64::from(check.millis) / 1000.0),
                 &age(Duration::try_from(now.duration_since(check.since)).unwrap_or_default()),

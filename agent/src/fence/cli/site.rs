@@ -25,7 +25,7 @@ pub(super) struct Place {
     #[arg(short, long, value_parser = object_name)]
     namespace: Option<String>,
     #[command(flatten)]
-    connection: Connection,
+    pub(super) connection: Connection,
 }
 
 pub(super) struct Site {

@@ -89,8 +89,11 @@ impl ServedDevice {
                 None => Some(format!("does not have the policy's parameter {name}")),
             }
         });
-        let missing = (self.accept.keys().filter(|name| !choice.contains_key(*name)))
-            .map(|name| format!("has {name}, which the policy does not give"));
+        let missing = (self
+            .accept
+            .keys()
+            .filter(|name| !choice.contains_key(*name)))
+        .map(|name| format!("has {name}, which the policy does not give"));
         given.chain(missing).collect()
     }
 }

@@ -1,0 +1,158 @@
+//! An executor's two ConfigMaps, which the chart makes. Trusted agents write the one and the host the other.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams},
+    runtime::watcher,
+};
+use nodebaton_proto::fence::external::Report;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::signing_key;
+use crate::cluster::{self, CallError, call, watch::Mirror};
+
+/// Among the orders, the notice of a new signing key. No order has such an id.
+pub(in crate::fence) const NEW_KEYS: &str = "new-keys";
+/// Selects every executor's report.
+pub(in crate::fence) const REPORTS: &str = "app.kubernetes.io/component=executor-report";
+pub(in crate::fence) const REPORT_PREFIX: &str = "nodebaton-report-";
+const REPORT: &str = "report";
+
+/// Letters by the ids of their orders.
+pub(super) type Letters = BTreeMap<String, String>;
+
+#[derive(Clone)]
+pub(in crate::fence) struct Mailbox {
+    client: Client,
+    pub(in crate::fence) namespace: String,
+    pub(in crate::fence) executor: String,
+}
+
+pub(in crate::fence) struct Stored {
+    pub(in crate::fence) report: Option<Report>,
+    pub(super) version: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(in crate::fence) enum Fault {
+    #[error("executor {0} is not enabled; add it to the chart's externalExecutors")]
+    NotEnabled(String),
+    #[error(
+        "the Secret {} is missing or damaged; restore it, or delete it and give each executor a new bundle",
+        signing_key::SECRET
+    )]
+    NoKey,
+    #[error(transparent)]
+    Call(#[from] CallError),
+}
+
+impl Mailbox {
+    pub(in crate::fence) fn new(client: &Client, namespace: &str, executor: &str) -> Self {
+        Self {
+            client: client.clone(),
+            namespace: namespace.into(),
+            executor: executor.into(),
+        }
+    }
+
+    pub(super) fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// The name of the host's ServiceAccount.
+    pub(in crate::fence) fn account(&self) -> String {
+        format!("nodebaton-executor-{}", self.executor)
+    }
+
+    pub(in crate::fence) async fn read_orders(&self) -> Result<ConfigMap, Fault> {
+        (call(self.api().get(&self.orders())).await).map_err(|error| self.explain(error))
+    }
+
+    /// Sets entries among the orders, and removes those that are null.
+    pub(in crate::fence) async fn post(&self, entries: Value) -> Result<(), Fault> {
+        let patch = json!({"data": entries});
+        self.patch(&self.orders(), patch).await.map(drop)
+    }
+
+    pub(in crate::fence) async fn read_report(&self) -> Result<Stored, Fault> {
+        let object = call(self.api().get(&self.report())).await;
+        let object = object.map_err(|error| self.explain(error))?;
+        Ok(Stored {
+            report: report_in(&object),
+            version: object.resource_version(),
+        })
+    }
+
+    /// Writes it if the ConfigMap still has `version`, and returns the new one.
+    pub(super) async fn write_report(
+        &self,
+        report: &Report,
+        version: Option<String>,
+    ) -> Result<Option<String>, Fault> {
+        let data = json!({REPORT: json!(report).to_string()});
+        let patch = json!({"metadata": {"resourceVersion": version}, "data": data});
+        self.patch(&self.report(), patch).await
+    }
+
+    pub(super) async fn follow_report(&self, mirror: watch::Sender<Mirror<Arc<Report>>>) {
+        let report = |object| report_in(&object).map(Arc::new);
+        cluster::watch::mirror(self.api(), only(&self.report()), report, mirror).await;
+    }
+
+    pub(super) async fn follow_orders(&self, mirror: watch::Sender<Mirror<Letters>>) {
+        let letters = |object: ConfigMap| object.data;
+        cluster::watch::mirror(self.api(), only(&self.orders()), letters, mirror).await;
+    }
+
+    async fn patch(&self, name: &str, patch: Value) -> Result<Option<String>, Fault> {
+        let (api, options) = (self.api(), PatchParams::default());
+        match call(api.patch_metadata(name, &options, &Patch::Merge(patch))).await {
+            Ok(written) => Ok(written.resource_version()),
+            Err(error) => Err(self.explain(error)),
+        }
+    }
+
+    /// The rights to a mailbox come and go with it, so a missing one is usually forbidden.
+    fn explain(&self, error: CallError) -> Fault {
+        match &error {
+            CallError::Refused(status)
+                if status.code == 404
+                    || (status.code == 403
+                        && status.message.contains("\"system:serviceaccount:")) =>
+            {
+                Fault::NotEnabled(self.executor.clone())
+            }
+            _ => error.into(),
+        }
+    }
+
+    fn api(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    fn orders(&self) -> String {
+        format!("nodebaton-orders-{}", self.executor)
+    }
+
+    fn report(&self) -> String {
+        format!("{REPORT_PREFIX}{}", self.executor)
+    }
+}
+
+impl fmt::Debug for Mailbox {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.executor)
+    }
+}
+
+fn report_in(object: &ConfigMap) -> Option<Report> {
+    serde_json::from_str(object.data.as_ref()?.get(REPORT)?).ok()
+}
+
+fn only(name: &str) -> watcher::Config {
+    watcher::Config::default().fields(&format!("metadata.name={name}"))
+}

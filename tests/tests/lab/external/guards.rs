@@ -1,0 +1,285 @@
+//! What an executor refuses, what it may do, and what ends its runs and its rights.
+
+use nodebaton_proto::fence::external::{Keyring, Letter};
+use nodebaton_tests::{
+    commands::feed,
+    fencing::{LONG, WORKER, resource},
+    lab::{AGENT_NAMESPACE, ExternalHost, Lab, TRUSTED_NODES},
+    wait,
+};
+use serde_json::{Value, json};
+
+use super::{
+    CONFIGURATION, CREDENTIALS, UNIT, bundle, check_finds, in_docs, install, next_session,
+    nodebaton, report, signing_key, wait_for_metric,
+};
+
+const ORDERS: [&str; 4] = [
+    "configmap",
+    "nodebaton-orders-site-a",
+    "-n",
+    AGENT_NAMESPACE,
+];
+
+/// It repeats all that it is told, and then fails or hangs.
+const AGENT: &str = r#"#!/bin/sh
+input=$(cat)
+case $input in
+  *action=metadata*) echo '<resource-agent><parameters><parameter name="ip"/><parameter name="password"/></parameters>
+    <actions><action name="status"/><action name="off"/><action name="on"/></actions></resource-agent>' ;;
+  *ip=hangs*) sleep 86401 ;;
+  *) echo "$input" | tee -a /tmp/told >&2; exit 1 ;;
+esac
+"#;
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
+    let lab = Lab::exclusive();
+    let host = install(&lab);
+    let password = ExternalHost::BMC_PASSWORD;
+    host.write("/usr/local/sbin/fence_told", AGENT);
+    let device = json!({"agent": "fence_told", "accept": {"ip": ["fails", "hangs"]}, "parameters": {"password": password}});
+    host.write(CONFIGURATION, &json!({"devices": [device]}).to_string());
+    let first = report(&lab);
+    let old_letter = Orders::new(&lab).letter("old", |_| {});
+    host.shell(&format!(
+        "chmod 755 /usr/local/sbin/fence_told
+         sed -i '/^ExecStart/s|$| --token-lifetime 10m --fence-agent-dir /usr/local/sbin|' {UNIT}
+         systemctl kill --signal KILL nodebaton-executor
+         systemctl start nodebaton-executor"
+    ));
+    next_session(&lab, &first);
+    let until = || report(&lab)["credentialsUntil"].take();
+    let first_until = wait::for_value("a renewal", || Some(until()).filter(Value::is_string));
+    let first_token = token(&host);
+
+    refuses_bad_orders(&lab, &old_letter);
+    keeps_its_password(&lab, &host);
+    reaches_only_its_own_work(&lab, &first_token);
+    kills_its_agent_without_the_api_server(&lab, &host);
+
+    wait::for_value_within(LONG, "another renewal", || {
+        (until() != first_until).then_some(())
+    });
+    let renewed = token(&host);
+    assert_ne!(renewed, first_token);
+    let own_report = ["get", "configmap/nodebaton-report-site-a"];
+    kubectl_as(&lab, &renewed, &own_report).unwrap();
+
+    nodebaton(&lab, &["executor", "revoke", "site-a"]).text();
+    let list = nodebaton(&lab, &["executor", "list"]).text();
+    assert!(list.contains("site-a   Revoked"), "{list}");
+    bundle(&lab, "site-a").text();
+    wait::until("the tokens to be refused", || {
+        [&first_token, &renewed].iter().all(|token| {
+            kubectl_as(&lab, token, &own_report).is_err_and(|it| it.contains("must be logged in"))
+        })
+    });
+    wait::until("the host to notice", || {
+        log(&host).contains("credentials are revoked")
+    });
+    let last = report(&lab);
+    let install = in_docs("useradd")
+        .lines()
+        .find(|line| line.contains("credentials/*"));
+    host.shell(&format!(
+        "cd /srv; {}; systemctl restart nodebaton-executor",
+        install.unwrap()
+    ));
+    next_session(&lab, &last);
+}
+
+fn refuses_bad_orders(lab: &Lab, from_before_the_restart: &str) {
+    let orders = Orders::new(lab);
+    let unsigned: Value = serde_json::from_str(&orders.letter("unsigned", |_| {})).unwrap();
+    let bad = [
+        (
+            "unsigned",
+            json!({"letter": unsigned["letter"]}).to_string(),
+            "is not signed",
+        ),
+        (
+            "altered",
+            orders.letter("altered", |_| {}).replace("node-3", "node-2"),
+            "was altered",
+        ),
+        (
+            "expired",
+            orders.letter("expired", |it| it.moment = Default::default()),
+            "has expired",
+        ),
+        (
+            "other",
+            orders.letter("other", |it| it.executor = "site-b".into()),
+            "meant for another",
+        ),
+        ("old", from_before_the_restart.into(), "is replayed"),
+    ];
+    orders.post(
+        bad.iter()
+            .map(|(id, text, _)| (*id, text.as_str()))
+            .collect(),
+    );
+    for (id, _, words) in bad {
+        let answer = orders.reply(id)["answer"].to_string();
+        assert!(answer.contains(words), "{id}: {answer}");
+    }
+
+    // The host asks for a grant, which nobody gives.
+    orders.post(json!({"good": orders.letter("good", |_| {})}));
+    assert_ne!(orders.reply("good")["ask"]["runner"], "");
+    orders.post(json!({"good": null}));
+    wait::until("the order to be forgotten", || {
+        report(lab)["replies"]["good"].is_null()
+    });
+    orders.post(json!({"good": orders.letter("good", |_| {})}));
+    let answer = orders.reply("good")["answer"].to_string();
+    assert!(answer.contains("is replayed"), "{answer}");
+}
+
+fn keeps_its_password(lab: &Lab, host: &ExternalHost<'_>) {
+    apply_policy(lab, "elsewhere");
+    check_finds(
+        lab,
+        "devices[0].accept does not list the policy's value of ip",
+    );
+    assert_eq!(host.shell("cat /tmp/told 2>/dev/null || true"), "");
+    wait_for_metric(
+        lab,
+        r#"refused_orders_total{executor="site-a",reason="replayed"} 2"#,
+    );
+
+    host.write(
+        CONFIGURATION,
+        &format!("devices: [{}", ExternalHost::BMC_PASSWORD),
+    );
+    wait_for_metric(lab, r#"problem{executor="site-a"} 1"#);
+    apply_policy(lab, "fails");
+    check_finds(lab, "ip=fails; password=");
+    assert!(
+        host.shell("cat /tmp/told")
+            .contains(ExternalHost::BMC_PASSWORD)
+    );
+    let kinds = "configmaps,fencepolicies,events";
+    let stored = lab.kubectl(&["get", kinds, "-n", AGENT_NAMESPACE, "-o", "yaml"]);
+    let logs = TRUSTED_NODES.map(|node| lab.agent_logs(node)).concat();
+    for text in [stored, logs, log(host)] {
+        assert!(!text.contains(ExternalHost::BMC_PASSWORD), "{text}");
+    }
+}
+
+fn reaches_only_its_own_work(lab: &Lab, token: &str) {
+    let rules = |token: &str| kubectl_as(lab, token, &["auth", "can-i", "--list", "--no-headers"]);
+    let words = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
+    let anybody = lab.kubectl(&["create", "token", "default"]);
+    let common = Vec::from_iter(rules(&anybody).unwrap().lines().map(words));
+    let mut own = Vec::from_iter(rules(token).unwrap().lines().map(words));
+    own.retain(|rule| !common.contains(rule));
+    own.sort();
+    assert_eq!(
+        own,
+        [
+            "configmaps [] [nodebaton-orders-site-a] [list watch]",
+            "configmaps [] [nodebaton-report-site-a] [get patch]",
+            "serviceaccounts/token [] [nodebaton-executor-site-a] [create]",
+        ]
+    );
+    for command in [
+        "get secret/nodebaton-signing-key",
+        "get configmaps",
+        r#"patch configmap nodebaton-orders-site-a -p {"data":null}"#,
+    ] {
+        let refusal = kubectl_as(lab, token, &Vec::from_iter(command.split(' '))).unwrap_err();
+        assert!(refusal.contains("forbidden"), "{command}: {refusal}");
+    }
+}
+
+fn kills_its_agent_without_the_api_server(lab: &Lab, host: &ExternalHost<'_>) {
+    let is_hanging = || host.shell("ps -A -o args=").contains("sleep 86401");
+    apply_policy(lab, "hangs");
+    wait::until("the fence agent to run", is_hanging);
+    host.reaches_api(false);
+    wait::until("the fence agent to be killed", || !is_hanging());
+    wait::until("the log to say why", || {
+        log(host).contains("the claim expired")
+    });
+    lab.kubectl(&["delete", "fencepolicy", "rack", "-n", AGENT_NAMESPACE]);
+    host.reaches_api(true);
+}
+
+fn apply_policy(lab: &Lab, ip: &str) {
+    let device = json!({
+        "name": "outside",
+        "agent": "fence_told",
+        "runOn": {"executor": "site-a"},
+        "timeout": "10m",
+        "nodes": {WORKER: {"parameters": {"ip": ip}}},
+    });
+    let spec = json!({"levels": [{"devices": [device]}]});
+    lab.apply(&resource("FencePolicy", "rack", spec).to_string());
+}
+
+fn token(host: &ExternalHost<'_>) -> String {
+    host.shell(&format!("cat {CREDENTIALS}/token"))
+}
+
+fn log(host: &ExternalHost<'_>) -> String {
+    host.shell("cat /var/log/nodebaton-executor.log")
+}
+
+/// With nothing but the token.
+fn kubectl_as(lab: &Lab, token: &str, arguments: &[&str]) -> Result<String, String> {
+    let mut kubectl = lab.client("kubectl");
+    (kubectl.args(["--kubeconfig=/dev/null", "--server=https://10.77.0.1:6443"]))
+        .args([
+            "--token",
+            token,
+            "-n",
+            AGENT_NAMESPACE,
+            "--certificate-authority",
+        ])
+        .arg(lab.directory().join("pki/ca.crt"));
+    let run = feed(kubectl.args(arguments), "");
+    (run.code == Some(0))
+        .then_some(run.stdout)
+        .ok_or(run.stderr)
+}
+
+/// Writes to the executor as a trusted agent does.
+struct Orders<'a> {
+    lab: &'a Lab,
+    keyring: Keyring,
+}
+
+impl<'a> Orders<'a> {
+    fn new(lab: &'a Lab) -> Self {
+        let keyring = serde_json::from_str(&signing_key(lab)).unwrap();
+        Self { lab, keyring }
+    }
+
+    fn letter(&self, id: &str, change: fn(&mut Letter<Value>)) -> String {
+        let order = json!({
+            "v": 1, "id": id, "action": "off", "policy": "rack", "device": "outside", "node": WORKER,
+            "agent": "fence_told", "needs": [], "settings": [{"parameters": {"ip": "fails"}}],
+        });
+        let report = report(self.lab);
+        let mut letter = serde_json::from_value(json!({
+            "executor": "site-a", "session": report["session"], "moment": report["moment"],
+            "id": id, "content": {"order": order, "stop": false},
+        }))
+        .unwrap();
+        change(&mut letter);
+        letter.seal(&self.keyring).unwrap()
+    }
+
+    fn post(&self, letters: Value) {
+        self.lab.patch(&ORDERS, &json!({"data": letters}));
+    }
+
+    fn reply(&self, id: &str) -> Value {
+        wait::for_value(&format!("a reply to {id}"), || {
+            Some(report(self.lab)["replies"][id].take()).filter(Value::is_object)
+        })
+    }
+}
