@@ -157,9 +157,12 @@ fn signing_key(lab: &Lab) -> String {
 
 #[track_caller]
 fn check_finds(lab: &Lab, words: &str) {
-    let run = nodebaton(lab, &["fence", "check", WORKER]);
-    run.assert_failed(&[]);
-    assert!(run.stdout.contains(words), "no {words:?} in {}", run.stdout);
+    // It would wait long for a peer that has only just been asked for a second opinion.
+    nodebaton(lab, &["fence", "check", "--timeout=1ms"]);
+    wait::until(&format!("a check to find {words:?}"), || {
+        let run = nodebaton(lab, &["fence", "check", "--cached", WORKER]);
+        run.code == Some(1) && run.stdout.contains(words)
+    });
 }
 
 #[track_caller]

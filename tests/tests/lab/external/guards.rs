@@ -58,6 +58,7 @@ fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
     keeps_its_password(&lab, &host);
     reaches_only_its_own_work(&lab, &first_token);
     kills_its_agent_without_the_api_server(&lab, &host);
+    stands_by_for_a_later_process(&lab, &host);
 
     wait::for_value_within(LONG, "another renewal", || {
         (until() != first_until).then_some(())
@@ -88,6 +89,14 @@ fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
         install.unwrap()
     ));
     next_session(&lab, &last);
+
+    lab.upgrade_chart(&["--set-json=externalExecutors=[]"]);
+    let account = [
+        "serviceaccount/nodebaton-executor-site-a",
+        "-n",
+        AGENT_NAMESPACE,
+    ];
+    wait::until("its account to go", || lab.get(&account).is_null());
 }
 
 fn refuses_bad_orders(lab: &Lab, from_before_the_restart: &str) {
@@ -139,7 +148,10 @@ fn refuses_bad_orders(lab: &Lab, from_before_the_restart: &str) {
 }
 
 fn keeps_its_password(lab: &Lab, host: &ExternalHost<'_>) {
-    apply_policy(lab, "elsewhere");
+    let good = host.shell(&format!("cat {CONFIGURATION}"));
+    apply_policy(lab, json!({"secretName": "nodebaton-signing-key"}));
+    check_finds(lab, "no Secret is sent to executor site-a");
+    apply_policy(lab, json!({"parameters": {"ip": "elsewhere"}}));
     check_finds(
         lab,
         "devices[0].accept does not list the policy's value of ip",
@@ -155,8 +167,10 @@ fn keeps_its_password(lab: &Lab, host: &ExternalHost<'_>) {
         &format!("devices: [{}", ExternalHost::BMC_PASSWORD),
     );
     wait_for_metric(lab, r#"problem{executor="site-a"} 1"#);
-    apply_policy(lab, "fails");
+    apply_policy(lab, json!({"parameters": {"ip": "fails"}}));
     check_finds(lab, "ip=fails; password=");
+    host.write(CONFIGURATION, &good);
+    wait::until("the problem to go", || report(lab)["problem"].is_null());
     assert!(
         host.shell("cat /tmp/told")
             .contains(ExternalHost::BMC_PASSWORD)
@@ -197,7 +211,7 @@ fn reaches_only_its_own_work(lab: &Lab, token: &str) {
 
 fn kills_its_agent_without_the_api_server(lab: &Lab, host: &ExternalHost<'_>) {
     let is_hanging = || host.shell("ps -A -o args=").contains("sleep 86401");
-    apply_policy(lab, "hangs");
+    apply_policy(lab, json!({"parameters": {"ip": "hangs"}}));
     wait::until("the fence agent to run", is_hanging);
     host.reaches_api(false);
     wait::until("the fence agent to be killed", || !is_hanging());
@@ -208,13 +222,29 @@ fn kills_its_agent_without_the_api_server(lab: &Lab, host: &ExternalHost<'_>) {
     host.reaches_api(true);
 }
 
-fn apply_policy(lab: &Lab, ip: &str) {
+fn stands_by_for_a_later_process(lab: &Lab, host: &ExternalHost<'_>) {
+    let first = report(lab);
+    host.shell(&format!(
+        "cp -a {CREDENTIALS} /var/lib/twin
+         sed 's|{CREDENTIALS}|/var/lib/twin|' {UNIT} >/etc/systemd/system/twin.service
+         systemctl start twin"
+    ));
+    let twin = next_session(lab, &first);
+    wait::until("the first to stand by", || {
+        log(host).contains("standing by")
+    });
+    assert_eq!(report(lab)["session"], twin["session"]);
+    host.shell("systemctl stop twin");
+    next_session(lab, &twin);
+}
+
+fn apply_policy(lab: &Lab, settings: Value) {
     let device = json!({
         "name": "outside",
         "agent": "fence_told",
         "runOn": {"executor": "site-a"},
         "timeout": "10m",
-        "nodes": {WORKER: {"parameters": {"ip": ip}}},
+        "nodes": {WORKER: settings},
     });
     let spec = json!({"levels": [{"devices": [device]}]});
     lab.apply(&resource("FencePolicy", "rack", spec).to_string());
