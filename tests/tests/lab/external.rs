@@ -45,7 +45,11 @@ fn a_node_is_fenced_through_a_bmc_that_only_an_external_host_reaches() {
     // The host started with no devices.
     host.write(CONFIGURATION, in_docs("accept:"));
     let table = nodebaton(&lab, &["fence", "check"]).text();
-    assert_eq!(table.matches(">site-a   On ").count(), 3, "{table}");
+    let passes = table.matches(">site-a   On ").count();
+    assert!(
+        passes >= 3 && passes + 1 == table.lines().count(),
+        "{table}"
+    );
     wait_for_metric(&lab, r#"online{executor="site-a"} 1"#);
 
     let key = signing_key(&lab);

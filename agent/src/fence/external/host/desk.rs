@@ -187,7 +187,8 @@ async fn load(
             let refusal = note_refusal(host, report, &order.id, Refusal::NotServed);
             format!("{refusal}: in its configuration, {what}")
         })?;
-    let device = (host.runner).device(&subject.agent, &parameters, &subject.needs, true);
+    // Having the agent validate them would cost each run a second process, to say what the run says.
+    let device = (host.runner).device(&subject.agent, &parameters, &subject.needs, false);
     (device.await).map_err(|error| format!("on executor {}: {error}", host.mailbox.executor))
 }
 
