@@ -65,7 +65,10 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
 
 fn parse(bytes: &[u8]) -> Result<Served, String> {
     let text = decode(bytes).ok_or("is not text in UTF-8 or UTF-16; save it as UTF-8")?;
-    let served: Served = serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
+    // Otherwise a password that begins with `!` is taken for a tag, and dropped.
+    let options = serde_saphyr::options! { reject_unsupported_tags: true };
+    let text = text.trim_start_matches('\u{feff}');
+    let served: Served = serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let place = error.location().map(|it| format!("line {}, column {}: ", it.line(), it.column()));
         format!(
             "{}expected YAML with a list `devices`, each with only `agent`, `accept` (NAME: [VALUE, ...]) \
@@ -111,6 +114,9 @@ mod tests {
             (file("*hunter2"), 5),
             (file("[hunter2]"), 5),
             (file("!hunter2 x"), 5),
+            (file("!hunter2"), 5),
+            (file("&hunter2"), 5),
+            (file("#hunter2"), 5),
             (file("a\n    password: hunter2"), 6),
             (file("a\n  hunter2: b"), 6),
             (file("a").replace("[623]", "hunter2"), 3),
