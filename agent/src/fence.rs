@@ -2,7 +2,6 @@
 
 mod checker;
 pub(crate) mod cli;
-pub(crate) mod crds;
 mod detector;
 mod device;
 mod dispatcher;

@@ -3,7 +3,9 @@
 mod clock;
 mod cluster;
 mod contents;
+mod crds;
 mod daemon;
+mod doctor;
 mod fence;
 mod handoff;
 mod inject;
@@ -11,12 +13,11 @@ mod leader;
 mod maintenance;
 mod report;
 mod rollout;
+mod status;
 mod terminal;
+mod uninstall;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -26,6 +27,10 @@ use clap::Parser;
 enum Command {
     /// Run the node agent
     Agent(daemon::Options),
+    /// Show the state of every node, or the recent story of one
+    Status(status::Args),
+    /// Check an installation, and say how to mend what is wrong
+    Doctor(doctor::Args),
     /// Rewrite the DaemonSets in manifests for hand-off
     Inject(inject::Args),
     /// Follow a rollout
@@ -41,10 +46,9 @@ enum Command {
     #[command(subcommand)]
     Maintenance(maintenance::cli::Command),
     /// Print the CustomResourceDefinitions
-    Crds {
-        /// Only that of this kind, as in NodeMaintenance
-        kind: Option<String>,
-    },
+    Crds(crds::Args),
+    /// Stop the agents and remove their marks from the cluster, as `helm uninstall` does
+    Uninstall(uninstall::Args),
 }
 
 fn main() -> ExitCode {
@@ -57,14 +61,15 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Agent(options) => daemon::run(options)?,
+        Command::Status(args) => return args.run(),
+        Command::Doctor(args) => return args.run(),
         Command::Inject(args) => return args.run(),
         Command::Rollout(command) => return command.run(),
         Command::Fence(command) => return command.run(),
         Command::Executor(command) => terminal::block_on(command.run())?,
         Command::Maintenance(command) => return command.run(),
-        Command::Crds { kind } => {
-            io::stdout().write_all(fence::crds::yaml(kind.as_deref())?.as_bytes())?
-        }
+        Command::Crds(args) => return args.run(),
+        Command::Uninstall(args) => return args.run(),
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -7,6 +7,7 @@ BUILD_PACKAGES=(gcc:cc libc6-dev:/usr/include/stdio.h "$CERTIFICATES_PACKAGE")
 FENCE_PACKAGES=(fence-agents:fence_ipmilan ipmitool:ipmitool openipmi:ipmi_sim openssl:openssl)
 NGINX_PACKAGE=nginx-light:/usr/sbin/nginx
 OVS_PACKAGES=(openvswitch-switch:ovs-vswitchd ovn-central:ovn-northd)
+MONITORING_PACKAGES=(prometheus:promtool)
 DAEMON_PACKAGES=(
   dnsmasq-base:/usr/sbin/dnsmasq haproxy:/usr/sbin/haproxy "$NGINX_PACKAGE" "${OVS_PACKAGES[@]}" python3:/usr/bin/python3
 )

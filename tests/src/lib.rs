@@ -9,5 +9,6 @@ pub mod maintenance;
 pub mod ovs;
 pub mod ports;
 pub mod programs;
+pub mod prometheus;
 pub mod rig;
 pub mod wait;

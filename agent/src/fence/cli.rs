@@ -12,7 +12,7 @@ mod order;
 mod params_file;
 mod release;
 mod run;
-mod site;
+pub(crate) mod site;
 
 use std::{io, path::PathBuf, process::ExitCode};
 

@@ -7,13 +7,17 @@
 
 mod detection;
 mod drain;
+mod footprint;
 mod gap;
 mod idle;
 mod loss;
 mod outage;
 mod ovs;
+mod provocations;
 mod release;
 mod rollout;
+mod scale;
+mod soak;
 
 use std::{env, process::ExitCode};
 
@@ -40,6 +44,10 @@ const FIGURES: &[Figure] = &[
     figure("ovs", "fast", ovs::measure),
     figure("drain", "fast", drain::measure),
     figure("release", "fast", release::measure),
+    figure("footprint", "fast", footprint::measure),
+    figure("scale", "fast", scale::measure),
+    figure("provocations", "fast", provocations::measure),
+    figure("soak", "fast", soak::measure),
     figure("detection", "stock", detection::measure),
     figure("false-fences", "stock", detection::measure_false_fences),
 ];

@@ -1,6 +1,7 @@
 //! Tests on the lab, with the chart's own images and RBAC. `scripts/test` runs them; see docs/lab.md.
 
 mod automatic;
+mod chart;
 mod csi;
 mod external;
 mod fence;
@@ -10,5 +11,7 @@ mod inject;
 mod install;
 mod machines;
 mod maintenance;
+mod monitoring;
 mod ovs;
 mod rollout;
+mod status;

@@ -15,30 +15,30 @@ use crate::{
     },
 };
 
-pub(super) const USUAL_NAMESPACE: &str = "nodebaton";
+pub(crate) const USUAL_NAMESPACE: &str = "nodebaton";
 /// A job with all its attempts can take 40 KB, and each page must come within a call's limit.
 const PAGE: u32 = 200;
 
 #[derive(clap::Args)]
-pub(super) struct Place {
+pub(crate) struct Place {
     /// The agents' namespace [default: the context's if they run there, else nodebaton]
     #[arg(short, long, value_parser = object_name)]
     namespace: Option<String>,
     #[command(flatten)]
-    pub(super) connection: Connection,
+    pub(crate) connection: Connection,
 }
 
-pub(super) struct Site {
-    pub(super) cluster: Cluster,
-    pub(super) namespace: String,
-    pub(super) objects: Objects,
+pub(crate) struct Site {
+    pub(crate) cluster: Cluster,
+    pub(crate) namespace: String,
+    pub(crate) objects: Objects,
     /// The flags that take kubectl, or another of our commands, to the same place.
-    pub(super) flags: String,
+    pub(crate) flags: String,
 }
 
 impl Place {
     /// Refuses a namespace that has never had a leader, where a job would wait for ever.
-    pub(super) async fn reach(&self) -> anyhow::Result<Site> {
+    pub(crate) async fn reach(&self) -> anyhow::Result<Site> {
         let cluster = self.connection.connect().await?;
         let namespace = match &self.namespace {
             Some(given) => given,
@@ -67,14 +67,14 @@ async fn has_agents(cluster: &Cluster, namespace: &str) -> Result<Option<bool>, 
 }
 
 /// For what a command can do without.
-pub(super) fn if_allowed<T>(reply: Result<T, CallError>) -> Result<Option<T>, CallError> {
+pub(crate) fn if_allowed<T>(reply: Result<T, CallError>) -> Result<Option<T>, CallError> {
     match reply {
         Err(CallError::Refused(status)) if status.code == 403 => Ok(None),
         reply => reply.map(Some),
     }
 }
 
-pub(super) fn covering<'a>(
+pub(crate) fn covering<'a>(
     policies: &'a [FencePolicy],
     node: &impl ResourceExt,
 ) -> impl Iterator<Item = &'a FencePolicy> {
@@ -84,18 +84,18 @@ pub(super) fn covering<'a>(
 }
 
 impl Site {
-    pub(super) async fn node(&self, name: &str) -> anyhow::Result<Node> {
+    pub(crate) async fn node(&self, name: &str) -> anyhow::Result<Node> {
         (self.objects.node(name).await?)
             .with_context(|| format!("there is no Node {name}; `kubectl get nodes` lists them"))
     }
 
-    pub(super) async fn policies(&self) -> Result<Vec<FencePolicy>, CallError> {
+    pub(crate) async fn policies(&self) -> Result<Vec<FencePolicy>, CallError> {
         let policies = call(self.objects.policies.list(&ListParams::default())).await?;
         Ok(policies.items)
     }
 
     /// Oldest first.
-    pub(super) async fn jobs(&self, node: Option<&str>) -> Result<Vec<FenceJob>, CallError> {
+    pub(crate) async fn jobs(&self, node: Option<&str>) -> Result<Vec<FenceJob>, CallError> {
         let (mut jobs, mut page) = (Vec::new(), ListParams::default().limit(PAGE));
         loop {
             let list = call(self.objects.jobs.list(&page)).await?;
@@ -114,7 +114,7 @@ impl Site {
     }
 
     /// The job that is running against the node, else the oldest that waits.
-    pub(super) async fn open_job(&self, node: &str) -> Result<Option<FenceJob>, CallError> {
+    pub(crate) async fn open_job(&self, node: &str) -> Result<Option<FenceJob>, CallError> {
         let jobs = self.jobs(Some(node)).await?.into_iter();
         let open = jobs.filter(|job| !job.facts().record.phase.is_final());
         Ok(open.min_by_key(|job| job.facts().record.started_at.is_none()))

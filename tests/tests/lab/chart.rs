@@ -1,0 +1,1 @@
+//! chart on the lab.

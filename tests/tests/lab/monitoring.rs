@@ -1,0 +1,1 @@
+//! monitoring on the lab.
