@@ -1681,10 +1681,13 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: locks, mountPath: /run/nodebaton}
+            - {name: journal, mountPath: /var/lib/nodebaton}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: locks
           hostPath: {path: /run/nodebaton, type: DirectoryOrCreate}
+        - name: journal
+          hostPath: {path: /var/lib/nodebaton, type: DirectoryOrCreate}
         # Some fence agents keep cookies or keys in temporary files, which should not reach a disk.
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
@@ -1783,9 +1786,12 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: locks, mountPath: /run/nodebaton}
+            - {name: journal, mountPath: /var/lib/nodebaton}
       volumes:
         - name: locks
           hostPath: {path: /run/nodebaton, type: DirectoryOrCreate}
+        - name: journal
+          hostPath: {path: /var/lib/nodebaton, type: DirectoryOrCreate}
 ---
 # The API server itself vouches for the names in a job, so no webhook stands in the way of a fence.
 apiVersion: admissionregistration.k8s.io/v1

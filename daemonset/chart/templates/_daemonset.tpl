@@ -122,12 +122,15 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: locks, mountPath: /run/nodebaton}
+            - {name: journal, mountPath: /var/lib/nodebaton}
             {{- if .trusted }}
             - {name: tmp, mountPath: /tmp}
             {{- end }}
       volumes:
         - name: locks
           hostPath: {path: /run/nodebaton, type: DirectoryOrCreate}
+        - name: journal
+          hostPath: {path: /var/lib/nodebaton, type: DirectoryOrCreate}
         {{- if .trusted }}
         # Some fence agents keep cookies or keys in temporary files, which should not reach a disk.
         - name: tmp
