@@ -71,7 +71,9 @@ fn signals_reach_the_daemon_and_none_is_blocked_or_ignored_for_it() {
 
     let script = "for s in HUP QUIT USR1 INT; do trap \"echo $s\" $s; done; trap 'exit 7' TERM
                   echo up; while :; do sleep 0.01; done";
-    let mut shim = rig.member("a").running(&["bash", "-c", script]).start();
+    // A background job inherits INT and QUIT as ignored, and bash cannot trap those.
+    let daemon = ["env", "--default-signal", "bash", "-c", script];
+    let mut shim = rig.member("a").running(&daemon).start();
     let mut expected = String::from("up\n");
     for signal in [
         Signal::SIGHUP,
