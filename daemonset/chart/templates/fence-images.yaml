@@ -5,7 +5,8 @@
 {{- $name := "nodebaton-fence-job" }}
 {{- $namespace := .Release.Namespace }}
 {{- $trust := include "nodebaton.trust" . | fromJson }}
-{{- $runner := include "nodebaton.image" (dict "root" . "name" "nodebaton") }}
+{{- /* The trusted agent keeps this one on its node, so it needs no registry. */}}
+{{- $runner := include "nodebaton.image" (dict "root" . "name" "nodebaton-fence") }}
 ---
 apiVersion: v1
 kind: ServiceAccount

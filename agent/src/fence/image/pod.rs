@@ -64,6 +64,9 @@ fn state(pod: &Pod) -> State {
         .find(|it| it.type_ == "PodScheduled" && it.reason.as_deref() == Some("Unschedulable"));
     let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref());
     match (node, refusal) {
+        (Some(node), _) if status.phase.as_deref() == Some("Running") => State::Hopeful(format!(
+            "runs on {node} but does not answer; check that it can reach the API server, or set the chart's apiServer"
+        )),
         (Some(node), _) => State::Hopeful(format!(
             "is still starting on {node}; a large image may need a longer timeout"
         )),

@@ -228,6 +228,19 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_cancellation_reaches_the_runner_before_its_grant_ends() {
+        call_with(async |runner| {
+            runner.get_grant().await;
+            runner.cancel.cancel();
+            // The call is polled first, and gets no time.
+            tokio::task::yield_now().await;
+            assert!(runner.calls.borrow().as_ref().unwrap().stop);
+            runner.say("first", answer(Ending::Cancelled, true));
+        })
+        .await;
+    }
+
+    #[tokio::test]
     async fn an_ask_that_comes_with_the_cancellation_is_not_granted() {
         let (outcome, _) = call_with(async |runner| {
             runner.say("first", None);

@@ -120,9 +120,9 @@ async fn act(
             }
         }
     };
-    // The last grant ends at the deadline, so the guard cannot tell the two apart.
+    // The last grant ends at the deadline, or just before it if that one travelled fastest.
     let last = rights.borrow().unwrap_or(right);
-    if outcome.ending == Ending::ClaimExpired && last.expires == last.deadline {
+    if outcome.ending == Ending::ClaimExpired && last.deadline.since(last.expires) < RENEW_EVERY {
         outcome.ending = Ending::TimedOut;
     }
     outcome

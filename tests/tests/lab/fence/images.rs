@@ -33,20 +33,19 @@ fn a_new_leader_adopts_a_job_and_fences_through_it_and_a_late_job_does_nothing()
         pdu.stall(true);
         let fence = Job::create(&lab, WORKER, json!({"deadline": "10m"}));
         let pod = wait_for_session(&lab);
-        let (name, node) = (
-            text(&pod["metadata"]["name"]),
-            text(&pod["spec"]["nodeName"]),
-        );
-        assert!(TRUSTED_NODES.contains(&node), "{node}");
+        let name = text(&pod["metadata"]["name"]);
+        assert_eq!(pod["spec"]["nodeName"], leader);
+        let runner = text(&pod["spec"]["initContainers"][0]["image"]);
+        assert!(runner.contains("/nodebaton-fence:"), "{runner}");
         assert_eq!(fence.status()["executor"], leader);
         let [job] = &jobs(&lab)[..] else {
             panic!("{:#?}", jobs(&lab))
         };
         assert!(!json!([job, pod]).to_string().contains(pdu::PASSWORD));
         let late = start_late_copy(&lab, job);
+        assert_rights_are_narrow(&lab, job);
 
         lab.signal_agent(leader, Signal::SIGSTOP);
-        assert_rights_are_narrow(&lab, job);
         wait::until("the fence agent to die with the claim", || {
             let log = lab.kubectl(&["logs", name, "-c", "fence", "-n", AGENT_NAMESPACE]);
             log.contains("status was stopped because the claim expired")
@@ -59,21 +58,28 @@ fn a_new_leader_adopts_a_job_and_fences_through_it_and_a_late_job_does_nothing()
         });
         assert_eq!(pdu.changes(), [""; 0], "{refusal}");
         assert!(refusal.to_string().contains("no executor stands behind"));
-        fence.status_when("a takeover", |status| status["executor"] == follower);
+        let taken = fence.status_when("a takeover", |status| status["executor"] == follower);
+        let log_of = |node| {
+            let log = lab.agent_logs(node);
+            log[log.find(text(&taken["id"])).unwrap_or(log.len())..].to_owned()
+        };
+        wait::until("the adoption", || {
+            log_of(follower).contains("adopted a Job")
+        });
+        // The woken executor must leave alone the Job that is no longer its own.
+        lab.signal_agent(leader, Signal::SIGCONT);
+        wait::until("the old executor to notice", || {
+            log_of(leader).contains("lost the claim")
+        });
         pdu.stall(false);
 
-        let status = fence.ends("Succeeded", "Fenced");
+        fence.ends("Succeeded", "Fenced");
         assert_eq!(
             pdu.changes(),
             ["node-3-a off", "node-3-b off", "node-3-a on", "node-3-b on"]
         );
-        let log = lab.agent_logs(follower);
-        let log = &log[log.find(text(&status["id"])).unwrap()..];
-        assert!(
-            log.contains("adopted a Job") && !log.contains("made a Job"),
-            "{log}"
-        );
-        lab.signal_agent(leader, Signal::SIGCONT);
+        let log = log_of(follower);
+        assert!(!log.contains("made a Job"), "{log}");
         wait::until("the executor to remove its Job", || {
             jobs(&lab).iter().all(|job| job["metadata"]["name"] == late)
         });
@@ -142,9 +148,11 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
         pdu.stall(true);
         let fence = Job::create(&lab, WORKER, json!({}));
         wait_for_session(&lab);
+        let job = jobs(&lab).remove(0);
         fence.delete();
         assert_no_fence_agent_runs(&lab);
         wait_until_nothing_is_left(&lab);
+        replaces_a_job_that_does_not_answer(&lab, &job);
         pdu.stall(false);
 
         let mut hung = device("hung", json!({"timeout": "30s"}));
@@ -155,7 +163,9 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
             json!({"runOn": {"image": "localhost/fence-acme"}}),
         );
         let absent = device("absent", json!({"runOn": {"image": ABSENT_IMAGE}}));
-        apply_levels(&lab, &[unlisted, absent, hung, bmc]);
+        let mut wrong = device("wrong", json!({}));
+        wrong["nodes"][WORKER]["parameters"] = json!({"username": "nobody"});
+        apply_levels(&lab, &[unlisted, absent, hung, wrong, bmc]);
         let fence = Job::create(&lab, WORKER, json!({"action": "PowerOff"}));
         let runs = |node| {
             fence_processes_on(&lab, node)
@@ -189,13 +199,30 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
             "NotStarted",
             "cannot pull the image localhost/absent:1",
         );
-        assert_attempt(&status, "hung", "TimedOut", "stuck with the password");
+        assert_attempt(&status, "hung", "TimedOut", "");
         let status = fence.ends("Succeeded", "Fenced");
+        assert_attempt(&status, "wrong", "Failed", "refused with the password");
         assert!(!status.to_string().contains(pdu::PASSWORD), "{status:#}");
         assert_eq!(lab.bmc_record(WORKER), ["off"]);
         assert_eq!(pdu.changes(), [""; 0]);
         wait_until_nothing_is_left(&lab);
     });
+}
+
+/// As after the executor's node has died with its Job.
+fn replaces_a_job_that_does_not_answer(lab: &Lab, job: &Value) {
+    let mut dead = copy_of(job, text(&job["metadata"]["name"]), json!({}));
+    dead["spec"]["template"]["spec"]["schedulingGates"] = json!([{"name": "test.example/dead"}]);
+    lab.apply(&dead.to_string());
+    let dead = jobs(lab).remove(0);
+    let fence = Job::create(lab, WORKER, json!({}));
+    wait_for_session(lab);
+    assert!((jobs(lab).iter()).all(|it| it["metadata"]["uid"] != dead["metadata"]["uid"]));
+    let status = fence.status();
+    let mut attempts = status["attempts"].as_array().into_iter().flatten();
+    assert!(attempts.all(|run| run["result"].is_null()), "{status:#}");
+    fence.delete();
+    wait_until_nothing_is_left(lab);
 }
 
 fn allow_images(lab: &Lab) {
