@@ -65,7 +65,7 @@ pub(super) struct Loaded {
 enum Agent {
     Local(runner::Device),
     Image(image::Plug),
-    External(external::Plug),
+    External(Box<external::Plug>),
 }
 
 impl<'a> Loader<'a> {
@@ -87,40 +87,28 @@ impl<'a> Loader<'a> {
         needs: &[Action],
     ) -> Result<Result<Loaded, String>, Trouble> {
         let mistake = |what: &str| Ok(Err(mistake_in(policy, device, what)));
-        if let Some(executor) = device.executor() {
-            let plug = match subject(policy, device, node, needs) {
-                Ok(subject) => {
-                    external::load(&self.client, self.namespace, executor, subject).await?
-                }
-                Err(what) => Err(what),
-            };
-            return plug.map_or_else(
-                |what| mistake(&what),
-                |plug| {
-                    Ok(Ok(Loaded {
-                        key: fingerprint(&plug.key),
-                        outlet: fingerprint(&plug.outlet),
-                        revision: fingerprint(&plug.revision),
-                        timeout: device.timeout(),
-                        agent: Agent::External(plug),
-                    }))
-                },
-            );
-        }
         let (parameters, revision) = match self.parameters(device, node).await? {
             Ok(found) => found,
             Err(what) => return mistake(&what),
         };
-        let agent = match (device.image(), subject(policy, device, node, needs)) {
-            (None, _) => {
-                (self.local(device, &parameters, needs, &revision).await?).map(Agent::Local)
+        let agent = match (
+            device.image(),
+            device.executor(),
+            subject(policy, device, node, needs),
+        ) {
+            (.., Err(what)) => Err(what),
+            (_, Some(executor), Ok(subject)) => {
+                external::load(&self.client, self.namespace, executor, subject)
+                    .map(|plug| Agent::External(plug.into()))
             }
             // Only the image has the fence agent, so the Job checks the parameters.
-            (Some(image), Ok(subject)) => {
+            (Some(image), None, Ok(subject)) => {
                 (image::load(&self.duty.context, image, subject, &revision).await?)
                     .map(Agent::Image)
             }
-            (Some(_), Err(what)) => Err(what),
+            (None, None, _) => {
+                (self.local(device, &parameters, needs, &revision).await?).map(Agent::Local)
+            }
         };
         let agent = match agent {
             Ok(agent) => agent,
@@ -175,7 +163,8 @@ impl<'a> Loader<'a> {
         let (mut parameters, mut versions) = (Parameters::default(), Vec::new());
         for settings in &all {
             set_plain(&mut parameters, settings);
-            let Some(name) = &settings.secret_name else {
+            // An external executor has its own login, and refuses a device with a Secret.
+            let (Some(name), None) = (&settings.secret_name, device.executor()) else {
                 continue;
             };
             let Some(secret) = self.secret(name).await? else {
@@ -191,7 +180,8 @@ impl<'a> Loader<'a> {
         }
         let plain: Vec<_> = all.iter().map(|settings| &settings.parameters).collect();
         let revision = json!([device.agent, plain, versions]).to_string();
-        let revision = fingerprint(&(revision + device.image().unwrap_or_default()));
+        let place = device.image().or(device.executor()).unwrap_or_default();
+        let revision = fingerprint(&(revision + place));
         Ok(Ok((parameters, revision)))
     }
 

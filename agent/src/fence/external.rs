@@ -11,7 +11,8 @@ use std::{collections::BTreeMap, sync::Arc};
 use kube::Client;
 use nodebaton_proto::fence::{
     external::{Absence, Choice, Letter, Presence, Report},
-    protocol::{Action, Parameters},
+    protocol::Action,
+    resources::Settings,
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -22,50 +23,40 @@ pub(super) use self::monitor::monitor;
 use super::{
     remote::{self, Call, Reply, Subject},
     runner::{Limits, Outcome},
-    trouble::Trouble,
 };
 use crate::clock;
 
 /// One node's plug on a device of an executor.
 #[derive(Clone, Debug)]
 pub(super) struct Plug {
-    pub(super) key: String,
-    pub(super) outlet: String,
-    pub(super) revision: String,
     mailbox: Mailbox,
     subject: Subject,
 }
 
-/// The inner error is a mistake that somebody has to mend.
-pub(super) async fn load(
+/// An error is a mistake that somebody has to mend.
+pub(super) fn load(
     client: &Client,
     namespace: &str,
     executor: &str,
     subject: Subject,
-) -> Result<Result<Plug, String>, Trouble> {
+) -> Result<Plug, String> {
     if (subject.settings.iter()).any(|settings| settings.secret_name.is_some()) {
-        return Ok(Err(format!(
+        return Err(format!(
             "no Secret is sent to executor {executor}; remove secretName, and put the login in that host's configuration"
-        )));
+        ));
     }
-    let (choice, mut parameters) = (choice(&subject), Parameters::default());
-    for (name, value) in &choice {
-        parameters.set(name, value);
-    }
-    let address = parameters.address(&subject.agent);
-    Ok(Ok(Plug {
-        key: address.device(),
-        outlet: address.outlet(),
-        revision: json!([executor, subject.agent, choice]).to_string(),
-        mailbox: Mailbox::new(client, namespace, executor),
-        subject,
-    }))
+    let mailbox = Mailbox::new(client, namespace, executor);
+    Ok(Plug { mailbox, subject })
 }
 
-fn choice(subject: &Subject) -> Choice {
-    let all = subject.settings.iter();
-    all.flat_map(|settings| settings.parameters.clone())
-        .collect()
+/// In the order of their sources, which decides between two names for one parameter.
+fn choice(settings: &[Settings]) -> Choice {
+    let mut choice = Choice::new();
+    for (name, value) in settings.iter().flat_map(|it| it.parameters.clone()) {
+        choice.retain(|(earlier, _)| *earlier != name);
+        choice.push((name, value));
+    }
+    choice
 }
 
 impl Plug {
@@ -192,5 +183,23 @@ impl Drop for Posting {
         {
             runtime.spawn(async move { mailbox.post(json!({id: null})).await });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nodes_parameters_come_after_the_devices() {
+        let layers = json!([
+            {"parameters": {"ipaddr": "shared", "plug": "1"}},
+            {"parameters": {"ip": "own", "plug": "2"}},
+        ]);
+        let settings: Vec<Settings> = serde_json::from_value(layers).unwrap();
+        assert_eq!(
+            json!(choice(&settings)),
+            json!([["ipaddr", "shared"], ["ip", "own"], ["plug", "2"]])
+        );
     }
 }

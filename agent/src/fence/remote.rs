@@ -157,7 +157,7 @@ pub(super) async fn pump<T: Clone, E: Display, F: Future<Output = Result<(), E>>
     }
 }
 
-fn unguessable() -> String {
+pub(super) fn unguessable() -> String {
     let bytes = rand::generate(&SystemRandom::new()).expect("the kernel has random numbers");
     format!("{:032x}", u128::from_le_bytes(bytes.expose()))
 }

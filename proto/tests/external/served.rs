@@ -48,6 +48,14 @@ fn an_order_only_chooses_among_the_listed_values() {
 }
 
 #[test]
+fn the_later_of_two_spellings_chooses_the_machine() {
+    let served =
+        served(json!([{"agent": "fence_a", "accept": {"ip": ["own"], "ipaddr": ["shared"]}}]));
+    let parameters = served.parameters("fence_a", &choice("ipaddr=shared ip=own"));
+    assert_eq!(parameters.unwrap().address("fence_a").outlet(), "\nip=own");
+}
+
+#[test]
 fn a_host_cannot_lead_to_another_machine_than_the_policy_names() {
     for (accept, parameters, words) in [
         (json!({}), json!({}), "accept is empty"),

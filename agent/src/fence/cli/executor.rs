@@ -28,6 +28,9 @@ use crate::{
 
 const LONGEST_NAME: usize = 40;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
+/// The API server takes a token for 10 s after it last checked it. If a new bundle made the account
+/// again in that time, an old token could obtain one of the new account's.
+const TOKENS_REMEMBERED: Duration = Duration::from_secs(15);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -144,9 +147,11 @@ async fn revoke(site: &Site, name: &str) -> anyhow::Result<()> {
         }
         deleted => drop(deleted?),
     }
-    Ok(terminal::print(&format!(
-        "Revoked executor {name}. The API server may take its tokens for 10 more seconds."
-    ))?)
+    terminal::print(&format!(
+        "Waiting {TOKENS_REMEMBERED:?} for the API server to forget the tokens of {name}"
+    ))?;
+    tokio::time::sleep(TOKENS_REMEMBERED).await;
+    Ok(terminal::print(&format!("Revoked executor {name}"))?)
 }
 
 async fn rotate_key(site: &Site) -> anyhow::Result<()> {

@@ -16,15 +16,12 @@ use tokio_util::sync::CancellationToken;
 
 pub(in crate::fence) use self::credentials::{CA, KUBECONFIG, SIGNING_KEY, TOKEN, request_token};
 use self::{configuration::Configuration, credentials::Credentials, desk::Desk};
-use super::{
-    mailbox::{Fault, Mailbox},
-    signing_key,
-};
+use super::mailbox::{Fault, Mailbox};
 use crate::{
     clock,
     cluster::CallError,
     daemon::cancel_on_signal,
-    fence::{cli::executor::executor_name, runner},
+    fence::{cli::executor::executor_name, remote, runner},
     report::logs,
 };
 
@@ -104,10 +101,9 @@ impl Host {
     /// Returns after shutdown, when no fence agent is left.
     async fn serve(&self, watched: &Mailbox, shutdown: &CancellationToken) {
         while !shutdown.is_cancelled() {
-            let session = signing_key::random().map(|byte| format!("{byte:02x}"));
             let report = watch::Sender::new(Report {
                 version: env!("CARGO_PKG_VERSION").into(),
-                session: session[..16].concat(),
+                session: remote::unguessable(),
                 ..Report::default()
             });
             let (mirror, letters) = watch::channel(None);

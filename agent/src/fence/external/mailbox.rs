@@ -1,6 +1,6 @@
 //! An executor's two ConfigMaps, which the chart makes. Trusted agents write the one and the host the other.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
@@ -21,6 +21,9 @@ pub(in crate::fence) const NEW_KEYS: &str = "new-keys";
 pub(in crate::fence) const REPORTS: &str = "app.kubernetes.io/component=executor-report";
 pub(in crate::fence) const REPORT_PREFIX: &str = "nodebaton-report-";
 const REPORT: &str = "report";
+/// A watch falls silent if its API server loses power, which is just when orders come. The host has to
+/// see them before they expire.
+const LONGEST_WATCH: Duration = Duration::from_secs(10);
 
 /// Letters by the ids of their orders.
 pub(super) type Letters = BTreeMap<String, String>;
@@ -105,7 +108,11 @@ impl Mailbox {
 
     pub(super) async fn follow_orders(&self, mirror: watch::Sender<Mirror<Letters>>) {
         let letters = |object: ConfigMap| object.data;
-        cluster::watch::mirror(self.api(), only(&self.orders()), letters, mirror).await;
+        loop {
+            let watch =
+                cluster::watch::mirror(self.api(), only(&self.orders()), letters, mirror.clone());
+            let _ = tokio::time::timeout(LONGEST_WATCH, watch).await;
+        }
     }
 
     async fn patch(&self, name: &str, patch: Value) -> Result<Option<String>, Fault> {

@@ -65,7 +65,7 @@ fn holding(secret: Secret, keyring: &Keyring) -> Secret {
     }
 }
 
-pub(super) fn random() -> [u8; 32] {
+fn random() -> [u8; 32] {
     let bytes = rand::generate(&SystemRandom::new());
     bytes.expect("the kernel has random numbers").expose()
 }

@@ -33,8 +33,8 @@ pub struct ServedDevice {
     pub parameters: BTreeMap<String, String>,
 }
 
-/// The parameters that an order gives.
-pub type Choice = BTreeMap<String, String>;
+/// The parameters that an order gives. Of two names for one parameter, the later counts.
+pub type Choice = Vec<(String, String)>;
 
 impl Served {
     /// An error names what to mend, and quotes nothing that may be a password.
@@ -92,7 +92,7 @@ impl ServedDevice {
         let missing = (self
             .accept
             .keys()
-            .filter(|name| !choice.contains_key(*name)))
+            .filter(|name| choice.iter().all(|(given, _)| given != *name)))
         .map(|name| format!("has {name}, which the policy does not give"));
         given.chain(missing).collect()
     }

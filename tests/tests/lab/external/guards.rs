@@ -54,7 +54,8 @@ fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
     let first_until = wait::for_value("a renewal", || Some(until()).filter(Value::is_string));
     let first_token = token(&host);
 
-    refuses_bad_orders(&lab, &old_letter);
+    refuses_bad_orders(&lab, &host, &old_letter);
+    follows_a_new_key_while_idle(&lab);
     keeps_its_password(&lab, &host);
     reaches_only_its_own_work(&lab, &first_token);
     kills_its_agent_without_the_api_server(&lab, &host);
@@ -72,11 +73,11 @@ fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
     let list = nodebaton(&lab, &["executor", "list"]).text();
     assert!(list.contains("site-a   Revoked"), "{list}");
     bundle(&lab, "site-a").text();
-    wait::until("the tokens to be refused", || {
-        [&first_token, &renewed].iter().all(|token| {
-            kubectl_as(&lab, token, &own_report).is_err_and(|it| it.contains("must be logged in"))
-        })
-    });
+    for token in [&renewed, &first_token] {
+        let renew = ["create", "token", "nodebaton-executor-site-a"];
+        let refusal = kubectl_as(&lab, token, &renew).unwrap_err();
+        assert!(refusal.contains("Unauthorized"), "{refusal}");
+    }
     wait::until("the host to notice", || {
         log(&host).contains("credentials are revoked")
     });
@@ -99,7 +100,7 @@ fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
     wait::until("its account to go", || lab.get(&account).is_null());
 }
 
-fn refuses_bad_orders(lab: &Lab, from_before_the_restart: &str) {
+fn refuses_bad_orders(lab: &Lab, host: &ExternalHost<'_>, from_before_the_restart: &str) {
     let orders = Orders::new(lab);
     let unsigned: Value = serde_json::from_str(&orders.letter("unsigned", |_| {})).unwrap();
     let bad = [
@@ -142,9 +143,28 @@ fn refuses_bad_orders(lab: &Lab, from_before_the_restart: &str) {
     wait::until("the order to be forgotten", || {
         report(lab)["replies"]["good"].is_null()
     });
+    wait::until("its run to be cancelled", || {
+        (log(host).lines()).any(|it| it.contains(r#"order="good""#) && it.contains("was cancelled"))
+    });
     orders.post(json!({"good": orders.letter("good", |_| {})}));
     let answer = orders.reply("good")["answer"].to_string();
     assert!(answer.contains("is replayed"), "{answer}");
+
+    // The later letters of an order are those that carry its grants.
+    let letter = orders.letter("later", |_| {});
+    orders.post(json!({"later": letter}));
+    orders.reply("later");
+    orders.post(json!({"later": letter.replace("node-3", "node-2")}));
+    wait::until("the second letter to be refused", || {
+        report(lab)["refused"]["altered"] == 2
+    });
+}
+
+fn follows_a_new_key_while_idle(lab: &Lab) {
+    let rotated = nodebaton(lab, &["executor", "rotate-key"]).text();
+    wait::until("the host to have the new key", || {
+        rotated.contains(report(lab)["key"].as_str().unwrap())
+    });
 }
 
 fn keeps_its_password(lab: &Lab, host: &ExternalHost<'_>) {
@@ -213,6 +233,11 @@ fn kills_its_agent_without_the_api_server(lab: &Lab, host: &ExternalHost<'_>) {
     let is_hanging = || host.shell("ps -A -o args=").contains("sleep 86401");
     apply_policy(lab, json!({"parameters": {"ip": "hangs"}}));
     wait::until("the fence agent to run", is_hanging);
+    wait::for_value_within(LONG, "it to outlast its first letter and grant", || {
+        let all = host.shell("ps -A -o etimes=,args=");
+        let mut ages = all.lines().filter_map(|it| it.strip_suffix("sleep 86401"));
+        (ages.next()?.trim().parse::<u32>().unwrap() > 32).then_some(())
+    });
     host.reaches_api(false);
     wait::until("the fence agent to be killed", || !is_hanging());
     wait::until("the log to say why", || {

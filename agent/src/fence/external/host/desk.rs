@@ -182,7 +182,7 @@ async fn load(
 ) -> Result<Device, String> {
     let subject = &order.subject;
     let parameters = (host.configuration.borrow_mut().refresh())
-        .parameters(&subject.agent, &choice(subject))
+        .parameters(&subject.agent, &choice(&subject.settings))
         .map_err(|what| {
             let refusal = note_refusal(host, report, &order.id, Refusal::NotServed);
             format!("{refusal}: in its configuration, {what}")
