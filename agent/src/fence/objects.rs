@@ -29,9 +29,9 @@ use crate::{
     daemon::Context,
 };
 
-pub(super) struct Objects {
-    pub(super) policies: Api<FencePolicy>,
-    pub(super) jobs: Api<FenceJob>,
+pub(crate) struct Objects {
+    pub(crate) policies: Api<FencePolicy>,
+    pub(crate) jobs: Api<FenceJob>,
     nodes: Api<Node>,
     heartbeats: Api<Lease>,
 }
