@@ -2,6 +2,7 @@
 
 mod clock;
 mod cluster;
+mod completion;
 mod contents;
 mod crds;
 mod daemon;
@@ -9,6 +10,7 @@ mod doctor;
 mod fence;
 mod handoff;
 mod inject;
+mod invocation;
 mod leader;
 mod maintenance;
 mod report;
@@ -17,9 +19,11 @@ mod status;
 mod terminal;
 mod uninstall;
 
-use std::process::ExitCode;
+use std::{env, ffi::OsString, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+use crate::invocation::Invocation;
 
 /// Hands a node's daemons from old pod to new, fences failed nodes, and drains nodes for maintenance.
 #[derive(Parser)]
@@ -49,13 +53,24 @@ enum Command {
     Crds(crds::Args),
     /// Stop the agents and remove their marks from the cluster, as `helm uninstall` does
     Uninstall(uninstall::Args),
+    /// Print the completion script for a shell
+    Completion(completion::Args),
 }
 
 fn main() -> ExitCode {
-    run(Command::parse()).unwrap_or_else(|error| {
+    let result = match invocation::read(Command::command(), env::args_os().collect()) {
+        Invocation::Run(command, words) => run(parse(*command, words)),
+        Invocation::Complete(words) => completion::answer_kubectl(&Command::command(), words),
+    };
+    result.unwrap_or_else(|error| {
         eprintln!("nodebaton: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// Takes the parser, so that it is freed before the agent starts.
+fn parse(command: clap::Command, words: Vec<OsString>) -> Command {
+    Command::from_arg_matches(&command.get_matches_from(words)).unwrap_or_else(|error| error.exit())
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -70,6 +85,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Maintenance(command) => return command.run(),
         Command::Crds(args) => return args.run(),
         Command::Uninstall(args) => return args.run(),
+        Command::Completion(args) => return args.run(&Command::command()),
     }
     Ok(ExitCode::SUCCESS)
 }

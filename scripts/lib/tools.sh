@@ -1,10 +1,12 @@
 # shellcheck shell=bash
-# Kubernetes, Helm and Rust: from PATH, else from conda-forge, else from their makers.
+# Kubernetes, Helm, Rust and the linters: from PATH, else from conda-forge, else from their makers.
 # The Redfish emulator comes from PyPI. Each need_* function leaves a working set first on PATH.
 
 KUBERNETES_VERSION=1.34.3
 OLDEST_KUBERNETES_MINOR=32
 HELM_VERSION=3.19.0
+ACTIONLINT_VERSION=1.7.12
+CARGO_DENY_VERSION=0.19.0
 SUSHY_VERSION=2.2.0
 KUBERNETES_SERVERS=(kube-apiserver kube-controller-manager kube-scheduler kubelet)
 
@@ -53,10 +55,31 @@ get_helm() {
   from_conda "$1" "kubernetes-helm=$HELM_VERSION" && return
   platform=linux-$(go_architecture)
   url=${NODEBATON_HELM_URL:-https://get.helm.sh}/helm-v$HELM_VERSION-$platform.tar.gz
-  download "$url" "$url.sha256sum" "$1/helm.tar.gz"
-  mkdir -p "$1/bin"
-  tar -xzf "$1/helm.tar.gz" -C "$1/bin" --no-same-owner --strip-components 1 "$platform/helm"
-  rm "$1/helm.tar.gz"
+  from_archive "$1" "$url" "$url.sha256sum" "$platform/helm"
+}
+
+need_actionlint() { need_program actionlint "$ACTIONLINT_VERSION" get_actionlint; }
+need_cargo_deny() { need_program cargo-deny "$CARGO_DENY_VERSION" get_cargo_deny; }
+
+# need_program NAME VERSION FUNCTION: always that version, since each has its own findings.
+need_program() {
+  cached "$1-$2" "$3"
+  PATH=$CACHE/$1-$2/bin:$PATH
+}
+
+get_actionlint() {
+  local url=https://github.com/rhysd/actionlint/releases/download/v$ACTIONLINT_VERSION/actionlint_$ACTIONLINT_VERSION
+  say "Fetching actionlint $ACTIONLINT_VERSION"
+  from_conda "$1" "actionlint=$ACTIONLINT_VERSION" ||
+    from_archive "$1" "${url}_linux_$(go_architecture).tar.gz" "${url}_checksums.txt" actionlint
+}
+
+get_cargo_deny() {
+  local name url
+  name=cargo-deny-$CARGO_DENY_VERSION-$(uname -m)-unknown-linux-musl
+  url=https://github.com/EmbarkStudios/cargo-deny/releases/download/$CARGO_DENY_VERSION/$name.tar.gz
+  say "Fetching cargo-deny $CARGO_DENY_VERSION"
+  from_conda "$1" "cargo-deny=$CARGO_DENY_VERSION" || from_archive "$1" "$url" "$url.sha256" "$name/cargo-deny"
 }
 
 need_sushy() {
@@ -138,11 +161,20 @@ from_conda() {
   return 1
 }
 
-# download URL CHECKSUM_URL FILE
+# from_archive DIR URL CHECKSUM_URL MEMBER: one program of a .tar.gz, into DIR/bin.
+from_archive() {
+  download "$2" "$3" "$1/archive"
+  mkdir -p "$1/bin"
+  tar -xzf "$1/archive" -C "$1/bin" --no-same-owner --transform 's|.*/||' "$4"
+  rm "$1/archive"
+}
+
+# download URL CHECKSUM_URL FILE: the sums may be those of several files, each with its name.
 download() {
   local fetch=(curl --fail --silent --show-error --location --retry 3 --connect-timeout 20) published actual
   need_packages curl:curl "$CERTIFICATES_PACKAGE"
   published=$("${fetch[@]}" "$2") || die "cannot download $2"
+  [[ $published != *$'\n'* ]] || published=$(grep -F " ${1##*/}" <<<"$published") || die "$2 has no sum for $1"
   "${fetch[@]}" --output "$3" "$1" || die "cannot download $1"
   actual=$(sha256 "$3")
   [[ $actual == "${published:0:64}" ]] || die "$1 has the SHA-256 $actual, but its makers publish ${published:0:64}"
