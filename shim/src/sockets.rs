@@ -145,6 +145,8 @@ impl Sockets {
         if self.audit_at.take_if(|at| now >= *at).is_some() {
             self.audit(now);
         }
+        // A set that has just arrived is judged now: nothing else may wake this shim to close what is spare in it.
+        self.store.exchange(mesh, &mut self.notices);
         let another_runs = roster
             .of_unit(&self.me.unit)
             .filter(|it| it.who.token != self.me.token)
