@@ -17,11 +17,20 @@ const LOOK_EVERY: Duration = Duration::from_millis(25);
 
 /// The seconds from `start` until the workload's next pod is Ready, which is on another node.
 pub(crate) fn seconds_until_moved(workload: &Workload<'_>, start: Instant) -> f64 {
+    let mut placed = None;
     loop {
         let pod = workload.current_pod();
+        if pod["metadata"]["uid"] != workload.first_uid && pod["spec"]["nodeName"].is_string() {
+            placed.get_or_insert_with(|| start.elapsed());
+        }
         if pod["metadata"]["uid"] != workload.first_uid && has_condition(&pod, "Ready") {
             assert_ne!(pod["spec"]["nodeName"], workload.first_node);
-            return start.elapsed().as_secs_f64();
+            let (name, ready) = (&workload.pod, start.elapsed());
+            println!(
+                "    {name} had a node after {:.2?}, and was Ready after {ready:.2?}",
+                placed.unwrap()
+            );
+            return ready.as_secs_f64();
         }
         assert!(start.elapsed() < LONG, "the pod did not move: {pod:#}");
         thread::sleep(LOOK_EVERY);
