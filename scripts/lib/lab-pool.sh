@@ -45,6 +45,8 @@ test_in_pool() {
 work_in_pool() {
   local name start result is_fresh=false
   trap - EXIT INT TERM HUP
+  # The labs together keep every core busy, so Go's idle threads and frequent collections only take time from the others.
+  export GOGC=200 GOMAXPROCS=$((($(nproc) + 1) / 2))
   while read -r name <&7; do
     mkdir "$POOL/$name" 2>/dev/null || continue
     $is_fresh || renew_pool_lab "$1"

@@ -200,8 +200,10 @@ impl<'a> Workload<'a> {
     pub fn start(lab: &'a Lab, name: &str, node: &str, extra: Value) -> Self {
         let on_node =
             json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        // As PID 1, a bare `sleep` would ignore TERM, and keep the next test waiting for 30 s.
+        let command = ["sh", "-c", "trap exit TERM; sleep 86400 & wait"];
         let mut spec = json!({
-            "containers": [{"name": "main", "image": BUSYBOX_IMAGE, "command": ["sleep", "86400"]}],
+            "containers": [{"name": "main", "image": BUSYBOX_IMAGE, "command": command}],
             "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [on_node]}}},
         });
         (spec.as_object_mut().unwrap()).extend(extra.as_object().unwrap().clone());

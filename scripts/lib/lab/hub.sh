@@ -65,7 +65,8 @@ reap_for_ever() { while true; do sleep infinity || true; done; }
 
 # The caller's proxies, signal dispositions and the like must not reach the cluster.
 lab_environment() {
-  env --ignore-environment --default-signal "PATH=$LAB/bin:$PATH" "NODEBATON_LAB=$NODEBATON_LAB" "HOME=$LAB" "$@"
+  env --ignore-environment --default-signal "PATH=$LAB/bin:$PATH" "NODEBATON_LAB=$NODEBATON_LAB" "HOME=$LAB" \
+    "GOGC=${GOGC:-}" "GOMAXPROCS=${GOMAXPROCS:-}" "$@"
 }
 
 # in_hub FUNCTION ARGUMENTS...

@@ -29,6 +29,7 @@ impl<'a> Writer<'a> {
                 "command": ["sh", "-c", append],
                 "env": [{"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}],
             }],
+            "terminationGracePeriodSeconds": 1,
             "volumes": [{"name": "data", "hostPath": storage}],
         });
         let writer = Self {

@@ -9,7 +9,7 @@ use std::process::Command;
 use nodebaton_proto::names::MAINTENANCE_ANNOTATION;
 use nodebaton_tests::{
     fencing::{WORKER, Workload},
-    lab::{Lab, has_condition},
+    lab::{BUSYBOX_IMAGE, Lab, has_condition},
     rig::Process,
     wait,
 };
@@ -59,6 +59,8 @@ fn in_background(lab: &Lab, name: &str, command: Command) -> Process {
 /// Starts the StatefulSet `database`, whose first pod ignores SIGTERM for an hour.
 fn start_stubborn_database(lab: &Lab, mut spec: Value) -> Workload<'_> {
     spec["terminationGracePeriodSeconds"] = json!(3600);
+    spec["containers"] =
+        json!([{"name": "main", "image": BUSYBOX_IMAGE, "command": ["sleep", "86400"]}]);
     let database = Workload::start(lab, "database", WORKER, spec);
     let successors = json!({"template": {"spec": {"terminationGracePeriodSeconds": 1}}});
     lab.patch(&["statefulset", "database"], &json!({"spec": successors}));
