@@ -4,6 +4,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
 
 use k8s_openapi::api::core::v1::Node;
@@ -13,14 +14,41 @@ use nodebaton_proto::{
     maintenance::marks::Marks,
     names::AGENT_ANNOTATION,
     report::AgentReport,
+    time::Moment,
 };
-use tokio::sync::watch;
+use tokio::sync::watch::{self, error::RecvError};
 
-use super::{Clients, watch::Mirror};
-use crate::fence::objects::node_facts;
+use super::{Clients, lean_node::LeanNode, watch::Mirror};
+use crate::{clock, fence::objects::node_facts};
+
+/// A fifth of a second with 5,000 Nodes, and nothing to speak of with fifty.
+const REST_PER_NODE: Duration = Duration::from_micros(40);
 
 /// Every Node by name. Readers are woken only when a summary changes.
 pub(crate) type Nodes = watch::Receiver<Mirror<NodeSummary>>;
+
+/// For a reader that goes through all Nodes, or asks the API server, after each change. A large
+/// cluster can change a hundred times a second, so changes that follow closely share one pass.
+#[derive(Default)]
+pub(crate) struct Pace {
+    rests_until: Moment,
+}
+
+impl Pace {
+    /// Returns at once for a change that comes after a quiet time. Dropping the future loses none.
+    pub(crate) async fn changed<T>(
+        &mut self,
+        nodes: &mut watch::Receiver<Mirror<T>>,
+    ) -> Result<(), RecvError> {
+        if clock::now() < self.rests_until {
+            clock::sleep_until(Some(self.rests_until)).await;
+        }
+        nodes.changed().await?;
+        let count = nodes.borrow().as_ref().map_or(0, BTreeMap::len);
+        self.rests_until = clock::now() + REST_PER_NODE * count.try_into().unwrap_or(u32::MAX);
+        Ok(())
+    }
+}
 
 /// Some hundred bytes, where a Node can take 50 KB. Nothing in it changes with a mere heartbeat.
 #[derive(Clone, PartialEq)]
@@ -40,7 +68,7 @@ type Label = Arc<(String, String)>;
 
 /// Sorted by key. Nodes have most labels in common, so each is stored once.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Labels(Box<[Label]>);
+pub(crate) struct Labels(Arc<[Label]>);
 
 impl Labels {
     pub(crate) fn get(&self, key: &str) -> Option<&str> {
@@ -78,7 +106,7 @@ pub(crate) async fn follow(clients: &Clients, mirror: watch::Sender<Mirror<NodeS
         Api::all(clients.watches.clone()),
         // A page is held in memory whole.
         watcher::Config::default().page_size(100),
-        move |node| Some(summarise(node, &mut pool)),
+        move |node: LeanNode| Some(summarise(node.into(), &mut pool)),
         mirror,
     )
     .await;
@@ -100,4 +128,27 @@ fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
 
 pub(crate) fn is_cordoned(node: &Node) -> bool {
     (node.spec.as_ref()).is_some_and(|spec| spec.unschedulable == Some(true))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_paced_reader_sees_a_first_change_at_once_and_the_next_after_its_rest() {
+        let all: BTreeMap<_, _> = (0..1000).map(|it| (it.to_string(), ())).collect();
+        let (mirror, mut nodes) = watch::channel(None);
+        let (mut pace, start) = (Pace::default(), clock::now());
+        mirror.send_replace(Some(all));
+        assert!(pace.changed(&mut nodes).now_or_never().is_some());
+        mirror.send_modify(|_| {});
+        // As a `select!` would, whose other branch is ready first.
+        if pace.changed(&mut nodes).now_or_never().is_none() {
+            pace.changed(&mut nodes).await.unwrap();
+        }
+        assert!(clock::now().since(start) >= REST_PER_NODE * 1000);
+        assert!(!nodes.has_changed().unwrap());
+    }
 }

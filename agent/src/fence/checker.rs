@@ -23,7 +23,10 @@ use super::{
     policies,
     trouble::Trouble,
 };
-use crate::{clock, cluster::nodes::Nodes};
+use crate::{
+    clock,
+    cluster::nodes::{Nodes, Pace},
+};
 
 /// Each is a Python process of up to 35 MB.
 const MOST_AT_ONCE: usize = 3;
@@ -58,7 +61,7 @@ impl Checker<'_> {
         if let Some(nodes) = &mut nodes {
             let _ = nodes.wait_for(Option::is_some).await;
         }
-        let mut running = FuturesUnordered::new();
+        let (mut running, mut pace) = (FuturesUnordered::new(), Pace::default());
         self.plan();
         loop {
             while running.len() < MOST_AT_ONCE
@@ -70,7 +73,7 @@ impl Checker<'_> {
                 .values()
                 .filter_map(Round::next_due)
                 .min();
-            let nodes_changed = async { nodes.as_mut()?.changed().await.ok() };
+            let nodes_changed = async { pace.changed(nodes.as_mut()?).await.ok() };
             tokio::select! {
                 Ok(()) = policies.changed() => self.plan(),
                 Some(()) = nodes_changed => self.plan(),
@@ -106,7 +109,7 @@ impl Checker<'_> {
         if let Some(nodes) = &self.nodes {
             let nodes = nodes.borrow();
             let covered = (nodes.iter().flatten())
-                .filter(|(name, node)| policies::covers(policy, name, node));
+                .filter(|(name, node)| policies::covers(policy, name, &node.labels));
             return Some(
                 covered
                     .map(|(name, node)| (name.clone(), Some(node.facts.uid.clone())))

@@ -142,10 +142,12 @@ impl Detector<'_> {
                 .check_pause()
                 .and_then(|()| climate.check(&rules))
                 .err();
-            for name in &survey.troubled {
+            let covered = (survey.troubled.iter())
+                .filter(|(name, labels)| policies::covers(policy, name, labels));
+            for (name, _) in covered {
                 let suspicion = self.lookout.sentry().suspicion(name, automatic, now);
                 let Some((suspicion, target)) = suspicion
-                    .and_then(|it| Some((it, self.target(name, policy, &books, now)?)))
+                    .and_then(|it| Some((it, self.target(name, &books, now)?)))
                     .filter(|_| !has_open_job(self.duty, name))
                 else {
                     continue;
@@ -188,11 +190,9 @@ impl Detector<'_> {
         (bulletin, ready)
     }
 
-    /// `None` unless the policy covers the node.
-    fn target(&self, name: &str, policy: &FencePolicy, books: &Books, now: Now) -> Option<Target> {
+    fn target(&self, name: &str, books: &Books, now: Now) -> Option<Target> {
         let nodes = self.lookout.term.nodes.borrow();
-        let node =
-            (nodes.as_ref()?.get(name)).filter(|node| policies::covers(policy, name, node))?;
+        let node = nodes.as_ref()?.get(name)?;
         Some(Target {
             name: name.into(),
             node: node.facts.clone(),

@@ -24,7 +24,10 @@ use super::{
 };
 use crate::{
     clock,
-    cluster::{Backoff, nodes::Nodes},
+    cluster::{
+        Backoff,
+        nodes::{Nodes, Pace},
+    },
 };
 
 /// Claims expire and policies are mended with no event on a job, so open jobs are also looked at this often.
@@ -40,7 +43,7 @@ pub(super) async fn dispatch(duty: &Duty, lookout: &Lookout) {
     let mut nodes = lookout.term.nodes.clone();
     let mut jobs = duty.jobs.clone();
     let mut admission = Admission::default();
-    let mut backoff = Backoff::default();
+    let (mut backoff, mut pace) = (Backoff::default(), Pace::default());
     let can_fence = duty.runner.has_agents();
     let _ = nodes.wait_for(Option::is_some).await;
     loop {
@@ -59,7 +62,7 @@ pub(super) async fn dispatch(duty: &Duty, lookout: &Lookout) {
         backoff.reset();
         tokio::select! {
             Ok(()) = jobs.changed() => {}
-            Ok(()) = nodes.changed(), if !open.is_empty() => {}
+            Ok(()) = pace.changed(&mut nodes), if !open.is_empty() => {}
             () = tokio::time::sleep(tick) => {}
         }
     }
@@ -267,6 +270,7 @@ async fn step(
 
 pub(super) async fn untaint(duty: &Duty, mut nodes: Nodes) {
     let mut vigils = BTreeMap::<String, Vigil>::new();
+    let mut pace = Pace::default();
     loop {
         vigils = (nodes.borrow_and_update().iter().flatten())
             .filter(|(_, note)| Vigil::is_worth_keeping(&note.facts))
@@ -280,7 +284,7 @@ pub(super) async fn untaint(duty: &Duty, mut nodes: Nodes) {
             }
         }
         tokio::select! {
-            Ok(()) = nodes.changed() => {}
+            Ok(()) = pace.changed(&mut nodes) => {}
             () = clock::sleep_until((!vigils.is_empty()).then(|| clock::now() + TICK)) => {}
         }
     }

@@ -2,7 +2,7 @@
 //! look and serves for counting; [`super::vetting`] reads afresh what a decision rests on.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering},
@@ -31,7 +31,11 @@ use nodebaton_proto::{
 use super::{device::locked, duty::Duty, ledger::Books, objects::heartbeat_of, policies};
 use crate::{
     clock,
-    cluster::{self, watch::Mirror},
+    cluster::{
+        self,
+        nodes::{Labels, Pace},
+        watch::Mirror,
+    },
     daemon::trusted::Term,
 };
 
@@ -51,10 +55,11 @@ pub(super) struct Lookout {
 
 /// One pass over all nodes.
 pub(super) struct Survey {
-    /// Those that are not Ready, may be silent, or are being fenced.
-    pub(super) troubled: BTreeSet<String>,
+    /// Those that are not Ready, may be silent, or are being fenced. With their labels, since each
+    /// policy goes through them, and a storm may have thousands under a policy for each rack.
+    pub(super) troubled: BTreeMap<String, Labels>,
     /// Those of them that are not Drained.
-    counted: Vec<String>,
+    counted: Vec<(String, Labels)>,
     nodes: usize,
     /// The control plane.
     pub(super) members: Vec<Member>,
@@ -88,7 +93,7 @@ impl Lookout {
     }
 
     async fn follow_nodes(&self) {
-        let mut nodes = self.term.nodes.clone();
+        let (mut nodes, mut pace) = (self.term.nodes.clone(), Pace::default());
         loop {
             if let Some(nodes) = &*nodes.borrow_and_update() {
                 let (mut sentry, now) = (self.sentry(), clock::now());
@@ -97,7 +102,7 @@ impl Lookout {
                     sentry.saw(name, &node.facts, now);
                 }
             }
-            if nodes.changed().await.is_err() {
+            if pace.changed(&mut nodes).await.is_err() {
                 return;
             }
         }
@@ -140,7 +145,7 @@ impl Lookout {
     pub(super) fn survey(&self, books: &Books, now: Now) -> Survey {
         let (nodes, mut sentry) = (self.term.nodes.borrow(), self.sentry());
         let mut survey = Survey {
-            troubled: BTreeSet::new(),
+            troubled: BTreeMap::new(),
             counted: Vec::new(),
             nodes: nodes.as_ref().map_or(0, BTreeMap::len),
             members: Vec::new(),
@@ -149,12 +154,12 @@ impl Lookout {
             let is_down = sentry.is_in_doubt(name, now) || node.facts.taints.mark.is_some();
             let is_being_fenced = books.ledger.against(name).is_some();
             if is_down || is_being_fenced {
-                survey.troubled.insert(name.clone());
+                survey.troubled.insert(name.clone(), node.labels.clone());
                 let is_drained = self.standing(books, name, &node.facts.uid, now).drained;
                 if is_drained {
                     sentry.excuse(name, now.moment);
                 } else {
-                    survey.counted.push(name.clone());
+                    survey.counted.push((name.clone(), node.labels.clone()));
                     // A maintenance that ended under the last leader counts from this term's start.
                     let has_ended = books.slots.of(name).is_some_and(|slot| slot.drained);
                     if has_ended && sentry.starting_for(name, &node.facts, now).is_none() {
@@ -177,13 +182,11 @@ impl Lookout {
     pub(super) fn climate(&self, survey: &Survey, policy: &FencePolicy, now: Now) -> Climate {
         let sees_all = self.sees_all();
         let nodes = self.term.nodes.borrow();
-        let is_covered = |name: &&String| {
-            let node = nodes.as_ref().and_then(|nodes| nodes.get(*name));
-            node.is_some_and(|node| policies::covers(policy, name, node))
-        };
-        let unhealthy = survey.counted.iter().filter(is_covered).count();
-        let all =
-            (nodes.iter().flatten()).filter(|(name, node)| policies::covers(policy, name, node));
+        let unhealthy = (survey.counted.iter())
+            .filter(|(name, labels)| policies::covers(policy, name, labels))
+            .count();
+        let all = (nodes.iter().flatten())
+            .filter(|(name, node)| policies::covers(policy, name, &node.labels));
         let mut storms = locked(&self.storms);
         let climate = Climate {
             since_storm: storms

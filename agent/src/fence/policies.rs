@@ -3,25 +3,38 @@
 use std::sync::Arc;
 
 use kube::{
-    Api, ResourceExt,
-    api::{ListParams, PostParams},
+    Api, Resource, ResourceExt,
+    api::{ListParams, ObjectMeta, PostParams},
+    core::Request,
     runtime::watcher,
 };
 use nodebaton_proto::fence::{
     admission::{self, only_policy},
     guards::Obstacle,
-    resources::{FencePolicy, FencePolicyStatus},
+    resources::{FencePolicy, FencePolicySpec, FencePolicyStatus},
 };
+use serde::{Serialize, de::IgnoredAny};
 use tokio::sync::watch::{self, Receiver};
 
 use crate::{
-    cluster::{self, CallError, call, nodes::NodeSummary, watch::Mirror},
+    cluster::{self, CallError, call, nodes::Labels, watch::Mirror},
     daemon::Context,
 };
 
 pub(super) struct Policies {
     api: Api<FencePolicy>,
     pub(super) watched: Receiver<Mirror<Arc<FencePolicy>>>,
+}
+
+/// A policy with a new status. A copy of one that lists 5,000 nodes would take 4 MiB.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Amended<'a> {
+    api_version: &'a str,
+    kind: &'a str,
+    metadata: &'a ObjectMeta,
+    spec: &'a FencePolicySpec,
+    status: FencePolicyStatus,
 }
 
 impl Policies {
@@ -99,14 +112,27 @@ impl Policies {
         if status == read.status.clone().unwrap_or_default() {
             return Ok(());
         }
-        let policy = FencePolicy {
-            status: Some(status),
-            ..read.clone()
-        };
-        let (name, options) = (policy.name_any(), PostParams::default());
-        call(self.api.replace_status(&name, &options, &policy))
-            .await
-            .map(drop)
+        call(self.replace_status(read, status)).await.map(drop)
+    }
+
+    /// The answer is the whole policy again, and is not kept.
+    async fn replace_status(
+        &self,
+        read: &FencePolicy,
+        status: FencePolicyStatus,
+    ) -> kube::Result<IgnoredAny> {
+        let body = serde_json::to_vec(&Amended {
+            api_version: &FencePolicy::api_version(&()),
+            kind: &FencePolicy::kind(&()),
+            metadata: &read.metadata,
+            spec: &read.spec,
+            status,
+        });
+        let (name, body) = (read.name_any(), body.map_err(kube::Error::SerdeError)?);
+        let request = Request::new(self.api.resource_url())
+            .replace_subresource("status", &name, &PostParams::default(), body)
+            .map_err(kube::Error::BuildRequest)?;
+        self.api.clone().into_client().request(request).await
     }
 }
 
@@ -120,12 +146,8 @@ pub(super) fn warn_of(error: &CallError, policy: &FencePolicy) -> bool {
     !is_conflict
 }
 
-pub(super) fn covers(policy: &FencePolicy, name: &str, node: &NodeSummary) -> bool {
-    policy
-        .spec
-        .node_selector
-        .selects_by(|key| node.labels.get(key))
-        && policy.spec.lists(name)
+pub(super) fn covers(policy: &FencePolicy, name: &str, labels: &Labels) -> bool {
+    policy.spec.node_selector.selects_by(|key| labels.get(key)) && policy.spec.lists(name)
 }
 
 /// What admission needs to know of the policies that select a node.
