@@ -4,7 +4,7 @@
 NEW_KEY=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 365)
 
 control_plane_start() {
-  local pki=$LAB/pki timings=()
+  local pki=$LAB/pki
   quietly "${NEW_KEY[@]}" -subj /CN=nodebaton-lab -keyout "$pki/ca.key" -out "$pki/ca.crt"
   quietly openssl ecparam -name prime256v1 -genkey -noout -out "$pki/tokens.key"
   issue_certificate apiserver /CN=kube-apiserver -addext "subjectAltName=IP:$HUB_ADDRESS,IP:10.96.0.1"
@@ -13,16 +13,36 @@ control_plane_start() {
   # A lone member has nobody to send heartbeats to, and they would keep it awake.
   ETCD_UNSUPPORTED_ARCH=$(go_architecture) detach etcd etcd --data-dir "$LAB/etcd" \
     --heartbeat-interval 500 --election-timeout 2500
+  write_audit_policy
   api_server_on
-
-  local client=(--kubeconfig "$pki/admin.conf" --leader-elect=false --secure-port 0)
-  [[ $(<"$LAB/timings") == stock ]] || timings=(--node-monitor-period 1s --node-monitor-grace-period 15s)
-  detach kube-controller-manager kube-controller-manager "${client[@]}" "${timings[@]}" \
-    --service-account-private-key-file "$pki/tokens.key" --root-ca-file "$pki/ca.crt" \
-    --flex-volume-plugin-dir "$LAB/flex-volumes"
-  detach kube-scheduler kube-scheduler "${client[@]}"
+  controllers_on
   # The tests poll through this, because each start of kubectl takes a tenth of a second of a core.
   detach kubectl-proxy kubectl --kubeconfig "$pki/admin.conf" proxy --port 8001 --reject-methods '^(POST|PUT|PATCH|DELETE)$'
+}
+
+controllers_on() {
+  local pki=$LAB/pki timings=()
+  [[ $(<"$LAB/timings") == stock ]] || timings=(--node-monitor-period 1s --node-monitor-grace-period 15s)
+  start_controller kube-controller-manager "${timings[@]}" \
+    --service-account-private-key-file "$pki/tokens.key" --root-ca-file "$pki/ca.crt" \
+    --flex-volume-plugin-dir "$LAB/flex-volumes"
+  start_controller kube-scheduler
+}
+
+# start_controller PROGRAM ARGUMENTS...
+start_controller() {
+  lock_is_held "$LAB/$1.lock" || detach "$1" flock --close "$LAB/$1.lock" "$@" \
+    --kubeconfig "$LAB/pki/admin.conf" --leader-elect=false --secure-port 0
+}
+
+# Killed and not frozen, so that they do not act on old news when they are back.
+controllers_off() {
+  local program
+  for program in kube-controller-manager kube-scheduler; do
+    lock_is_held "$LAB/$program.lock" || continue
+    signal_server KILL "$program"
+    await 60 "$program to die" lock_is_free "$LAB/$program.lock"
+  done
 }
 
 # Returns when it is ready, whether it was off, frozen or on.
@@ -42,8 +62,10 @@ api_server_off() {
 # Connections are accepted and requests wait, as on a server that is overloaded.
 api_server_frozen() { signal_api_server STOP; }
 
-# The hub sees only the lab's processes.
-signal_api_server() { kill "-$1" "$(ps -C kube-apiserver -o pid:1=)"; }
+signal_api_server() { signal_server "$1" kube-apiserver; }
+
+# signal_server SIGNAL PROGRAM: the hub sees only the lab's processes. The kernel keeps 15 characters of a name.
+signal_server() { kill "-$1" "$(ps -C "${2:0:15}" -o pid:1=)"; }
 
 start_api_server() {
   local pki=$LAB/pki
@@ -53,7 +75,19 @@ start_api_server() {
     --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
     --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \
     --kubelet-preferred-address-types InternalIP --service-account-issuer https://kubernetes.default.svc \
-    --service-account-key-file "$pki/tokens.key" --service-account-signing-key-file "$pki/tokens.key"
+    --service-account-key-file "$pki/tokens.key" --service-account-signing-key-file "$pki/tokens.key" \
+    --audit-policy-file "$LAB/audit.yaml" --audit-log-path "$LAB/log/agent-requests.json"
+}
+
+# One line for each request of an agent. The two trusted ones share an account, so no metric tells them apart.
+write_audit_policy() {
+  cat >"$LAB/audit.yaml" <<EOF
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules:
+  - {level: Metadata, userGroups: ["system:serviceaccounts:nodebaton"]}
+EOF
 }
 
 # issue_certificate NAME SUBJECT [OPENSSL ARGUMENTS...]
