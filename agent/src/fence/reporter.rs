@@ -5,10 +5,12 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Resource, ResourceExt};
 use nodebaton_proto::{
     fence::{
+        facts::Job,
         ledger::{Entry, Ledger},
         record::{Operation, Phase, Reason, Record, job_id},
         report::FenceReport,
@@ -37,13 +39,37 @@ const ENDINGS: [Phase; 4] = [
     Phase::TimedOut,
     Phase::Cancelled,
 ];
+/// The values of `Ending::label`.
+const RUN_RESULTS: [&str; 7] = [
+    "done",
+    "failed",
+    "signalled",
+    "timed_out",
+    "claim_expired",
+    "cancelled",
+    "broken",
+];
 const MOST_WAITING_SHOWN: usize = 32;
+/// There may be a policy for each of thousands of nodes.
+const MOST_POLICIES_LABELLED: usize = 100;
+/// No object can have this name.
+pub(super) const OTHER_POLICIES: &str = "(other)";
+
+/// The label of the policy with this place among those that have series.
+pub(super) fn policy_label(place: usize, name: &str) -> &str {
+    match place < MOST_POLICIES_LABELLED {
+        true => name,
+        false => OTHER_POLICIES,
+    }
+}
 
 pub(super) struct Reporter {
     events: Recorder,
     board: Board,
     status: Mutex<Status>,
     ended: IntCounterVec,
+    last_ended: IntGaugeVec,
+    job_seconds: HistogramVec,
     executing: IntGauge,
     waiting: IntGaugeVec,
     takeovers: IntCounter,
@@ -80,6 +106,23 @@ impl Reporter {
                 opts!(
                     "nodebaton_fence_jobs_total",
                     "Fence jobs that this agent ended."
+                ),
+                &["phase"],
+            )),
+            last_ended: board.metric(IntGaugeVec::new(
+                opts!(
+                    "nodebaton_fence_last_job_timestamp_seconds",
+                    "When this agent last ended a fence in this phase."
+                ),
+                &["phase"],
+            )),
+            job_seconds: board.metric(HistogramVec::new(
+                histogram_opts!(
+                    "nodebaton_fence_job_seconds",
+                    "The time from a fence job's creation until it ended.",
+                    vec![
+                        5.0, 10.0, 15.0, 20.0, 30.0, 45.0, 60.0, 120.0, 300.0, 600.0, 1800.0
+                    ]
                 ),
                 &["phase"],
             )),
@@ -122,6 +165,14 @@ impl Reporter {
         // A counter that first appears at 1 shows no increase.
         for phase in ENDINGS {
             reporter.ended.with_label_values(&[phase.to_string()]);
+            reporter.job_seconds.with_label_values(&[phase.to_string()]);
+        }
+        for operation in [Operation::Status, Operation::Off, Operation::On] {
+            let action = device::action(operation).as_str();
+            reporter.run_seconds.with_label_values(&[action]);
+            for result in RUN_RESULTS {
+                reporter.runs.with_label_values(&[action, result]);
+            }
         }
         reporter.waiting(&[]);
         reporter
@@ -157,9 +208,7 @@ impl Reporter {
             None => {}
         });
         if record.phase.is_final() {
-            self.ended
-                .with_label_values(&[record.phase.to_string()])
-                .inc();
+            self.count_ending(&before, record);
         }
         let was_handed_over = before
             .record
@@ -176,6 +225,17 @@ impl Reporter {
             self.announce(job, node, record);
         }
         Ok(())
+    }
+
+    fn count_ending(&self, job: &Job, record: &Record) {
+        let (phase, now) = ([record.phase.to_string()], Timestamp::now());
+        self.ended.with_label_values(&phase).inc();
+        let took = now.duration_since(job.created_at).as_secs_f64();
+        (self.job_seconds.with_label_values(&phase)).observe(took.max(0.0));
+        // An agent that resumes a job may end it before its counters are first scraped.
+        if !job.terms.release {
+            (self.last_ended.with_label_values(&phase)).set(now.as_second());
+        }
     }
 
     fn announce(&self, job: &FenceJob, node: Option<&Node>, record: &Record) {

@@ -79,6 +79,9 @@ impl Reporter {
         // A counter that first appears at 1 shows no increase.
         for result in RESULTS {
             reporter.results.with_label_values(&[result.as_str()]);
+            if result != HandoffResult::Aborted {
+                reporter.gaps.with_label_values(&[result.as_str()]);
+            }
         }
         reporter
     }

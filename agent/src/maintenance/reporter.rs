@@ -28,6 +28,8 @@ use crate::{
 
 /// Every request is gone through each time.
 const BETWEEN_POSTS: std::time::Duration = std::time::Duration::from_millis(250);
+/// Each has series of its own, and thousands may be booked at once.
+const MOST_LABELLED: usize = 256;
 
 pub(super) struct Reporter {
     events: Recorder,
@@ -36,6 +38,7 @@ pub(super) struct Reporter {
     expected_end: IntGaugeVec,
     overdue: IntGaugeVec,
     slots: IntGauge,
+    pending: IntGauge,
 }
 
 /// Only the leader shows maintenances, so that a sum over all agents is right.
@@ -67,6 +70,10 @@ impl Reporter {
                 "nodebaton_maintenance_slots_taken",
                 "Nodes that are in maintenance, or not yet back from it. Zero except on the leader.",
             )),
+            pending: board.metric(IntGauge::new(
+                "nodebaton_maintenances_pending",
+                "NodeMaintenances that have not started. Zero except on the leader.",
+            )),
         }
     }
 
@@ -93,17 +100,19 @@ impl Reporter {
         for gauges in [&self.phase, &self.expected_end, &self.overdue] {
             gauges.reset();
         }
-        let mut pending = 0;
+        let requests = Vec::from_iter(requests.into_iter().flat_map(BTreeMap::values));
+        let pending = (requests.iter())
+            .filter(|it| it.status.phase == Phase::Pending)
+            .count();
         for Request {
             name, spec, status, ..
-        } in requests.into_iter().flat_map(BTreeMap::values)
+        } in most_urgent(requests)
         {
             let node = &spec.node_name;
             self.phase
                 .with_label_values(&[node, name, &status.phase.to_string()])
                 .set(1);
             if status.phase == Phase::Pending {
-                pending += 1;
                 continue;
             }
             self.overdue
@@ -116,6 +125,7 @@ impl Reporter {
             }
         }
         self.slots.set(slots.len().try_into().unwrap_or(i64::MAX));
+        self.pending.set(pending.try_into().unwrap_or(i64::MAX));
         self.board
             .post("maintenance", &json!({"slots": slots, "pending": pending}));
     }
@@ -156,8 +166,36 @@ impl Reporter {
     }
 }
 
+/// Those that an alert may be about come first.
+fn most_urgent(mut requests: Vec<&Request>) -> Vec<&Request> {
+    requests.sort_by_key(|it| (!it.status.overdue, it.status.phase == Phase::Pending));
+    requests.truncate(MOST_LABELLED);
+    requests
+}
+
 impl Drop for Shown<'_> {
     fn drop(&mut self) {
         self.0.show(None, &[]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thousands_of_bookings_do_not_crowd_out_a_maintenance_that_has_started() {
+        let request = |index| {
+            let mut object = NodeMaintenance::new(&format!("m{index}"), Default::default());
+            let status = object.status.insert(NodeMaintenanceStatus::default());
+            if index >= 4998 {
+                (status.phase, status.overdue) = (Phase::Drained, index == 4999);
+            }
+            Request::of(object).unwrap()
+        };
+        let requests = Vec::from_iter((0..5000).map(request));
+        let shown = most_urgent(requests.iter().collect());
+        assert_eq!(shown.len(), MOST_LABELLED);
+        assert_eq!([&shown[0].name, &shown[1].name], ["m4999", "m4998"]);
     }
 }

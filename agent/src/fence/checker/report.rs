@@ -12,7 +12,11 @@ use prometheus::{Histogram, IntCounterVec, IntGaugeVec, histogram_opts, opts};
 
 use super::{Checker, round::Round};
 use crate::{
-    fence::{device::locked, policies},
+    fence::{
+        device::locked,
+        policies,
+        reporter::{OTHER_POLICIES, policy_label},
+    },
     report::{board::Board, events::Severity},
 };
 
@@ -30,7 +34,7 @@ pub(in crate::fence) struct Metrics {
 
 impl Metrics {
     pub(in crate::fence) fn new(board: &Board) -> Self {
-        Self {
+        let metrics = Self {
             devices: board.metric(IntGaugeVec::new(
                 opts!(
                     "nodebaton_fence_devices",
@@ -47,7 +51,17 @@ impl Metrics {
                 "How long their fence agents took.",
                 vec![0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 60.0]
             ))),
+        };
+        // A counter that first appears at 1 shows no increase.
+        for result in [
+            CheckResult::On,
+            CheckResult::Off,
+            CheckResult::Failed,
+            CheckResult::Invalid,
+        ] {
+            metrics.runs.with_label_values(&[result.as_str()]);
         }
+        metrics
     }
 
     pub(super) fn ran(&self, result: CheckResult, elapsed: Option<Duration>) {
@@ -59,15 +73,22 @@ impl Metrics {
 
     fn show<'a>(&self, rounds: impl Iterator<Item = &'a Round>) {
         self.devices.reset();
-        for round in rounds {
-            let policy = round.policy.name_any();
+        let mut rounds = Vec::from_iter(rounds.map(|round| (round.policy.name_any(), round)));
+        rounds.sort_by(|a, b| a.0.cmp(&b.0));
+        for (place, (name, round)) in rounds.iter().enumerate() {
+            let policy = policy_label(place, name);
             for ((_, device), plug) in &round.plugs {
+                let device = if policy == OTHER_POLICIES {
+                    policy
+                } else {
+                    device
+                };
                 let result = plug
                     .check
                     .as_ref()
                     .map_or("Unchecked", |check| check.result.as_str());
                 self.devices
-                    .with_label_values(&[policy.as_str(), device, result])
+                    .with_label_values(&[policy, device, result])
                     .inc();
             }
         }

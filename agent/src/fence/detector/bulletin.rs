@@ -14,7 +14,7 @@ use prometheus::{IntCounterVec, IntGaugeVec, opts};
 use tokio::sync::watch::Receiver;
 
 use crate::{
-    fence::{duty::Duty, policies},
+    fence::{duty::Duty, policies, reporter::policy_label},
     report::{board::Board, events::Severity},
 };
 
@@ -106,7 +106,10 @@ impl Metrics {
 
     fn show(&self, bulletin: &Bulletin) {
         self.clear();
-        for (policy, notice) in bulletin {
+        let troubled =
+            (bulletin.iter()).filter(|(_, it)| it.stopped.is_some() || !it.held.is_empty());
+        for (place, (name, notice)) in troubled.enumerate() {
+            let policy = policy_label(place, name);
             let count = |gauge: &IntGaugeVec, (reason, _): &Obstacle| {
                 gauge.with_label_values(&[policy, reason.as_str()]).inc();
             };
@@ -203,5 +206,34 @@ fn announce(duty: &Duty, policy: &FencePolicy, before: &Notice, notice: &Notice)
             .filter(|(node, obstacle)| reason(before.held.get(*node)) != Some(obstacle.0))
             .take(MOST_EVENTS)
             .for_each(|(node, obstacle)| say("FenceHeldBack", Some(node), obstacle)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use prometheus::core::Collector;
+
+    use super::*;
+
+    #[test]
+    fn a_policy_for_each_node_gives_few_series_and_loses_no_node() {
+        let notice = |index| Notice {
+            held: [(format!("node-{index}"), (Reason::Cordoned, String::new()))].into(),
+            ..Notice::default()
+        };
+        let metrics = Metrics::new(&Board::default());
+        metrics.show(
+            &(0..5000)
+                .map(|index| (format!("policy-{index}"), notice(index)))
+                .collect(),
+        );
+        assert_eq!(metrics.held_back.collect()[0].get_metric().len(), 101);
+        assert_eq!(
+            metrics
+                .held_back
+                .with_label_values(&["(other)", "Cordoned"])
+                .get(),
+            4900
+        );
     }
 }
