@@ -39,6 +39,16 @@ pub(crate) struct Site {
 impl Place {
     /// Refuses a namespace that has never had a leader, where a job would wait for ever.
     pub(crate) async fn reach(&self) -> anyhow::Result<Site> {
+        let site = self.locate().await?;
+        let namespace = &site.namespace;
+        if has_agents(&site.cluster, namespace).await? == Some(false) {
+            bail!("no trusted agent has run in the namespace {namespace}; name theirs with -n");
+        }
+        Ok(site)
+    }
+
+    /// Where the agents ought to be, whether or not they are.
+    pub(crate) async fn locate(&self) -> anyhow::Result<Site> {
         let cluster = self.connection.connect().await?;
         let namespace = match &self.namespace {
             Some(given) => given,
@@ -47,9 +57,6 @@ impl Place {
             }
             None => USUAL_NAMESPACE,
         };
-        if has_agents(&cluster, namespace).await? == Some(false) {
-            bail!("no trusted agent has run in the namespace {namespace}; name theirs with -n");
-        }
         Ok(Site {
             objects: Objects::in_namespace(&cluster.clients.calls, namespace),
             flags: format!("{} -n {namespace}", self.connection.flags()),

@@ -1,0 +1,122 @@
+//! Whether a rollout has stopped on some node.
+
+use nodebaton_proto::{names::PAUSE_HANDOFFS, report::MemberReport};
+
+use super::Verdict;
+use crate::doctor::{
+    facts::{Facts, Known, NodeFacts, Shim, known},
+    finding::{Finding, Kind, listed, plain},
+};
+
+pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
+    let nodes = known(&facts.nodes)?;
+    if let Err(unread) = &facts.agents {
+        verdict.doubt(unread);
+    }
+    let (mut unheard, mut cut_short) = (Vec::new(), Vec::new());
+    for node in nodes.iter().filter(|node| node.is_ready) {
+        // A report outlasts its agent.
+        let pods = facts.agents.as_ref().map(|agents| agents.get(&node.name));
+        let is_current = match pods {
+            Ok(None) => continue,
+            Ok(Some(pods)) => pods.iter().any(|pod| pod.is_ready),
+            Err(_) => true,
+        };
+        let Some(report) = node.handoff.as_ref().filter(|_| is_current) else {
+            unheard.push(&node.name);
+            continue;
+        };
+        cut_short.extend(report.omitted.map(|_| &node.name));
+        for (key, unit) in &report.units {
+            let failures = unit
+                .failed
+                .iter()
+                .map(|member| failed(facts, node, key, member));
+            verdict.findings.extend(failures);
+        }
+        for (key, member) in node.waiting() {
+            match stuck(facts, node, key, member) {
+                Ok(finding) => verdict.findings.extend(finding),
+                Err(why) => verdict.doubt(why),
+            }
+        }
+    }
+    if facts.agents.as_ref().is_ok_and(|agents| agents.is_empty()) {
+        verdict.doubt("there is no agent to report on them");
+    }
+    if !unheard.is_empty() {
+        verdict.doubt(format!(
+            "there is no current report from {}",
+            listed(&unheard)
+        ));
+    }
+    if !cut_short.is_empty() {
+        verdict.doubt(format!(
+            "not all units fit into the report from {}",
+            listed(&cut_short)
+        ));
+    }
+    Ok(())
+}
+
+fn failed(facts: &Facts, node: &NodeFacts, key: &str, member: &MemberReport) -> Finding {
+    let mut parts = key.split('/').map(plain);
+    let (namespace, workload) = (
+        parts.next().unwrap_or("NAME"),
+        parts.next().unwrap_or("NAME"),
+    );
+    let (pod, reason) = (
+        pod_name(member),
+        member.reason.as_deref().unwrap_or("it gave no reason"),
+    );
+    let command = |words: String| facts.command(&format!("kubectl {words} -n {namespace}"));
+    Finding::new(
+        Kind::HandoffFailed,
+        format!("{key} on {} has failed in pod {pod}: {reason}", node.name),
+    )
+    .about("node", &node.name)
+    .about("pod", pod)
+    .mend("Read its log, and roll out a mended release or the previous one.")
+    .command(command(format!("logs {} --all-containers", plain(pod))))
+    .command(command(format!("rollout undo daemonset/{workload}")))
+}
+
+fn stuck(
+    facts: &Facts,
+    node: &NodeFacts,
+    key: &str,
+    member: &MemberReport,
+) -> Known<Option<Finding>> {
+    let (name, pod) = (&node.name, pod_name(member));
+    let unnamed = || format!("a member waits on {name}, but the report there names no pod for it");
+    let shim = Shim::of(key, member).ok_or_else(unnamed)?;
+    let start =
+        (facts.starts.get(&shim)).ok_or("too many members wait to look at the pod of each")?;
+    let Some(start) = known(start)?.filter(|start| facts.is_long_ago(*start)) else {
+        return Ok(None);
+    };
+    let reason = member
+        .reason
+        .as_deref()
+        .unwrap_or("its daemon is not ready");
+    let message = format!(
+        "{key} on {name} has not passed to pod {pod}, which started {} ago: {reason}",
+        facts.age(start)
+    );
+    let finding = Finding::new(Kind::HandoffStuck, message)
+        .about("node", name)
+        .about("pod", pod);
+    Ok(Some(match node.is_paused {
+        true => finding
+            .mend("End the pause when it has served. It is an annotation or a label.")
+            .command(facts.command(&format!("kubectl annotate node {name} {PAUSE_HANDOFFS}-")))
+            .command(facts.command(&format!("kubectl label node {name} {PAUSE_HANDOFFS}-"))),
+        false => finding
+            .mend("Remove what it waits for; its log says more. If its hooks or its start do take this long, raise --stuck-after.")
+            .command(facts.command(&format!("kubectl logs {pod} --all-containers -n {}", shim.namespace))),
+    }))
+}
+
+fn pod_name(member: &MemberReport) -> &str {
+    member.pod.as_ref().unwrap_or(&member.id)
+}
