@@ -2,6 +2,7 @@
 
 pub mod commands;
 pub mod csi;
+pub mod doctor;
 pub mod fencing;
 pub mod lab;
 pub mod load;
