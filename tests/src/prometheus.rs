@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use crate::{
     commands::{Run, feed},
+    fencing::LONG,
     lab::{AGENT_PORT, Lab, NODES, node_address},
     load, programs, wait,
 };
@@ -140,7 +141,7 @@ impl<'a> Prometheus<'a> {
     #[track_caller]
     pub fn wait_for(&self, query: &str) -> Vec<Value> {
         let encoded = String::from_iter(query.bytes().map(|byte| format!("%{byte:02X}")));
-        wait::for_value(&format!("data for {query}"), || {
+        wait::for_value_within(LONG, &format!("data for {query}"), || {
             let (start, end) = (self.started.as_second(), Timestamp::now().as_second());
             let data = self.api(&format!(
                 "query_range?start={start}&end={end}&step=1&query={encoded}"
