@@ -1,10 +1,10 @@
 //! `nodebaton agent`: starts the duties, and ends when one of them does.
 
-mod node_lock;
+pub(crate) mod node_lock;
 mod options;
 pub(crate) mod trusted;
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context as _, bail};
 use nodebaton_proto::{names, report::AgentReport};
@@ -21,9 +21,17 @@ pub(crate) use self::options::Options;
 use crate::{
     cluster::{Clients, own_node},
     handoff,
-    report::{annotations::Annotations, board::Board, events::Recorder, http, logs},
+    report::{
+        annotations::Annotations,
+        board::Board,
+        chronicle,
+        events::Recorder,
+        http, journal, log_level,
+        logs::{self, Level, Logs},
+    },
 };
 
+pub(crate) const USUAL_ROOT: &str = "/run/nodebaton";
 /// How long a duty may take to give up its Lease and claims.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
 
@@ -40,17 +48,17 @@ pub(crate) struct Context {
 }
 
 pub(crate) fn run(options: Options) -> anyhow::Result<()> {
-    logs::start(&options.logs);
+    let logs = logs::start(&options.logs);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let result = runtime.block_on(serve(options));
+    let result = runtime.block_on(take_the_node(options, logs));
     // A thread may still be waiting for the node's lock.
     runtime.shutdown_background();
     result
 }
 
-async fn serve(options: Options) -> anyhow::Result<()> {
+async fn take_the_node(options: Options, logs: Logs) -> anyhow::Result<()> {
     let shutdown = cancel_on_signal()?;
     let clients = match options.standalone {
         true => None,
@@ -62,7 +70,25 @@ async fn serve(options: Options) -> anyhow::Result<()> {
     else {
         return Ok(());
     };
+    // It also gives the journal one writer.
     let _lock = lock?;
+    match &options.journal_dir {
+        Some(dir) => logs.journal.create(dir),
+        // Where this is missing, so is the mount, and a journal would not outlive the container.
+        None if !options.standalone => logs.journal.open(Path::new(journal::USUAL_DIRECTORY)),
+        None => {}
+    }
+    let result = serve(options, clients, logs.level, shutdown).await;
+    logs.journal.close(result.as_ref().err());
+    result
+}
+
+async fn serve(
+    options: Options,
+    clients: Option<Clients>,
+    level: Level,
+    shutdown: CancellationToken,
+) -> anyhow::Result<()> {
     let listener = TcpListener::bind(options.listen).await.with_context(|| {
         format!(
             "cannot listen on {}; choose another --listen",
@@ -94,12 +120,13 @@ async fn serve(options: Options) -> anyhow::Result<()> {
             board: board.clone(),
             shutdown: shutdown.clone(),
         };
-        link = Some(report_on_node(&context, &report, &mut duties));
+        link = Some(report_on_node(&context, &report, level, &mut duties));
         if options.trusted {
             trusted_duties.spawn(trusted::run(context, options.fence, options.maintenance));
         }
     }
     duties.spawn(handoff::start(&options.root, board.clone(), link)?);
+    duties.spawn(chronicle::of_units(board.clone()));
     duties.spawn(http::serve(listener, board));
 
     tokio::select! {
@@ -119,6 +146,7 @@ async fn serve(options: Options) -> anyhow::Result<()> {
 fn report_on_node(
     context: &Context,
     report: &AgentReport,
+    level: Level,
     duties: &mut JoinSet<()>,
 ) -> handoff::Link {
     let (mirror, node) = watch::channel(None);
@@ -134,6 +162,8 @@ fn report_on_node(
         context.node_name.clone(),
         node.clone(),
     ));
+    duties.spawn(chronicle::of_node(node.clone()));
+    duties.spawn(log_level::follow(context.clone(), node.clone(), level));
     handoff::Link {
         context: context.clone(),
         node,

@@ -13,5 +13,7 @@ pub const MAINTENANCE_ANNOTATION: &str = "nodebaton.io/maintenance";
 pub const HOLD_PREFIX: &str = "hold.nodebaton.io/";
 /// Node annotation or label that an administrator sets to hold hand-offs back.
 pub const PAUSE_HANDOFFS: &str = "nodebaton.io/pause-handoffs";
+/// Node annotation that an administrator sets to change the log level of the node's agent.
+pub const LOG_LEVEL_ANNOTATION: &str = "nodebaton.io/log-level";
 /// The `NoSchedule` taint of a node that is being fenced.
 pub const FENCING_TAINT: &str = "nodebaton.io/fencing";

@@ -3,21 +3,25 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Node;
-use kube::{Api, runtime::watcher};
+use kube::{Api, ResourceExt, runtime::watcher};
 use nodebaton_proto::names;
 use tokio::sync::watch::{Receiver, Sender};
 
 use super::{
     Clients,
+    nodes::is_cordoned,
     watch::{self, Mirror},
 };
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct OwnNode {
     pub(crate) being_fenced: bool,
     /// Only those under `nodebaton.io/`.
     pub(crate) annotations: BTreeMap<String, String>,
     pub(crate) handoffs_paused: bool,
+    pub(crate) cordoned: bool,
+    /// `None` while the control plane does not hear from the kubelet.
+    pub(crate) ready: Option<bool>,
 }
 
 /// The Node as last seen: `None` before the first list, and while it does not exist.
@@ -28,21 +32,27 @@ pub(crate) fn current(mirror: &mut Receiver<Mirror<OwnNode>>) -> Option<OwnNode>
 
 pub(crate) async fn follow(clients: Clients, name: String, mirror: Sender<Mirror<OwnNode>>) {
     let selection = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let summary = |node| Some(summarise(node));
+    let summary = |node| Some(OwnNode::of(&node));
     watch::mirror(Api::all(clients.watches), selection, summary, mirror).await;
 }
 
-fn summarise(node: Node) -> OwnNode {
-    let mut annotations = node.metadata.annotations.unwrap_or_default();
-    annotations.retain(|key, _| key.starts_with("nodebaton.io/"));
-    let labels = node.metadata.labels.unwrap_or_default();
-    let taints = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
-    OwnNode {
-        being_fenced: taints.iter().any(|taint| taint.key == names::FENCING_TAINT),
-        handoffs_paused: [&annotations, &labels]
-            .iter()
-            .filter_map(|map| map.get(names::PAUSE_HANDOFFS))
-            .any(|value| !value.eq_ignore_ascii_case("false")),
-        annotations,
+impl OwnNode {
+    pub(crate) fn of(node: &Node) -> Self {
+        let ours = (node.annotations().iter()).filter(|(key, _)| key.starts_with("nodebaton.io/"));
+        let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
+        let mut conditions = node.status.iter().flat_map(|it| &it.conditions).flatten();
+        let ready = conditions.find(|condition| condition.type_ == "Ready");
+        Self {
+            being_fenced: taints.any(|taint| taint.key == names::FENCING_TAINT),
+            annotations: ours
+                .map(|(key, text)| (key.clone(), text.clone()))
+                .collect(),
+            handoffs_paused: [node.annotations(), node.labels()]
+                .iter()
+                .filter_map(|map| map.get(names::PAUSE_HANDOFFS))
+                .any(|value| !value.eq_ignore_ascii_case("false")),
+            cordoned: is_cordoned(node),
+            ready: ready.and_then(|ready| ready.status.to_lowercase().parse().ok()),
+        }
     }
 }

@@ -26,11 +26,17 @@ pub(super) async fn acquire(root: &Path) -> anyhow::Result<File> {
     }
 }
 
+/// Whether an agent uses `root` now.
+pub(crate) fn is_held(root: &Path) -> bool {
+    File::open(root.join(FILE))
+        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
 fn open(root: &Path) -> std::io::Result<File> {
     fs::create_dir_all(root)?;
     // A workload's directory is open to any user id, so the way to it is closed to the host's other
     // users. Pods reach theirs through a mount. Any other root is the administrator's own affair.
-    if root == Path::new("/run/nodebaton") && fs::metadata(root)?.mode() & 0o077 != 0 {
+    if root == Path::new(super::USUAL_ROOT) && fs::metadata(root)?.mode() & 0o077 != 0 {
         fs::set_permissions(root, Permissions::from_mode(0o700))?;
     }
     File::options()

@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
+use super::USUAL_ROOT;
 use crate::{fence::runner, maintenance, report::logs};
 
 #[derive(clap::Args)]
@@ -13,8 +14,11 @@ pub(crate) struct Options {
     #[arg(long, conflicts_with = "standalone")]
     pub(super) trusted: bool,
     /// The directory that holds the workloads' lock directories, as NAMESPACE/NAME
-    #[arg(long, default_value = "/run/nodebaton", value_name = "DIR")]
+    #[arg(long, default_value = USUAL_ROOT, value_name = "DIR")]
     pub(super) root: PathBuf,
+    /// Where to keep the journal that `nodebaton status --local` shows [default: /var/lib/nodebaton; standalone, none]
+    #[arg(long, value_name = "DIR")]
+    pub(super) journal_dir: Option<PathBuf>,
     /// Where to serve /metrics, /healthz, /readyz and /status
     #[arg(long, default_value = "0.0.0.0:9847", value_name = "ADDRESS:PORT")]
     pub(super) listen: SocketAddr,

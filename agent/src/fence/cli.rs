@@ -8,7 +8,7 @@ mod follow;
 mod history;
 mod import;
 mod node;
-mod order;
+pub(crate) mod order;
 mod params_file;
 mod release;
 mod run;

@@ -62,6 +62,7 @@ impl Annotations {
                     backoff.wait().await;
                     continue;
                 }
+                tracing::debug!(keys = ?changes.keys(), "annotated the Node");
                 backoff.reset();
                 tokio::time::sleep(BETWEEN_WRITES).await;
             }

@@ -8,11 +8,14 @@ use std::{
 use prometheus::{Registry, core::Collector};
 use serde::Serialize;
 use serde_json::Value;
+use tokio::sync::watch;
 
 #[derive(Clone, Default)]
 pub(crate) struct Board {
     pub(super) metrics: Registry,
     posts: Arc<Mutex<Posts>>,
+    /// Signalled when a section changes.
+    pub(super) news: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -37,7 +40,12 @@ impl Board {
     /// Replaces one top-level key of `/status`.
     pub(crate) fn post(&self, section: &'static str, content: &impl Serialize) {
         let content = serde_json::to_value(content).expect("reports have string keys");
-        self.posts().sections.insert(section, content);
+        let mut posts = self.posts();
+        if posts.sections.get(section) != Some(&content) {
+            tracing::debug!(section, %content, "the agent's state changed");
+            posts.sections.insert(section, content);
+            self.news.send_replace(());
+        }
     }
 
     /// Names something that the agent needs before it is ready.

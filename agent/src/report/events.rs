@@ -86,7 +86,7 @@ async fn send(client: &Client, event: &Event) {
     let mut backoff = Backoff::default();
     for attempt in 1..=ATTEMPTS {
         match call(events.create(&PostParams::default(), event)).await {
-            Ok(_) => return,
+            Ok(_) => return tracing::debug!(reason = event.reason, "sent an Event"),
             Err(CallError::Refused(status)) if status.is_already_exists() => return,
             Err(error) => {
                 let lasting = matches!(&error, CallError::Refused(status) if status.code < 429);

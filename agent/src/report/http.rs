@@ -7,6 +7,7 @@ use hyper::{
     Method, Response, StatusCode, body::Bytes, header, server::conn::http1, service::service_fn,
 };
 use hyper_util::rt::TokioIo;
+use nodebaton_proto::text::one_line;
 use prometheus::TextEncoder;
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -48,6 +49,11 @@ pub(crate) async fn serve(listener: TcpListener, board: Board) {
 async fn converse(stream: TcpStream, board: Board) {
     let service = service_fn(|request| {
         let response = respond(request.method(), request.uri().path(), &board);
+        tracing::debug!(
+            path = one_line(request.uri().path(), 100),
+            code = response.status().as_u16(),
+            "answered a request"
+        );
         async { Ok::<_, Infallible>(response) }
     });
     let connection = http1::Builder::new()

@@ -194,7 +194,7 @@ pub(super) fn readiness(node: &Node) -> &'static str {
     }
 }
 
-pub(super) fn node_name(text: &str) -> Result<String, &'static str> {
+pub(crate) fn node_name(text: &str) -> Result<String, &'static str> {
     match text.split_once('/').unwrap_or(("node", text)) {
         ("no" | "node" | "nodes", name) => terminal::object_name(name),
         _ => Err("only a Node can be named; write node/NAME"),
