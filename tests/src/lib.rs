@@ -12,4 +12,5 @@ pub mod ports;
 pub mod programs;
 pub mod prometheus;
 pub mod rig;
+pub mod soak;
 pub mod wait;

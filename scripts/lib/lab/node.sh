@@ -75,6 +75,9 @@ node_boot() {
   mount -t sysfs sysfs /sys
   cgroups_mount
   mount -t tmpfs -o mode=755 tmpfs /run
+  # Apart from the rest of /run, so that a test can fill it and leave containerd its room.
+  mkdir /run/nodebaton
+  mount -t tmpfs -o mode=755 tmpfs /run/nodebaton
   mount --bind "$dir/var-lib" /var/lib
   mount --bind "$dir/var-log" /var/log
   mount --bind "$LAB/shared" /srv

@@ -1,6 +1,9 @@
 //! The nodes as machines: power, cable, BMC and shell.
 
-use std::fs::{self, File};
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+};
 
 use super::{DIRECTORY, Lab, NODES, output, script, try_output};
 
@@ -73,8 +76,9 @@ impl Lab {
         changes.into_iter().map(|(_, change)| change).collect()
     }
 
+    /// [`Self::bmc_record`], with the time before each change.
     #[track_caller]
-    fn timed_bmc_record(&self, node: &str) -> Vec<(String, String)> {
+    pub fn timed_bmc_record(&self, node: &str) -> Vec<(String, String)> {
         let earlier = self.assert_exclusive().power_changes[node];
         whole_bmc_record(node).split_off(earlier)
     }
@@ -87,6 +91,16 @@ impl Lab {
 
     pub fn try_on_node(&self, node: &str, command: &[&str]) -> Result<String, String> {
         try_output(script().args(["exec", node]).args(command), "")
+    }
+
+    /// Where the host finds the node's own `/proc` and `/run`, while it is on. No program starts.
+    pub fn root_of(&self, node: &str) -> Option<PathBuf> {
+        let pid = |file: PathBuf| fs::read_to_string(file).ok()?.trim().parse::<u32>().ok();
+        // The last boot's process id may be another's by now.
+        self.is_on(node).then_some(())?;
+        let hub = pid(DIRECTORY.join("hub.pid"))?;
+        let init = pid(DIRECTORY.join(node).join("init.pid"))?;
+        Some(format!("/proc/{hub}/root/proc/{init}/root").into())
     }
 
     /// The node's processes, each as its id there and its command line.

@@ -1,6 +1,9 @@
 //! The commonest reads, without kubectl, whose start would take most of a polling test's time.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::{
+    io::{self, Write},
+    net::{Ipv4Addr, SocketAddrV4, TcpStream},
+};
 
 use serde_json::Value;
 
@@ -41,6 +44,13 @@ const KINDS: [(&str, &str, &str, bool); 13] = [
 ];
 
 impl Lab {
+    /// Sends a `GET` to the API server, for a caller that reads the answer as it comes.
+    pub(crate) fn stream(&self, path: &str) -> io::Result<TcpStream> {
+        let mut stream = self.in_network(|| TcpStream::connect(PROXY))?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {PROXY}\r\n\r\n").as_bytes())?;
+        Ok(stream)
+    }
+
     /// What `kubectl get` would print, or `None` if kubectl had better be asked, as for any error.
     pub(super) fn read_directly(&self, arguments: &[&str]) -> Option<Value> {
         self.read_in(self.namespace(), arguments)

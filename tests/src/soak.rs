@@ -1,0 +1,96 @@
+//! A seeded soak of a whole cluster: rounds of overlapping faults, each followed by a quiet point.
+//!
+//! ```text
+//! plan ─ faults ─ the lab ─ recorder ─ history ─ judges, growth
+//! ```
+//!
+//! The judges are pure functions of the history, so a saved one can be judged again.
+
+mod faults;
+mod growth;
+mod history;
+mod judges;
+mod plan;
+mod recorder;
+mod rest;
+mod stage;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use self::{
+    faults::Soak,
+    history::{History, now},
+    recorder::{HISTORY_FILE, Recorder},
+    stage::Stage,
+};
+pub use self::{
+    growth::{Growth, Trend},
+    judges::Verdict,
+};
+use crate::lab::Lab;
+
+pub struct Outcome {
+    pub verdicts: Vec<Verdict>,
+    pub growth: Vec<Growth>,
+}
+
+impl Outcome {
+    fn of(history: &History) -> Self {
+        Self {
+            verdicts: judges::judge(history),
+            growth: growth::measure(history),
+        }
+    }
+
+    /// Of a run that has left its evidence in `directory`.
+    pub fn read(directory: &Path) -> std::io::Result<Self> {
+        let saved = serde_json::from_slice(&fs::read(directory.join(HISTORY_FILE))?)?;
+        Ok(Self::of(&History::from_json(&saved)?))
+    }
+}
+
+/// Starts rounds until `length` has passed, prints each step and each violation as it comes, and
+/// leaves the evidence in `directory`.
+pub fn run(seed: u64, length: Duration, directory: &Path) -> Outcome {
+    fs::create_dir_all(directory).unwrap();
+    let lab = Lab::exclusive();
+    let stage = Stage::set(&lab);
+    let recorder = Recorder::new(&lab, directory.into(), stage.forms_of_canary());
+    thread::scope(|scope| {
+        let _recording = recorder.start(scope);
+        let (soak, mut told) = (Soak::new(&recorder), BTreeSet::new());
+        let mut come_to_rest = || {
+            soak.come_to_rest();
+            let history = recorder.history().clone();
+            recorder.save(&history);
+            let outcome = Outcome::of(&history);
+            for verdict in &outcome.verdicts {
+                for violation in &verdict.violations {
+                    let line = format!("VIOLATION of {}: {violation}", verdict.invariant);
+                    if told.insert(line.clone()) {
+                        recorder.say(&line);
+                    }
+                }
+            }
+            outcome
+        };
+        let mut outcome = come_to_rest();
+        let start = Instant::now();
+        recorder.history().began = now();
+        for (number, round) in (1..).zip(plan::rounds(seed)) {
+            if start.elapsed() >= length {
+                break;
+            }
+            recorder.say(&format!("round {number}"));
+            soak.play(&round);
+            outcome = come_to_rest();
+        }
+        outcome
+    })
+}
