@@ -1,7 +1,139 @@
-//! The figure `provocations`.
+//! Each alert and each finding of `nodebaton doctor`, brought about on the lab.
+//!
+//! Prometheus runs the shipped rules as they are, so an alert counts once it is pending; the rules'
+//! unit tests cover the delays. Nothing counts that was there before its cause.
 
-use crate::Row;
+mod scenes;
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use nodebaton_tests::{
+    doctor,
+    fencing::text,
+    lab::Lab,
+    prometheus::{self, Prometheus, each},
+    wait,
+};
+use serde_json::Value;
+
+use self::scenes::{SCENES, Scene};
+use crate::{Row, Target};
+
+const LIMIT: Duration = Duration::from_secs(120);
+const HEALTHY_FOR: Duration = Duration::from_secs(20);
 
 pub(crate) fn measure() -> Vec<Row> {
-    unimplemented!("`provocations` is not built yet")
+    let all = &finding_names() | &prometheus::alert_names();
+    let provoked = BTreeSet::from_iter(
+        SCENES
+            .iter()
+            .flat_map(|it| it.shows)
+            .map(|it| it.to_string()),
+    );
+    assert_eq!(
+        provoked, all,
+        "every alert and finding needs a scene that provokes it"
+    );
+
+    let lab = Lab::exclusive();
+    scenes::set_up(&lab);
+    let prometheus = Prometheus::start(&lab);
+    // Before the first scrape there was no leader to be seen.
+    wait::until("the rules to see a leader", || {
+        !prometheus.alerts().contains("NodebatonNoLeader")
+    });
+    let mut false_alarms = BTreeSet::new();
+    keep_looking(HEALTHY_FOR, || {
+        false_alarms.extend(
+            complaints(&doctor::report(&lab))
+                .into_iter()
+                .chain(prometheus.alerts()),
+        );
+        false
+    });
+    println!("  on the healthy lab: {false_alarms:?}");
+
+    let missed: usize = SCENES
+        .iter()
+        .map(|scene| play(scene, &lab, &prometheus))
+        .sum();
+
+    let mut left = BTreeSet::new();
+    keep_looking(LIMIT, || {
+        left = complaints(&doctor::report(&lab));
+        left.is_empty()
+    });
+    println!("  after the last mend: {left:?}");
+
+    let row = |what: &str, measured: usize| Row {
+        what: what.into(),
+        unit: "",
+        measured: measured as f64,
+        baseline: ("alerts and findings in all", all.len() as f64),
+        target: Target::AtMost(0.0),
+    };
+    vec![
+        row(
+            "alerts and findings that did not show when provoked",
+            missed,
+        ),
+        row(
+            "alerts, findings and checks not made on the healthy lab",
+            false_alarms.len(),
+        ),
+        row(
+            "findings and checks not made after every cause was mended",
+            left.len(),
+        ),
+    ]
+}
+
+/// A unit test of the program holds this table to its own list.
+fn finding_names() -> BTreeSet<String> {
+    let rows = include_str!("../../../docs/doctor.md").lines();
+    let rows = rows.filter(|row| row.contains("| Error |") || row.contains("| Warning |"));
+    rows.map(|row| row.split('`').nth(1).unwrap().into())
+        .collect()
+}
+
+/// The findings and the checks that could not be made, in words, since the lab may be gone afterwards.
+fn complaints(report: &Value) -> BTreeSet<String> {
+    let unchecked = each(&report["checks"]).flat_map(|check| each(&check["unchecked"]));
+    let findings = each(&report["findings"]).map(|finding| &finding["message"]);
+    (findings.chain(unchecked).map(|words| text(words).into())).collect()
+}
+
+/// Returns how many of its alerts and findings did not show.
+fn play(scene: &Scene, lab: &Lab, prometheus: &Prometheus<'_>) -> usize {
+    let started = Instant::now();
+    let expected = BTreeSet::from_iter(scene.shows.iter().map(|name| name.to_string()));
+    let look = || &(&doctor::findings(&doctor::report(lab)) | &prometheus.alerts()) & &expected;
+    let mut early = BTreeSet::new();
+    keep_looking(LIMIT, || {
+        early = look();
+        early.is_empty()
+    });
+    (scene.cause)(lab);
+    let mut shown = BTreeSet::new();
+    keep_looking(LIMIT, || {
+        shown.extend(look());
+        shown == expected
+    });
+    (scene.afterwards)(lab);
+    let shown = &shown - &early;
+    let (missed, seconds) = (&expected - &shown, started.elapsed().as_secs());
+    println!("  {} ({seconds} s): {shown:?}", scene.what);
+    if !missed.is_empty() {
+        println!("    NOT SHOWN: {missed:?}; there before their cause: {early:?}");
+    }
+    missed.len()
+}
+
+/// Each look runs `doctor`, which paces it. Running out of time is a result here, not a panic.
+fn keep_looking(limit: Duration, mut is_done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_done() && started.elapsed() < limit {}
 }

@@ -1,0 +1,290 @@
+//! The causes, in order. Each begins where the one before has left the lab.
+
+use nix::sys::signal::Signal;
+use nodebaton_proto::names::{AGENT_ANNOTATION, FENCING_TAINT, PAUSE_HANDOFFS};
+use nodebaton_tests::{
+    doctor::{self, release_web},
+    fencing::{
+        Job, LONG, WORKER, Workload, apply_secret, apply_with_login, leader_and_follower, policy,
+        wait_for_taints,
+    },
+    lab::{AGENT_NAMESPACE, Bmc, Lab, NODES, TRUSTED_NODES, has_condition},
+    maintenance, wait,
+};
+use serde_json::{Value, json};
+
+pub(super) struct Scene {
+    pub(super) what: &'static str,
+    /// Alerts begin with `Nodebaton`; the others are findings.
+    pub(super) shows: &'static [&'static str],
+    pub(super) cause: fn(&Lab),
+    pub(super) afterwards: fn(&Lab),
+}
+
+const POLICY: [&str; 4] = ["fencepolicy", "rack", "-n", AGENT_NAMESPACE];
+
+pub(super) const SCENES: &[Scene] = &[
+    Scene {
+        what: "a rollout meets a pause",
+        shows: &["HandoffStuck", "NodebatonHandoffPaused"],
+        cause: |lab| {
+            lab.kubectl(&[
+                "annotate",
+                "node",
+                WORKER,
+                &format!("{PAUSE_HANDOFFS}=true"),
+            ]);
+            release_web(lab, "VERSION=v2");
+        },
+        afterwards: |lab| {
+            follow_advice(lab, "HandoffStuck");
+            lab.wait_for_rollout(&["daemonset/web"]);
+        },
+    },
+    Scene {
+        what: "a release never gets ready",
+        shows: &[
+            "HandoffFailed",
+            "NodebatonHandoffStuck",
+            "NodebatonHandoffFailed",
+            "NodebatonHandoffGapLong",
+        ],
+        cause: |lab| release_web(lab, "BROKEN=hang"),
+        afterwards: |lab| follow_advice(lab, "HandoffFailed"),
+    },
+    Scene {
+        what: "a CRD lacks a field",
+        shows: &["CrdOutdated"],
+        cause: doctor::outdate_a_crd,
+        afterwards: |lab| follow_advice(lab, "CrdOutdated"),
+    },
+    Scene {
+        what: "a CRD is deleted",
+        shows: &["CrdMissing"],
+        cause: |lab| drop(lab.kubectl(&["delete", "crd/fencejobtemplates.nodebaton.io"])),
+        afterwards: |lab| follow_advice(lab, "CrdMissing"),
+    },
+    Scene {
+        what: "a drain meets a pod with an emptyDir, and outlasts its estimate",
+        shows: &[
+            "DrainStuck",
+            "MaintenanceOverdue",
+            "NodebatonDrainStuck",
+            "NodebatonMaintenanceOverdue",
+        ],
+        cause: |lab| {
+            Workload::start(
+                lab,
+                "scratch",
+                WORKER,
+                json!({"volumes": [{"name": "data", "emptyDir": {}}]}),
+            );
+            maintenance::run(lab, &format!("start {WORKER} --for 2s --no-wait")).text();
+        },
+        afterwards: |lab| follow_advice(lab, "MaintenanceOverdue"),
+    },
+    Scene {
+        what: "the BMCs' password is wrong",
+        shows: &["DeviceFailing", "NodebatonDeviceFailing"],
+        cause: |lab| {
+            apply_secret(
+                lab,
+                "bmc-login",
+                json!({"username": "admin", "password": "wrong"}),
+            );
+            lab.kubectl(
+                &[
+                    &["annotate"],
+                    &POLICY[..],
+                    &["nodebaton.io/probe-requested=now"],
+                ]
+                .concat(),
+            );
+        },
+        afterwards: |_| {},
+    },
+    Scene {
+        what: "a second policy names an executor that is not there",
+        shows: &["NodeWithSeveralPolicies", "NodebatonExecutorUnhealthy"],
+        cause: |lab| {
+            let outside = json!({"secretName": null, "runOn": {"executor": "absent"}});
+            lab.apply(&policy("outside", outside).to_string());
+        },
+        afterwards: |_| {},
+    },
+    Scene {
+        what: "a job finds no policy",
+        shows: &[
+            "NodeWithoutPolicy",
+            "FenceHeldBack",
+            "NodebatonFenceJobWaiting",
+        ],
+        cause: |lab| {
+            lab.kubectl(&["delete", "fencepolicies", "--all", "-n", AGENT_NAMESPACE]);
+            Job::create(lab, WORKER, json!({}));
+        },
+        afterwards: |lab| {
+            Job::named(lab, WORKER).delete();
+            arm(lab);
+        },
+    },
+    Scene {
+        what: "the policy is paused",
+        shows: &["FencingPaused", "NodebatonFencingPaused"],
+        cause: |lab| lab.patch(&POLICY, &json!({"spec": {"guards": {"paused": true}}})),
+        afterwards: |lab| follow_advice(lab, "FencingPaused"),
+    },
+    Scene {
+        what: "a node is unplugged during a dry run",
+        shows: &[
+            "FenceHeldBack",
+            "NodebatonFenceHeldBack",
+            "NodebatonAgentDown",
+        ],
+        cause: |lab| lab.unplug(WORKER),
+        afterwards: |_| {},
+    },
+    Scene {
+        what: "it is fenced through a silent BMC",
+        shows: &[
+            "FenceStuck",
+            "FenceFailed",
+            "NodebatonFenceStuck",
+            "NodebatonFenceFailed",
+        ],
+        cause: |lab| {
+            lab.bmc(WORKER, Bmc::Silent);
+            Job::create(
+                lab,
+                "futile",
+                json!({"nodeName": WORKER, "deadline": "15s"}),
+            );
+        },
+        afterwards: |lab| lab.bmc(WORKER, Bmc::Ok),
+    },
+    Scene {
+        what: "it is fenced, and left off",
+        shows: &["NodeStillFenced", "NodebatonNodeFenced"],
+        cause: |lab| drop(Job::create(lab, WORKER, json!({"action": "PowerOff"}))),
+        afterwards: |_| {},
+    },
+    Scene {
+        what: "a trusted node is unplugged too",
+        shows: &[
+            "FencingStopped",
+            "TooFewTrustedNodes",
+            "NodebatonFencingStopped",
+            "NodebatonTooFewTrustedAgents",
+        ],
+        cause: |lab| lab.unplug(leader_and_follower(lab).1),
+        afterwards: |lab| {
+            NODES.iter().for_each(|node| lab.plug(node));
+            lab.power_on(WORKER);
+            wait_for_taints(lab, WORKER, &[]);
+            wait_for_cluster(lab);
+        },
+    },
+    Scene {
+        what: "the leader is replaced five times",
+        shows: &["NodebatonLeaderFlapping"],
+        cause: |lab| (0..5).for_each(|_| lab.restart_agent(leader_and_follower(lab).0)),
+        afterwards: |_| {},
+    },
+    // There is no second release to run, and a running agent would put its annotation right.
+    Scene {
+        what: "a frozen agent's annotation is given another release",
+        shows: &["MixedReleases"],
+        cause: |lab| {
+            lab.signal_agent(WORKER, Signal::SIGSTOP);
+            let mut report = lab.annotation(WORKER, AGENT_ANNOTATION);
+            report["version"] = json!("0.0.1");
+            let annotations = json!({AGENT_ANNOTATION: report.to_string()});
+            lab.patch(
+                &["node", WORKER],
+                &json!({"metadata": {"annotations": annotations}}),
+            );
+        },
+        afterwards: |lab| lab.signal_agent(WORKER, Signal::SIGCONT),
+    },
+    Scene {
+        what: "the untrusted agents select no node",
+        shows: &["NodeWithoutAgent"],
+        cause: |lab| select_nodes(lab, "nodebaton-agent", false),
+        afterwards: |_| {},
+    },
+    Scene {
+        what: "nor do the trusted ones, and a fence's taint is left",
+        shows: &["NoAgents", "NoLeader", "StrandedTaint", "NodebatonNoLeader"],
+        cause: |lab| {
+            select_nodes(lab, "nodebaton-trusted", false);
+            wait::until("the agents to go", || {
+                NODES.iter().all(|node| lab.agent_pods(node).is_empty())
+            });
+            let taint = format!("{FENCING_TAINT}=held.0123456789ab.none:NoSchedule");
+            lab.kubectl(&["taint", "node", WORKER, &taint]);
+        },
+        afterwards: |lab| select_nodes(lab, "nodebaton-trusted", true),
+    },
+    Scene {
+        what: "an agent has a wrong flag",
+        shows: &["AgentNotReady"],
+        cause: |lab| {
+            edit_first_flag(lab, json!({"op": "add", "value": "--no-such-flag"}));
+            select_nodes(lab, "nodebaton-agent", true);
+        },
+        afterwards: |lab| {
+            edit_first_flag(lab, json!({"op": "remove"}));
+            wait_for_cluster(lab);
+        },
+    },
+];
+
+pub(super) fn set_up(lab: &Lab) {
+    // They remember the fences of earlier figures, which would rightly be an alert.
+    (TRUSTED_NODES.iter()).for_each(|node| lab.restart_agent(node));
+    arm(lab);
+    doctor::deploy_web(lab);
+}
+
+/// A dry run, so that only the scenes fence.
+fn arm(lab: &Lab) {
+    let mut policy = policy("rack", json!({}));
+    policy["spec"]["automatic"] = json!({"dryRun": true, "unhealthyFor": "1s"});
+    policy["spec"]["guards"] = json!({"apiGrace": "1s", "stormCooldown": "1s"});
+    apply_with_login(lab, &policy);
+    wait::for_value_within(LONG, "every device to be seen on", || {
+        (lab.get(&POLICY)["status"]["summary"]["seenOn"] == NODES.len()).then_some(())
+    });
+}
+
+fn follow_advice(lab: &Lab, finding: &str) {
+    doctor::follow_advice(lab, &doctor::report(lab), &[finding]);
+}
+
+fn wait_for_cluster(lab: &Lab) {
+    for node in NODES {
+        wait::for_value_within(LONG, "a node to be Ready", || {
+            has_condition(&lab.get(&["node", node]), "Ready").then_some(())
+        });
+        lab.wait_for_agent(node);
+    }
+}
+
+fn select_nodes(lab: &Lab, daemon_set: &str, any: bool) {
+    let rack = if any { Value::Null } else { json!("none") };
+    let patch = json!({"spec": {"template": {"spec": {"nodeSelector": {"rack": rack}}}}});
+    lab.patch(&["daemonset", daemon_set, "-n", AGENT_NAMESPACE], &patch);
+}
+
+fn edit_first_flag(lab: &Lab, mut operation: Value) {
+    operation["path"] = json!("/spec/template/spec/containers/0/args/1");
+    let patch = format!("--patch=[{operation}]");
+    lab.kubectl(&[
+        "patch",
+        "daemonset/nodebaton-agent",
+        "-n",
+        AGENT_NAMESPACE,
+        "--type=json",
+        &patch,
+    ]);
+}
