@@ -1,5 +1,7 @@
 //! `nodebaton crds`.
 
+mod apply;
+
 use std::process::ExitCode;
 
 use anyhow::ensure;
@@ -7,17 +9,26 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 use nodebaton_proto::{fence::resources, maintenance::resource::NodeMaintenance};
 
-use crate::terminal;
+use crate::terminal::{self, connection::Connection};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Only that of this kind, as in NodeMaintenance
     kind: Option<String>,
+    /// Put them into the cluster instead. A field that a later release added there is kept
+    #[arg(long)]
+    apply: bool,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 impl Args {
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
-        terminal::write(&yaml(self.kind.as_deref())?)?;
+        let definitions = chosen(self.kind.as_deref())?;
+        match self.apply {
+            true => terminal::block_on(apply::all(&self.connection, definitions))?,
+            false => terminal::write(&yaml(&definitions)?)?,
+        }
         Ok(ExitCode::SUCCESS)
     }
 }
@@ -30,7 +41,7 @@ pub(crate) fn definitions() -> Vec<CustomResourceDefinition> {
 }
 
 /// Every definition, or only that of `kind`.
-fn yaml(kind: Option<&str>) -> anyhow::Result<String> {
+fn chosen(kind: Option<&str>) -> anyhow::Result<Vec<CustomResourceDefinition>> {
     let mut definitions = definitions();
     if let Some(kind) = kind {
         let kinds = Vec::from_iter(definitions.iter().map(|it| it.spec.names.kind.clone()));
@@ -41,10 +52,14 @@ fn yaml(kind: Option<&str>) -> anyhow::Result<String> {
             kinds.join(", ")
         );
     }
+    Ok(definitions)
+}
+
+fn yaml(definitions: &[CustomResourceDefinition]) -> anyhow::Result<String> {
     let mut documents = String::new();
     for definition in definitions {
         documents.push_str("---\n");
-        documents.push_str(&serde_saphyr::to_string(&definition)?);
+        documents.push_str(&serde_saphyr::to_string(definition)?);
     }
     Ok(documents)
 }
