@@ -41,7 +41,7 @@ impl Objects {
         Self::in_namespace(&context.clients.calls, &context.namespace)
     }
 
-    pub(super) fn in_namespace(client: &kube::Client, namespace: &str) -> Self {
+    pub(crate) fn in_namespace(client: &kube::Client, namespace: &str) -> Self {
         let client = || client.clone();
         Self {
             policies: Api::namespaced(client(), namespace),
@@ -77,7 +77,7 @@ impl Objects {
         }
     }
 
-    pub(super) async fn set_finalizer(
+    pub(crate) async fn set_finalizer(
         &self,
         read: &FenceJob,
         present: bool,
@@ -97,7 +97,7 @@ impl Objects {
         Ok(())
     }
 
-    pub(super) async fn set_taints(&self, read: &Node, wanted: &Taints) -> Result<(), CallError> {
+    pub(crate) async fn set_taints(&self, read: &Node, wanted: &Taints) -> Result<(), CallError> {
         let patch = Patch::Merge(json!({
             "metadata": {"resourceVersion": read.resource_version()},
             "spec": {"taints": with_ours(taints_of(read), wanted)},
