@@ -1441,7 +1441,7 @@ metadata:
   labels:
     app.kubernetes.io/name: nodebaton
 rules:
-  # To follow its own Node and annotate it.
+  # To follow its own Node and annotate it. An admission policy holds untrusted agents to that.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   # To order the hand-offs of its node's pods.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
@@ -1584,6 +1584,25 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nodebaton-trust
 subjects:
   - {kind: ServiceAccount, name: nodebaton-trusted, namespace: "nodebaton"}
 ---
+apiVersion: v1
+kind: Service
+metadata:
+  name: nodebaton-metrics
+  namespace: "nodebaton"
+  labels:
+    app.kubernetes.io/name: nodebaton
+    app.kubernetes.io/component: metrics
+spec:
+  type: NodePort
+  # A node's port must answer with that node's metrics.
+  externalTrafficPolicy: Local
+  selector:
+    app.kubernetes.io/name: nodebaton
+  ports:
+    - name: metrics
+      port: 9847
+      targetPort: 9847
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -1610,22 +1629,22 @@ spec:
         app.kubernetes.io/component: trusted
     spec:
       serviceAccountName: nodebaton-trusted
-      priorityClassName: "system-node-critical"
-      # The agent must work while the CNI and cluster DNS are down.
+      # It must work while the CNI and cluster DNS are down.
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
-      tolerations:
-        - operator: Exists
+      priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - key: "node-role.kubernetes.io/control-plane"
-                    operator: Exists
+            - matchExpressions:
+              - key: node-role.kubernetes.io/control-plane
+                operator: Exists
       containers:
         # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
@@ -1718,22 +1737,22 @@ spec:
         app.kubernetes.io/component: agent
     spec:
       serviceAccountName: nodebaton-agent
-      priorityClassName: "system-node-critical"
-      # The agent must work while the CNI and cluster DNS are down.
+      # It must work while the CNI and cluster DNS are down.
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
-      tolerations:
-        - operator: Exists
+      priorityClassName: "system-node-critical"
       nodeSelector:
         kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions:
-                  - key: "node-role.kubernetes.io/control-plane"
-                    operator: DoesNotExist
+            - matchExpressions:
+              - key: node-role.kubernetes.io/control-plane
+                operator: DoesNotExist
       containers:
         # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
@@ -1793,13 +1812,93 @@ spec:
         - name: journal
           hostPath: {path: /var/lib/nodebaton, type: DirectoryOrCreate}
 ---
-# The API server itself vouches for the names in a job, so no webhook stands in the way of a fence.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: nodebaton-own-node
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [nodes], operations: [UPDATE]}
+  matchConditions:
+    - name: untrusted-agent
+      expression: request.userInfo.username == 'system:serviceaccount:nodebaton:nodebaton-agent'
+  variables:
+    # The API server puts it into a pod's token. Any other token has none.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+    - name: ours
+      expression: "['nodebaton.io/agent', 'nodebaton.io/handoff']"
+    - name: before
+      expression: oldObject.metadata.?annotations.orValue({})
+    - name: after
+      expression: object.metadata.?annotations.orValue({})
+  validations:
+    - expression: variables.node == [object.metadata.name]
+      message: an untrusted agent may change only the Node that its pod runs on
+      reason: Forbidden
+    - expression: >-
+        object.?spec == oldObject.?spec &&
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?generateName == oldObject.metadata.?generateName &&
+        [variables.before, variables.after].all(annotations, annotations.all(key,
+        key in variables.ours || variables.before[?key] == variables.after[?key]))
+      message: an untrusted agent may change only the annotations nodebaton.io/agent and nodebaton.io/handoff
+      reason: Forbidden
+    - expression: >-
+        variables.ours.all(key, variables.before[?key] == variables.after[?key] ||
+        size(bytes(string(variables.after[?key].orValue('')))) <= 16384)
+      message: an agent's annotation has at most 16 KiB
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: nodebaton-own-events
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [events], operations: [CREATE]}
+  matchConditions:
+    - name: untrusted-agent
+      expression: request.userInfo.username == 'system:serviceaccount:nodebaton:nodebaton-agent'
+  variables:
+    # The API server puts it into a pod's token. Any other token has none.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+    # The type check would take it for an Event of events.k8s.io, and warn.
+    - name: event
+      expression: dyn(object)
+  validations:
+    - expression: >-
+        variables.event.?source.?component.orValue('') == 'nodebaton' &&
+        variables.node == [variables.event.?source.?host.orValue('')] &&
+        variables.event.?reportingComponent.orValue('') == '' && variables.event.?reportingInstance.orValue('') == ''
+      message: an untrusted agent's Event must name nodebaton on its own node as the source
+      reason: Forbidden
+    # So none can tell of a fence or a maintenance.
+    - expression: >-
+        variables.event.?involvedObject.?kind.orValue('') in ['DaemonSet', 'Pod'] || (
+        variables.event.?involvedObject.?kind.orValue('') == 'Node' && variables.event.?reason.orValue('') == 'InvalidLogLevel' &&
+        variables.node == [variables.event.?involvedObject.?name.orValue('')])
+      message: an untrusted agent's Event must be about a DaemonSet, a pod or its own Node's log level
+      reason: Forbidden
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: nodebaton-fence-jobs
   labels:
     app.kubernetes.io/name: nodebaton
+# The API server itself vouches for the names in a job, so no webhook stands in the way of a fence.
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -1838,13 +1937,35 @@ spec:
     resourceRules:
       - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
   matchConditions:
-    - name: trusted-agent
-      expression: request.userInfo.username == 'system:serviceaccount:nodebaton:nodebaton-trusted'
+    - name: ours
+      expression: >-
+        request.userInfo.username in ['system:serviceaccount:nodebaton:nodebaton-trusted',
+        'system:serviceaccount:nodebaton:nodebaton-uninstall']
   validations:
     - expression: >-
         request.namespace == 'medik8s-leases'
         || (request.namespace == 'nodebaton' && request.name == 'nodebaton-leader')
       message: nodebaton may write only its leader's Lease and those in medik8s-leases
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nodebaton-own-node
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  policyName: nodebaton-own-node
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nodebaton-own-events
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  policyName: nodebaton-own-events
+  validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -29,6 +29,10 @@ fence:
   # Fence agent parameters that are refused by default because they run commands, write files or fake "off".
   # Whoever can edit a FencePolicy can use those that you list.
   allowedParameters: []
+  # The certificates, in PEM, by which fence agents verify devices, in place of the public authorities.
+  caCertificates: ""
+  # Files for fence agents, such as an SSH key, by name. Trusted agents have them in /etc/nodebaton/fence.
+  files: {}
   jobs:
     # The images that a device may name in runOn.image, spelt as there. While it is empty, the agents cannot make Jobs.
     images: []
@@ -47,7 +51,35 @@ maintenance:
 # For how long after an upgrade a node's old agent stands by, to take over again if the new one crashes.
 minReadySeconds: 30
 
+metrics:
+  service:
+    # NodePort or ClusterIP
+    type: NodePort
+    # Default: Kubernetes assigns one.
+    nodePort: null
+  # For the Prometheus Operator.
+  serviceMonitor:
+    enabled: false
+    # Default: that of your Prometheus.
+    interval: ""
+    # Those by which your Prometheus selects ServiceMonitors.
+    labels: {}
+
+# Labels for every object and pod. They are never part of a selector.
+additionalLabels: {}
+
+# Which nodes get an agent. trustedNodes then divides those.
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - operator: Exists
+
 priorityClassName: system-node-critical
 
-# On nodes that enforce SELinux, a type that may write to /run/nodebaton, such as spc_t.
+# Of each agent. Default: no limits, and requests of 10m and 16Mi, or 64Mi on a trusted node.
+resources: {}
+# Replaces `resources` on trusted nodes, where fence agents run and the leader follows every Node.
+trustedResources: {}
+
+# On nodes that enforce SELinux, a type that may write to /run/nodebaton and /var/lib/nodebaton, such as spc_t.
 seLinuxType: ""

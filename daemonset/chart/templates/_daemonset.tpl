@@ -5,20 +5,18 @@ opposite, so that each node runs exactly one agent.
 {{- define "nodebaton.daemonset" -}}
 {{- $values := .root.Values -}}
 {{- $name := ternary "nodebaton-trusted" "nodebaton-agent" .trusted -}}
-{{- $trust := include "nodebaton.trust" .root | fromJson -}}
+{{- $files := ternary (include "nodebaton.fenceFiles" .root) "" .trusted -}}
+{{- $resources := and .trusted $values.trustedResources | default $values.resources -}}
 {{- /* Both DaemonSets share it, so the duty also passes between them when a node's trust changes. */ -}}
 {{- $dir := printf "--dir=/run/nodebaton/%s/nodebaton" .root.Release.Namespace -}}
 apiVersion: apps/v1
 kind: DaemonSet
-metadata:
-  name: {{ $name }}
-  namespace: {{ .root.Release.Namespace | quote }}
-  labels:
-    {{- include "nodebaton.labels" $name | nindent 4 }}
+{{ include "nodebaton.metadata" (dict "root" .root "name" $name "namespace" .root.Release.Namespace "component" $name) }}
 spec:
   selector:
     matchLabels:
-      {{- include "nodebaton.labels" $name | nindent 6 }}
+      app.kubernetes.io/name: nodebaton
+      app.kubernetes.io/component: {{ trimPrefix "nodebaton-" $name }}
   # The agent is handed over like any daemon, so a release that does not work goes back to the old pod.
   minReadySeconds: {{ int $values.minReadySeconds }}
   updateStrategy:
@@ -28,32 +26,17 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "nodebaton.labels" $name | nindent 8 }}
+        {{- include "nodebaton.labels" (dict "root" .root "component" $name) | nindent 8 }}
+      {{- with $files }}
+      annotations:
+        checksum/fence-files: {{ sha256sum . | quote }}
+      {{- end }}
     spec:
       serviceAccountName: {{ $name }}
-      {{- with $values.priorityClassName }}
-      priorityClassName: {{ quote . }}
-      {{- end }}
-      {{- with $values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ quote . }}
-        {{- end }}
-      {{- end }}
-      # The agent must work while the CNI and cluster DNS are down.
-      hostNetwork: true
-      dnsPolicy: Default
-      enableServiceLinks: false
+      {{- include "nodebaton.pod" .root | nindent 6 }}
       tolerations:
-        - operator: Exists
-      nodeSelector:
-        kubernetes.io/os: linux
-      {{- if $trust }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            {{- include "nodebaton.trustTerms" (dict "trust" $trust "trusted" .trusted) | nindent 12 }}
-      {{- end }}
+        {{- hasKey $values "tolerations" | ternary $values.tolerations (list (dict "operator" "Exists")) | toYaml | nindent 8 }}
+      {{- include "nodebaton.affinity" (dict "root" .root "trusted" .trusted "base" $values.affinity) | nindent 6 }}
       containers:
         # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
@@ -98,6 +81,11 @@ spec:
             {{- with $values.apiServer }}
             {{- include "nodebaton.apiServerEnv" . | nindent 12 }}
             {{- end }}
+            {{- if and .trusted $values.fence.caCertificates }}
+            {{- range list "REQUESTS_CA_BUNDLE" "CURL_CA_BUNDLE" "SSL_CERT_FILE" }}
+            - {name: {{ . }}, value: /etc/nodebaton/fence/ca-certificates.crt}
+            {{- end }}
+            {{- end }}
           # The shim answers, since the port may be the other pod's.
           readinessProbe:
             exec: {command: [/usr/local/bin/nodebaton-shim, probe, ready, {{ $dir }}, --unit=agent]}
@@ -109,7 +97,11 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 6
           resources:
+            {{- if $resources }}
+            {{- toYaml $resources | nindent 12 }}
+            {{- else }}
             requests: {cpu: 10m, memory: {{ ternary "64Mi" "16Mi" .trusted }}}
+            {{- end }}
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
@@ -126,6 +118,9 @@ spec:
             {{- if .trusted }}
             - {name: tmp, mountPath: /tmp}
             {{- end }}
+            {{- if $files }}
+            - {name: fence-files, mountPath: /etc/nodebaton/fence, readOnly: true}
+            {{- end }}
       volumes:
         - name: locks
           hostPath: {path: /run/nodebaton, type: DirectoryOrCreate}
@@ -135,5 +130,10 @@ spec:
         # Some fence agents keep cookies or keys in temporary files, which should not reach a disk.
         - name: tmp
           emptyDir: {medium: Memory, sizeLimit: 64Mi}
+        {{- end }}
+        {{- if $files }}
+        # ssh refuses a key that others can read.
+        - name: fence-files
+          secret: {secretName: nodebaton-fence-files, defaultMode: 256}
         {{- end }}
 {{- end }}

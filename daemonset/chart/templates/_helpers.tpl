@@ -1,37 +1,39 @@
-{{/* Selects one of the two kinds of agent. Takes the account's name. */}}
+{{/*
+The labels of every object and pod. Takes "root", and perhaps "component", "app" for a pod that must not pass for
+an agent, and further "labels".
+*/}}
 {{- define "nodebaton.labels" -}}
-app.kubernetes.io/name: nodebaton
+{{- $labels := dict -}}
+{{- range $given := list .root.Values.additionalLabels .labels -}}
+{{- range $key, $value := $given -}}
+{{- if has $key (list "app.kubernetes.io/name" "app.kubernetes.io/component") -}}
+{{- fail (printf "the label %s selects the agents; take it out of additionalLabels and metrics.serviceMonitor.labels" $key) -}}
+{{- end -}}
+{{- $_ := set $labels $key (kindIs "string" $value | ternary $value (toJson $value)) -}}
+{{- end -}}
+{{- end -}}
+app.kubernetes.io/name: {{ .app | default "nodebaton" }}
+{{- with .component }}
 app.kubernetes.io/component: {{ trimPrefix "nodebaton-" . }}
 {{- end }}
-
-{{/* trustedNodes as JSON: {} for all nodes, else {"key": ..} and perhaps "value". */}}
-{{- define "nodebaton.trust" -}}
-{{- $text := toString .Values.trustedNodes -}}
-{{- $name := "[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?" -}}
-{{- $prefix := `(node-role|([a-z0-9-]+\.)*node-restriction)\.kubernetes\.io` -}}
-{{- if eq $text "all" -}}
-{}
-{{- else if not (regexMatch (printf "^%s/%s(=(%s)?)?$" $prefix $name $name) $text) -}}
-{{- fail (printf "trustedNodes is %q, but must be \"all\", or a LABEL or LABEL=VALUE that a kubelet cannot give itself. Use a label that begins with node-restriction.kubernetes.io/ or node-role.kubernetes.io/" $text) -}}
-{{- else if contains "=" $text -}}
-{{- $parts := splitList "=" $text -}}
-{{- dict "key" (first $parts) "value" (last $parts) | toJson -}}
-{{- else -}}
-{{- dict "key" $text | toJson -}}
-{{- end -}}
+{{- with $labels }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 
-{{/* Selects the trusted nodes, or the others. Takes "trust", which is not empty, and "trusted". */}}
-{{- define "nodebaton.trustTerms" -}}
-nodeSelectorTerms:
-  - matchExpressions:
-      - key: {{ quote .trust.key }}
-        {{- if hasKey .trust "value" }}
-        operator: {{ ternary "In" "NotIn" .trusted }}
-        values: [{{ quote .trust.value }}]
-        {{- else }}
-        operator: {{ ternary "Exists" "DoesNotExist" .trusted }}
-        {{- end }}
+{{/* The metadata of every object. Takes what the labels take, "name", and perhaps "namespace" and "annotations". */}}
+{{- define "nodebaton.metadata" -}}
+metadata:
+  name: {{ .name }}
+  {{- with .namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels:
+    {{- include "nodebaton.labels" . | nindent 4 }}
+  {{- with .annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 {{- end }}
 
 {{/* One of our images, in quotes. Takes "root" and "name". */}}
@@ -56,14 +58,14 @@ nodeSelectorTerms:
 
 {{/*
 A binding, and the head of its role; the caller adds the rules. Takes "root", "name" and "accounts",
-and "namespace" unless the role is for the whole cluster.
+"namespace" unless the role is for the whole cluster, and perhaps "annotations".
 */}}
 {{- define "nodebaton.grant" -}}
 {{- $kind := ternary "Role" "ClusterRole" (hasKey . "namespace") -}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
-{{ include "nodebaton.grantMetadata" . }}
+{{ include "nodebaton.metadata" . }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ .name }}}
 subjects:
   {{- range .accounts }}
@@ -72,15 +74,51 @@ subjects:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}
-{{ include "nodebaton.grantMetadata" . }}
+{{ include "nodebaton.metadata" . }}
 {{- end }}
 
-{{- define "nodebaton.grantMetadata" -}}
-metadata:
-  name: {{ .name }}
-  {{- with .namespace }}
-  namespace: {{ quote . }}
+{{/* The binding that enforces an admission policy, and the head of that policy. Takes "root" and "name". */}}
+{{- define "nodebaton.policy" -}}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+{{ include "nodebaton.metadata" . }}
+spec:
+  policyName: {{ .name }}
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+{{ include "nodebaton.metadata" . }}
+{{- end }}
+
+{{/* What all our pods have in their spec. Takes the root. */}}
+{{- define "nodebaton.pod" -}}
+# It must work while the CNI and cluster DNS are down.
+hostNetwork: true
+dnsPolicy: Default
+enableServiceLinks: false
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
   {{- end }}
-  labels:
-    app.kubernetes.io/name: nodebaton
+{{- end }}
+nodeSelector:
+  {{- include "nodebaton.nodeSelector" . | nindent 2 }}
+{{- end }}
+
+{{/* The files that trusted agents mount, as the data of a Secret in YAML, or nothing. Takes the root. */}}
+{{- define "nodebaton.fenceFiles" -}}
+{{- $files := dict -}}
+{{- range $name, $text := .Values.fence.files -}}
+{{- $_ := set $files $name (b64enc $text) -}}
+{{- end -}}
+{{- with .Values.fence.caCertificates -}}
+{{- $_ := set $files "ca-certificates.crt" (b64enc .) -}}
+{{- end -}}
+{{- with $files }}{{ toYaml . }}{{ end -}}
 {{- end }}

@@ -11,11 +11,7 @@ theirs alone. `nodebaton executor bundle` makes the ServiceAccount and the signi
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata:
-  name: {{ $object }}
-  namespace: {{ $.Release.Namespace | quote }}
-  labels:
-    {{- include "nodebaton.labels" $component | nindent 4 }}
+{{ include "nodebaton.metadata" (merge (dict "name" $object "component" $component) $grant) }}
 {{- end }}
 {{ include "nodebaton.grant" (merge (dict "name" $account "accounts" (list $account)) $grant) }}
 rules:

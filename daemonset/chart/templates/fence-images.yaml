@@ -4,17 +4,13 @@
 {{- if $jobs.images }}
 {{- $name := "nodebaton-fence-job" }}
 {{- $namespace := .Release.Namespace }}
-{{- $trust := include "nodebaton.trust" . | fromJson }}
+{{- $object := dict "root" . "name" $name "namespace" $namespace "component" $name }}
 {{- /* The trusted agent keeps this one on its node, so it needs no registry. */}}
 {{- $runner := include "nodebaton.image" (dict "root" . "name" "nodebaton-fence") }}
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  namespace: {{ quote $namespace }}
-  labels:
-    {{- include "nodebaton.labels" $name | nindent 4 }}
+{{ include "nodebaton.metadata" $object }}
 {{ include "nodebaton.grant" (dict "root" . "name" $name "namespace" $namespace "accounts" (list $name)) }}
 rules:
   # To read its orders and answer them. The policy below leaves it one annotation of its own Job.
@@ -27,35 +23,19 @@ rules:
 # An agent adds the device's image and Secrets, and keeps the pod off the target.
 apiVersion: v1
 kind: PodTemplate
-metadata:
-  name: {{ $name }}
-  namespace: {{ quote $namespace }}
-  labels:
-    {{- include "nodebaton.labels" $name | nindent 4 }}
+{{ include "nodebaton.metadata" $object }}
   annotations:
     nodebaton.io/images: {{ join " " $jobs.images | quote }}
 template:
   metadata:
     # Not the agents' name, by which their pods are selected.
     labels:
-      app.kubernetes.io/name: {{ $name }}
+      {{- include "nodebaton.labels" (dict "root" . "app" $name) | nindent 6 }}
   spec:
     serviceAccountName: {{ $name }}
     restartPolicy: Never
     terminationGracePeriodSeconds: 2
-    {{- with $values.priorityClassName }}
-    priorityClassName: {{ quote . }}
-    {{- end }}
-    {{- with $values.image.pullSecrets }}
-    imagePullSecrets:
-      {{- range . }}
-      - name: {{ quote . }}
-      {{- end }}
-    {{- end }}
-    # It reaches the devices as a trusted agent does.
-    hostNetwork: true
-    dnsPolicy: Default
-    enableServiceLinks: false
+    {{- include "nodebaton.pod" . | nindent 4 }}
     # Not the taints of a node that is unhealthy, cordoned or being fenced.
     tolerations:
       - {key: node-role.kubernetes.io/control-plane, operator: Exists}
@@ -63,14 +43,7 @@ template:
       {{- range $jobs.tolerations }}
       - {{ toJson . }}
       {{- end }}
-    nodeSelector:
-      kubernetes.io/os: linux
-    {{- with $trust }}
-    affinity:
-      nodeAffinity:
-        requiredDuringSchedulingIgnoredDuringExecution:
-          {{- include "nodebaton.trustTerms" (dict "trust" . "trusted" true) | nindent 10 }}
-    {{- end }}
+    {{- include "nodebaton.affinity" (dict "root" . "trusted" true) | nindent 4 }}
     initContainers:
       - name: runner
         image: {{ $runner }}
@@ -107,14 +80,8 @@ template:
     volumes:
       - {name: runner, emptyDir: {}}
       - {name: tmp, emptyDir: {medium: Memory, sizeLimit: 64Mi}}
----
+{{ include "nodebaton.policy" (dict "root" . "name" "nodebaton-fence-images") }}
 # RBAC alone would let a trusted agent run any pod, and a fence agent's image rewrite any Job.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: nodebaton-fence-images
-  labels:
-    app.kubernetes.io/name: nodebaton
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -166,16 +133,6 @@ spec:
         pod.startsWith(request.name + '-') && size(pod) == size(request.name) + 6)
       message: a pod may answer only for its own Job
       reason: Forbidden
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: nodebaton-fence-images
-  labels:
-    app.kubernetes.io/name: nodebaton
-spec:
-  policyName: nodebaton-fence-images
-  validationActions: [Deny]
 {{- end }}
 
 {{- define "nodebaton.fenceJobContainer" -}}

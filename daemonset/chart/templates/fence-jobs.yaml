@@ -6,22 +6,12 @@ rules:
 # Node Health Check gathers the roles with this label into its own. Without it, nobody has this one.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata:
-  name: nodebaton-remediation
-  labels:
-    app.kubernetes.io/name: nodebaton
-    rbac.ext-remediation/aggregate-to-ext-remediation: "true"
+{{ include "nodebaton.metadata" (dict "root" . "name" "nodebaton-remediation" "labels" (dict "rbac.ext-remediation/aggregate-to-ext-remediation" "true")) }}
 rules:
   - {apiGroups: [nodebaton.io], resources: [fencejobtemplates], verbs: [get, list, watch]}
   - {apiGroups: [nodebaton.io], resources: [fencejobs], verbs: [get, list, watch, create, update, patch, delete]}
----
+{{ include "nodebaton.policy" (dict "root" . "name" "nodebaton-fence-jobs") }}
 # The API server itself vouches for the names in a job, so no webhook stands in the way of a fence.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: nodebaton-fence-jobs
-  labels:
-    app.kubernetes.io/name: nodebaton
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -47,13 +37,3 @@ spec:
         variables.requester == oldObject.metadata.?annotations[?'nodebaton.io/requested-by'].orValue('')
       message: the annotation nodebaton.io/requested-by must be the name of the job's creator, and cannot be changed
       reason: Forbidden
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: nodebaton-fence-jobs
-  labels:
-    app.kubernetes.io/name: nodebaton
-spec:
-  policyName: nodebaton-fence-jobs
-  validationActions: [Deny]

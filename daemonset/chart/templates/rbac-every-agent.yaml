@@ -6,15 +6,11 @@
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata:
-  name: {{ . }}
-  namespace: {{ $.Release.Namespace | quote }}
-  labels:
-    {{- include "nodebaton.labels" . | nindent 4 }}
+{{ include "nodebaton.metadata" (dict "root" $ "name" . "namespace" $.Release.Namespace "component" .) }}
 {{- end }}
 {{ include "nodebaton.grant" (dict "root" . "name" "nodebaton-agent" "accounts" $accounts) }}
 rules:
-  # To follow its own Node and annotate it.
+  # To follow its own Node and annotate it. An admission policy holds untrusted agents to that.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
   # To order the hand-offs of its node's pods.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}

@@ -11,27 +11,19 @@ rules:
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch]}
   # medik8s makes its namespace when it first runs, so no Role can be put there. The policy below confines the writes.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, update, delete]}
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-{{ include "nodebaton.grantMetadata" (dict "name" "nodebaton-leases") }}
+{{ include "nodebaton.policy" (dict "root" . "name" "nodebaton-leases") }}
 spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
       - {apiGroups: [coordination.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE, DELETE], resources: [leases]}
   matchConditions:
-    - name: trusted-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:nodebaton-trusted'
+    - name: ours
+      expression: >-
+        request.userInfo.username in ['system:serviceaccount:{{ .Release.Namespace }}:nodebaton-trusted',
+        'system:serviceaccount:{{ .Release.Namespace }}:nodebaton-uninstall']
   validations:
     - expression: >-
         request.namespace == 'medik8s-leases'
         || (request.namespace == '{{ .Release.Namespace }}' && request.name == 'nodebaton-leader')
       message: nodebaton may write only its leader's Lease and those in medik8s-leases
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-{{ include "nodebaton.grantMetadata" (dict "name" "nodebaton-leases") }}
-spec:
-  policyName: nodebaton-leases
-  validationActions: [Deny]

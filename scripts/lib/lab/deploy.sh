@@ -11,7 +11,7 @@ lab_deploy() {
   local chart=$REPOSITORY/daemonset/chart entry
   need_programs
   for entry in "${IMAGE_TARGETS[@]}"; do load_target "${entry%%:*}" "${entry#*:}:$(manifest_value version)"; done
-  # Helm installs CRDs, but never upgrades them.
+  # The chart's hook would take a pod's start, and would keep a field that has been removed since the last deploy.
   quietly in_network kubectl apply --server-side --force-conflicts --filename "$chart/crds"
   # The images keep their names, so the pods must be replaced. All at once is quickest.
   quietly in_network kubectl delete daemonsets --namespace nodebaton --selector app.kubernetes.io/name=nodebaton \

@@ -80,6 +80,25 @@ impl Lab {
         printed
     }
 
+    /// `helm uninstall`; the error is what Helm said. The chart is installed again after the test.
+    pub fn uninstall_chart(&self, options: &[&str]) -> Result<String, String> {
+        let before = self.assert_exclusive();
+        before.chart_values.get_or_init(|| {
+            let mut get = vec!["get", "values", "nodebaton", "--output=json"];
+            get.extend((before.chart_revision.get().into_iter()).flat_map(|it| ["--revision", it]));
+            helm(&get)
+        });
+        let uninstall = [
+            "run",
+            "helm",
+            "--namespace",
+            AGENT_NAMESPACE,
+            "uninstall",
+            "nodebaton",
+        ];
+        try_output(script().args(uninstall).args(options), "")
+    }
+
     /// `helm COMMAND nodebaton CHART OPTIONS`, for commands that change nothing.
     pub fn helm_chart(&self, command: &[&str], options: &[&str]) -> Result<String, String> {
         let mut helm = script();

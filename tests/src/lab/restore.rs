@@ -24,6 +24,8 @@ pub(super) struct Before {
     pub(super) signalled: Mutex<BTreeSet<String>>,
     /// Noted before the first change of the chart's values.
     pub(super) chart_revision: OnceLock<String>,
+    /// Noted before the first attempt to uninstall the chart, which may leave no revision to go back to.
+    pub(super) chart_values: OnceLock<String>,
 }
 
 impl Before {
@@ -34,6 +36,7 @@ impl Before {
             rewired: Mutex::default(),
             signalled: Mutex::default(),
             chart_revision: OnceLock::new(),
+            chart_values: OnceLock::new(),
         }
     }
 }
@@ -61,6 +64,9 @@ impl Lab {
     fn restore_cluster(&self, before: &Before) {
         self.start_api_server();
         self.end_automatic_fencing();
+        if let Some(values) = before.chart_values.get() {
+            self.reinstall_chart(values);
+        }
         self.end_maintenances();
         // Jobs are cancelled first, or one might use a mended BMC.
         self.delete_any("fencejobs", AGENT_NAMESPACE, "--wait=false");
@@ -86,10 +92,21 @@ impl Lab {
             self.restore_node(node);
         }
         self.forget_history();
-        if let Some(revision) = before.chart_revision.get() {
+        if let (Some(revision), None) = (before.chart_revision.get(), before.chart_values.get()) {
             helm(&["rollback", "nodebaton", revision]);
         }
         self.wait_for_agents();
+    }
+
+    /// An uninstall may have stopped at any step.
+    fn reinstall_chart(&self, values: &str) {
+        helm(&["uninstall", "nodebaton", "--no-hooks", "--ignore-not-found"]);
+        self.delete_from_agent_namespace(&["job", "nodebaton-uninstall", "--ignore-not-found"]);
+        self.forget_history();
+        let file = self.directory().join("values.json");
+        std::fs::write(&file, values).unwrap();
+        let values = format!("--values={}", file.display());
+        self.helm_chart(&["install"], &[&values]).unwrap();
     }
 
     /// The policies themselves stay for now, since a cancelled job may still need its device.

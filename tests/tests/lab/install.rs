@@ -1,4 +1,4 @@
-//! The chart, as installed and as rendered.
+//! The chart, as installed.
 
 use nodebaton_proto::names::AGENT_ANNOTATION;
 use nodebaton_tests::{
@@ -151,6 +151,20 @@ fn the_notes_count_the_trusted_nodes() {
         );
         assert!(!enough.contains("WARNING"), "{enough}");
     }
+    // A trusted node that gets no agent does not count.
+    let narrowed = notes(r"all,nodeSelector.kubernetes\.io/hostname=node-3");
+    assert!(
+        narrowed.contains("one node is trusted: node-3."),
+        "{narrowed}"
+    );
+    let term = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms[0].matchFields[0]";
+    let narrowed = notes(&format!(
+        "node-role.kubernetes.io/control-plane,{term}.key=metadata.name,{term}.operator=NotIn,{term}.values={{node-1}}"
+    ));
+    assert!(
+        narrowed.contains("one node is trusted: node-2."),
+        "{narrowed}"
+    );
 }
 
 #[test]
@@ -163,65 +177,6 @@ fn agents_reach_the_api_server_while_its_service_is_down() {
     }
     lab.upgrade_chart(&["--set=apiServer=10.77.0.1:6443"]);
     assert_trusted(&lab, &TRUSTED_NODES);
-}
-
-#[test]
-#[ignore = "needs the lab: run scripts/test"]
-fn values_reach_both_daemonsets() {
-    let lab = Lab::shared();
-    let rendered = render(
-        &lab,
-        &[
-            "--set=image.registry=registry.example.com:5000/team/,image.tag=v9,image.pullSecrets={pull}",
-            "--set=port=9000,log.format=json,log.level=debug,fence.allowedParameters={sudo_path}",
-            "--set-string=apiServer=[fd00::1]:443",
-        ],
-    )
-    .unwrap();
-    for (text, times) in [
-        (r#""registry.example.com:5000/team/nodebaton:v9""#, 1),
-        (r#""registry.example.com:5000/team/nodebaton-fence:v9""#, 1),
-        (r#"- name: "pull""#, 2),
-        ("--listen=0.0.0.0:9000", 2),
-        ("http://127.0.0.1:9000/", 4),
-        ("--log-format=json", 4),
-        ("--log-level=debug", 2),
-        ("--fence-allow-parameter=sudo_path", 1),
-        (r#"value: "fd00::1""#, 2),
-        (r#"value: "443""#, 2),
-    ] {
-        assert_eq!(
-            rendered.matches(text).count(),
-            times,
-            "{text} in {rendered}"
-        );
-    }
-}
-
-#[test]
-#[ignore = "needs the lab: run scripts/test"]
-fn bad_values_are_refused_by_name() {
-    let lab = Lab::shared();
-    for setting in [
-        // A kubelet can give itself each of these labels.
-        "trustedNodes=rack",
-        "trustedNodes=example.com/trusted=yes",
-        "trustedNodes=kubernetes.io/hostname=node-1",
-        "trustedNodes=node.kubernetes.io/trusted",
-        "trustedNodes=node-role.kubernetes.io.example.com/trusted",
-        "trustedNodes=node-restriction.kubernetes.io.node.kubernetes.io/trusted",
-        "trustedNodes=",
-        "trustedNode=all",
-        "apiServer=https://10.77.0.1:6443",
-        "apiServer=10.77.0.1:70000",
-        "apiServer=fd00::1",
-        "port=0",
-        "log.format=xml",
-    ] {
-        let error = render(&lab, &["--set", setting]).expect_err(setting);
-        let name = setting.split(['=', '.']).next().unwrap();
-        assert!(error.contains(name), "{setting}: {error}");
-    }
 }
 
 #[test]
@@ -264,10 +219,6 @@ fn assert_trusted(lab: &Lab, trusted: &[&str]) {
             account
         );
     }
-}
-
-fn render(lab: &Lab, options: &[&str]) -> Result<String, String> {
-    lab.helm_chart(&["template", "--kube-version=1.32.0"], options)
 }
 
 /// While it lives, the node cannot reach the `kubernetes` Service.

@@ -1,0 +1,6 @@
+//! The chart as Helm renders it, with no cluster.
+
+#![allow(clippy::unwrap_used)]
+
+mod support;
+mod values;
