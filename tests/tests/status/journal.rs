@@ -42,7 +42,7 @@ fn the_story_outlives_a_killed_agent_and_a_torn_line() {
     for words in [
         "granted the hand-off",
         "handed over",
-        "it was killed",
+        "it crashed\nagent started",
         "agent started",
     ] {
         (_, rest) = rest
