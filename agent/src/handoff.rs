@@ -1,22 +1,26 @@
 //! The hand-off duty: reads every workload's directory, asks the coordinator, and writes its orders.
 
 mod attendance;
+mod errand;
 mod pods;
 mod reporter;
 mod root;
+mod site;
 
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::Context as _;
-use nix::time::ClockId;
 use nodebaton_proto::{
-    handoff::coordinator::{Coordinator, Surroundings},
+    handoff::{
+        coordinator::{Coordinator, Surroundings},
+        news::Pacer,
+    },
     names,
     time::Moment,
 };
 use tokio::sync::watch::{self, Receiver};
 
-use self::{pods::LocalPod, reporter::Reporter, root::Root};
+use self::{errand::processor_time, pods::LocalPod, reporter::Reporter, root::Root};
 use crate::{
     clock,
     cluster::{
@@ -30,7 +34,7 @@ use crate::{
     },
 };
 
-/// So a workload that changes its files without end gets at most a fifth of the agent's thread.
+/// So workloads that change their files without end get at most a fifth of the agent's thread.
 const REST_PER_WORK: u32 = 4;
 const SHORTEST_REST: Duration = Duration::from_millis(2);
 
@@ -44,6 +48,7 @@ pub(crate) struct Link {
 struct Duty {
     root: Root,
     coordinator: Coordinator,
+    pacer: Pacer,
     reporter: Reporter,
     link: Option<Link>,
     pods: Receiver<Mirror<LocalPod>>,
@@ -60,6 +65,7 @@ pub(crate) fn start(
     let mut duty = Duty {
         root: Root::open(root).with_context(|| format!("cannot read --root {root:?}"))?,
         coordinator: Coordinator::default(),
+        pacer: Pacer::default(),
         awaited: Some(board.wait_for("a first look at the Node and its pods")),
         reporter: Reporter::new(board),
         link,
@@ -93,13 +99,26 @@ impl Duty {
 
     /// Returns when to pass again if nothing happens.
     fn pass(&mut self) -> Option<Moment> {
+        self.root.hear();
         let around = self.surroundings();
         let workloads = self.root.survey(&around);
         let orders: BTreeMap<_, _> = self.coordinator.step(&workloads, &around, clock::now());
-        self.root.give(&orders, &around);
+        self.root.give(&orders);
+        let news = self.pacer.step(workloads, &orders, &around, clock::now());
+        for workload in &news.too_loud {
+            tracing::warn!(
+                workload,
+                "a lock directory changes too often, so its reports will lag; look at the workload's pod"
+            );
+        }
         let pods = self.pods.borrow();
-        self.reporter
-            .tell(workloads, &orders, &around, self.link.as_ref(), &pods);
+        self.reporter.tell(
+            news.workloads,
+            &news.orders,
+            &around,
+            self.link.as_ref(),
+            &pods,
+        );
         if around != Surroundings::Unknown {
             self.awaited = None;
         }
@@ -107,6 +126,7 @@ impl Duty {
             .wake_at()
             .into_iter()
             .chain(self.coordinator.wake_at())
+            .chain(self.pacer.wake_at())
             .min()
     }
 
@@ -144,8 +164,4 @@ impl Duty {
             pods: pods.values().map(|local| local.pod.clone()).collect(),
         }
     }
-}
-
-fn processor_time() -> Duration {
-    (ClockId::CLOCK_THREAD_CPUTIME_ID.now()).map_or(Duration::ZERO, Duration::from)
 }

@@ -9,11 +9,13 @@
 //! lock that was not released cleanly is taken only with [`proof`] that the old processes are gone.
 //! All else is about order, and a wrong guess there costs time.
 
+pub mod allowance;
 pub mod check;
 pub mod coordinator;
 pub mod format;
 pub mod hook;
 pub mod member;
+pub mod news;
 pub mod proof;
 pub mod roster;
 pub mod summary;

@@ -24,8 +24,10 @@ use nodebaton_proto::handoff::format::LARGEST_FILE;
 
 use self::entry::Entry;
 
-/// A listing stops here. A member has two files, and a unit one.
+/// A listing stops after this many files with our names. A member has two, and a unit one.
 const MOST_ENTRIES: usize = 1024;
+/// It also stops after this many of any name.
+const MOST_NAMES: usize = 16 * 1024;
 
 /// `/proc/self/fd`. Walking there for every file was much of the time that a survey took.
 static OWN_DESCRIPTORS: OnceLock<File> = OnceLock::new();
@@ -56,36 +58,34 @@ impl Directory {
 
     /// The names in the directory.
     pub fn names(&self) -> io::Result<Vec<String>> {
-        let mut names = Vec::new();
-        let listing = Dir::openat(&self.0, ".", OFlag::O_CLOEXEC, Mode::empty())?;
-        for item in listing.into_iter().take(MOST_ENTRIES) {
-            let item = item?;
-            let name = item.file_name().to_str().ok();
-            names.extend(
-                name.filter(|name| !matches!(*name, "." | ".."))
-                    .map(String::from),
-            );
-        }
-        Ok(names)
+        self.list(MOST_NAMES, |name| {
+            (!matches!(name, "." | "..")).then(|| name.into())
+        })
     }
 
     /// The files that have one of our names, in order.
     pub fn entries(&self) -> io::Result<Vec<Entry>> {
-        let mut entries =
-            Vec::from_iter(self.names()?.iter().filter_map(|name| Entry::parse(name)));
-        entries.sort();
-        Ok(entries)
+        self.list(MOST_ENTRIES, Entry::parse)
     }
 
     /// The [`entries`](Self::entries) that are locks.
     pub fn locks(&self) -> io::Result<Vec<Entry>> {
-        let names = self
-            .names()?
-            .into_iter()
-            .filter(|name| name.ends_with(".lock"));
-        let mut locks = Vec::from_iter(names.filter_map(|name| Entry::parse(&name)));
-        locks.sort();
-        Ok(locks)
+        self.list(MOST_ENTRIES, |name| {
+            name.ends_with(".lock").then(|| Entry::parse(name))?
+        })
+    }
+
+    fn list<T: Ord>(&self, most: usize, read: fn(&str) -> Option<T>) -> io::Result<Vec<T>> {
+        let mut found = Vec::new();
+        let listing = Dir::openat(&self.0, ".", OFlag::O_CLOEXEC, Mode::empty())?;
+        for item in listing.into_iter().take(MOST_NAMES) {
+            found.extend(item?.file_name().to_str().ok().and_then(read));
+            if found.len() == most {
+                break;
+            }
+        }
+        found.sort();
+        Ok(found)
     }
 
     /// The path of one file.
@@ -156,10 +156,23 @@ impl Directory {
             .inspect_err(|_| self.remove(scratch))
     }
 
+    /// Writes text over a file, which needs no free space. A reader may see a part of each content.
+    pub fn overwrite(&self, entry: &Entry, text: &[u8]) -> io::Result<()> {
+        let mut padded = text.to_vec();
+        padded.resize(LARGEST_FILE, b' ');
+        self.open_file(entry, true)?.write_all(&padded)
+    }
+
     /// Removes a file. One that is gone already, or stays, misleads nobody.
     pub fn remove(&self, entry: &Entry) {
         let _ = fs::remove_file(self.path_to(entry));
     }
+}
+
+/// Whether `error` says that the file system has no room.
+pub fn is_full(error: &io::Error) -> bool {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    matches!(error.kind(), StorageFull | QuotaExceeded)
 }
 
 /// Reads an open file as [`Directory::read`] does.

@@ -22,6 +22,7 @@ use nix::{
         epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
         socket::{
             self, AddressFamily, Backlog, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr,
+            sockopt,
         },
     },
 };
@@ -42,7 +43,10 @@ use crate::{
 
 /// The most shims in one directory: 16 units in each of four pods.
 pub const MOST_MEMBERS: usize = 64;
-const MOST_CALLERS: usize = 2 * MOST_MEMBERS;
+/// The most callers, the most callees and the most `/proc`s. Each takes a descriptor.
+const MOST_OF_A_KIND: usize = 2 * MOST_MEMBERS;
+/// No [ration](Mesh::ration) is smaller.
+const FEWEST_OF_A_KIND: usize = 4;
 /// How much one caller is listened to at a time.
 const MOST_MESSAGES: usize = 32;
 const LONGEST_MESSAGE: usize = 32 * 1024;
@@ -64,6 +68,7 @@ pub struct Mesh {
     witnessed: BTreeMap<Token, ProcFs>,
     parcels: Vec<Parcel>,
     has_news: bool,
+    most_of_a_kind: usize,
     /// The records of dead members. They cannot change, so each is read once.
     pub(crate) departed: Vec<Record>,
     /// What probes are told.
@@ -102,9 +107,23 @@ impl Mesh {
             witnessed: BTreeMap::new(),
             parcels: Vec::new(),
             has_news: false,
+            most_of_a_kind: MOST_OF_A_KIND,
             departed: Vec::new(),
             ready: false,
         })
+    }
+
+    /// Keeps at most so many descriptors of others. A member takes three. Those that get none are
+    /// asked after from time to time, and not heard.
+    pub fn ration(&mut self, descriptors: usize) {
+        self.most_of_a_kind = (descriptors / 3).clamp(FEWEST_OF_A_KIND, MOST_OF_A_KIND);
+        self.callers.truncate(self.most_of_a_kind);
+        while self.callees.len() > self.most_of_a_kind {
+            self.callees.pop_last();
+        }
+        while self.witnessed.len() > self.most_of_a_kind {
+            self.witnessed.pop_last();
+        }
     }
 
     /// Whose connections these are.
@@ -158,11 +177,11 @@ impl Mesh {
 
     /// Handles what has arrived. Returns whether the directory may have changed.
     pub fn hear(&mut self) -> bool {
-        for _ in 0..MOST_CALLERS {
+        for _ in 0..MOST_OF_A_KIND {
             let Some(Ok((caller, _))) = self.listener.as_ref().map(UnixListener::accept) else {
                 break;
             };
-            if self.callers.len() < MOST_CALLERS && self.watch(&caller).is_ok() {
+            if self.callers.len() < self.most_of_a_kind && self.watch(&caller).is_ok() {
                 self.callers.push(Caller {
                     connection: caller.into(),
                     token: None,
@@ -176,7 +195,10 @@ impl Mesh {
         // A callee says nothing, so anything at all from it is the end.
         let connected = self.callees.len();
         (self.callees).retain(|_, callee| {
-            matches!(sys::receive(callee, &mut Vec::new()), Err(Errno::EAGAIN))
+            matches!(
+                sys::receive_at_most(0, callee, &mut Vec::new()),
+                Err(Errno::EAGAIN)
+            )
         });
         news || self.callees.len() != connected
     }
@@ -222,15 +244,20 @@ impl Mesh {
     /// Returns whether the caller is still there.
     fn hear_caller(&mut self, caller: &mut Caller, news: &mut bool) -> bool {
         let mut buffer = Vec::with_capacity(LONGEST_MESSAGE);
+        let is_member = self.me != Party::Agent;
+        // The agent is sent nothing but a `/proc`.
+        let most = if is_member { usize::MAX } else { 1 };
         for _ in 0..MOST_MESSAGES {
-            let descriptors = match sys::receive(&caller.connection, &mut buffer) {
+            let descriptors = match sys::receive_at_most(most, &caller.connection, &mut buffer) {
                 Err(Errno::EAGAIN) => return true,
                 Ok(descriptors) if !buffer.is_empty() => descriptors,
                 _ => return false,
             };
             match &buffer[..] {
-                PROBE => send(&caller.connection, if self.ready { READY } else { UNREADY }),
-                [b'H', token @ ..] if self.witnessed.len() < MOST_CALLERS => {
+                PROBE if is_member => {
+                    send(&caller.connection, if self.ready { READY } else { UNREADY })
+                }
+                [b'H', token @ ..] if self.witnessed.len() < self.most_of_a_kind => {
                     caller.token = str::from_utf8(token)
                         .ok()
                         .and_then(|token| token.parse().ok());
@@ -238,7 +265,7 @@ impl Mesh {
                     self.witnessed.extend(caller.token.zip(procfs));
                     *news = true;
                 }
-                [b'P', bytes @ ..] if self.me != Party::Agent => {
+                [b'P', bytes @ ..] if is_member => {
                     // A few large parcels may have filled the queue, and kept a `!` out.
                     *news |= !descriptors.is_empty();
                     self.parcels.push((bytes.into(), descriptors));
@@ -256,7 +283,12 @@ impl Mesh {
         if self.callees.contains_key(party) {
             return Life::Connected;
         }
-        match connect(dir, party).and_then(|callee| self.greet(&callee).map(|()| callee)) {
+        let greeted =
+            connect(dir, party).and_then(|callee| match self.callees.len() < self.most_of_a_kind {
+                true => self.greet(&callee).map(|()| callee),
+                false => Err(ErrorKind::WouldBlock.into()),
+            });
+        match greeted {
             Ok(callee) => {
                 self.callees.insert(party.clone(), callee);
                 Life::Connected
@@ -273,6 +305,8 @@ impl Mesh {
     fn greet(&self, callee: &OwnedFd) -> io::Result<()> {
         self.watch(callee)?;
         let Party::Member(who) = &self.me else {
+            // What a callee leaves unread is the sender's memory, and one `!` says it all.
+            socket::setsockopt(callee, sockopt::SndBuf, &0)?;
             send(callee, CHANGED);
             return Ok(());
         };

@@ -6,14 +6,17 @@
 use std::{
     collections::BTreeSet,
     fs::{self, File},
-    io::{self, ErrorKind},
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    io::{self, ErrorKind, Read},
+    os::{
+        fd::OwnedFd,
+        unix::fs::{MetadataExt, OpenOptionsExt},
+    },
     path::Path,
     sync::LazyLock,
 };
 
 use nix::{
-    libc::ESRCH,
+    libc::{ESRCH, O_NOFOLLOW, O_NONBLOCK},
     sys::{
         resource::{Resource, getrlimit, setrlimit},
         statfs::{PROC_SUPER_MAGIC, fstatfs},
@@ -30,6 +33,8 @@ use crate::{directory::path_of, sys};
 const HOST_NAMESPACE: u64 = 0xEFFF_FFFC;
 /// A search that still meets processes in the act of exiting after this many rounds proves nothing.
 const MOST_ROUNDS: usize = 16;
+/// Enough for the `status` of a process with the most groups.
+const LARGEST_FILE: u64 = 1 << 20;
 
 /// The kernel's boot id.
 pub fn boot_id() -> &'static str {
@@ -158,7 +163,7 @@ impl ProcFs {
     }
 
     fn process(&self, pid: u32) -> io::Result<Process> {
-        File::open(path_of(&self.0).join(pid.to_string())).map(Process)
+        open_in(&self.0, &pid.to_string()).map(Process)
     }
 }
 
@@ -192,8 +197,10 @@ impl Process {
     }
 
     fn line(&self, file: &str, label: &str) -> io::Result<String> {
+        let mut bytes = Vec::with_capacity(4096);
+        (open_in(&self.0, file)?.take(LARGEST_FILE)).read_to_end(&mut bytes)?;
         // A process's name may be any bytes, and the files of one that is being reaped are empty.
-        String::from_utf8_lossy(&fs::read(path_of(&self.0).join(file))?)
+        String::from_utf8_lossy(&bytes)
             .lines()
             .find_map(|line| Some(line.strip_prefix(label)?.trim().to_owned()))
             .ok_or_else(|| ErrorKind::NotFound.into())
@@ -203,6 +210,14 @@ impl Process {
     fn signal(&self, signal: i32) {
         let _ = sys::signal_by_directory(&self.0, signal);
     }
+}
+
+/// Whoever sent a `/proc` may have mounted anything over a part of it.
+fn open_in(directory: &File, name: &str) -> io::Result<File> {
+    (File::options()
+        .read(true)
+        .custom_flags(O_NOFOLLOW | O_NONBLOCK))
+    .open(path_of(directory).join(name))
 }
 
 fn has_exited(error: &io::Error) -> bool {

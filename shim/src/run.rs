@@ -223,6 +223,11 @@ impl Supervisor {
         let members = &mut self.survey.roster.members;
         members.retain(|member| member.who != me.who);
         members.push(me.clone());
+        if self.seat.is_mute() {
+            // The holder cannot know that it is asked, so the time for its answer must not run.
+            let paused = &mut self.survey.roster.orders.paused;
+            paused.get_or_insert_with(|| "waiting until --dir can be written to".into());
+        }
         let look = match self.survey.roster.lock(&me.who.unit) {
             Lock::Abandoned(dead) if self.seat.lock().is_none() => self.seat.look_for(dead),
             _ => Look::Blind,

@@ -18,10 +18,13 @@ use crate::{
     lock,
     mesh::{Life, MOST_MEMBERS, Mesh},
     processes,
+    tidy::MOST_DEPARTED,
 };
 
 /// How often to start again when the directory changes under the reading.
 const MOST_ATTEMPTS: usize = 4;
+/// Those that are kept, and those of every member if all die at once. The rest are removed unread.
+const MOST_DEAD_RECORDS: usize = MOST_DEPARTED + MOST_MEMBERS;
 
 /// One reading of a directory.
 #[derive(Default)]
@@ -58,6 +61,7 @@ impl Survey {
             }
             if attempts == MOST_ATTEMPTS {
                 survey.unsettled = true;
+                mesh.forget_all_but(&survey.living, |_| true);
                 return Ok(survey);
             }
         }
@@ -94,7 +98,11 @@ impl Survey {
                     survey.roster.orders = orders.map(|stored| stored.content).unwrap_or_default();
                 }
                 Entry::State(party @ Party::Member(who)) => {
-                    if !survey.living.contains(party)
+                    let lives = party == mesh.me() || survey.living.contains(party);
+                    if !lives && survey.roster.departed.len() == MOST_DEAD_RECORDS {
+                        continue;
+                    }
+                    if !lives
                         && let Some(index) = mesh.departed.iter().position(|it| it.who == *who)
                     {
                         survey
@@ -105,10 +113,13 @@ impl Survey {
                     }
                     let stored =
                         read(dir, entry)?.and_then(|bytes| format::decode::<Record>(&bytes));
-                    let Some(stored) = stored.filter(|stored| stored.content.who == *who) else {
+                    let Some(mut stored) = stored.filter(|stored| stored.content.who == *who)
+                    else {
                         continue;
                     };
-                    if party == mesh.me() || survey.living.contains(party) {
+                    clip(&mut stored.content.needs);
+                    clip(&mut stored.content.refused);
+                    if lives {
                         survey.roster.members.push(stored.content);
                     } else if stored.boot == processes::boot_id() {
                         survey.roster.departed.push(stored.content);
@@ -124,6 +135,12 @@ impl Survey {
         survey.roster.agent_present = is_expected || survey.living.contains(&Party::Agent);
         Ok(survey)
     }
+}
+
+/// A record's lists name other members. Longer ones would only cost every decision memory and time.
+fn clip<T>(list: &mut Vec<T>) {
+    list.truncate(MOST_MEMBERS);
+    list.shrink_to(MOST_MEMBERS);
 }
 
 fn read_locks(dir: &Directory, entries: &[Entry]) -> io::Result<BTreeMap<String, LockFile>> {

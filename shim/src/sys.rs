@@ -30,7 +30,7 @@ use nix::{
     unistd::{Pid, getppid},
 };
 
-pub use self::message::receive;
+pub use self::message::{receive, receive_at_most};
 
 /// The lowest number that a daemon's copy of the lock gets. Socket activation and shell scripts
 /// expect the low ones to be theirs.

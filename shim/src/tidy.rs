@@ -19,7 +19,8 @@ use crate::{
 
 /// How long a record waits for its container to restart. The kubelet waits five minutes at most.
 const RECORD_LIFETIME: Duration = Duration::from_secs(15 * 60);
-const MOST_DEPARTED: usize = 32;
+/// How many records wait for that at most.
+pub const MOST_DEPARTED: usize = 32;
 
 /// Removes dead shims' sockets, and their records once no restart will ask for them.
 #[derive(Default)]

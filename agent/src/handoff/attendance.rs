@@ -1,6 +1,7 @@
 //! The agent's presence in one workload's directory.
 
 use std::{
+    collections::BTreeMap,
     io,
     os::{
         fd::{AsFd, BorrowedFd},
@@ -25,7 +26,7 @@ use nodebaton_shim::{
     mesh::Mesh,
     processes,
     survey::Survey,
-    tidy::{self, Janitor},
+    tidy::{self, Janitor, MOST_DEPARTED},
 };
 
 use crate::clock;
@@ -43,7 +44,8 @@ pub(super) struct Attendance {
     janitor: Janitor,
     survey: Survey,
     given: Option<Orders>,
-    workload: Workload,
+    /// Whether processes of a dead holder were seen.
+    has_strays: bool,
 }
 
 impl Attendance {
@@ -55,7 +57,7 @@ impl Attendance {
             janitor: Janitor::default(),
             survey: Survey::default(),
             given: None,
-            workload: Workload::default(),
+            has_strays: false,
         })
     }
 
@@ -65,21 +67,18 @@ impl Attendance {
         inode(dir) == inode(&self.dir)
     }
 
-    pub(super) fn workload(&self) -> &Workload {
-        &self.workload
-    }
-
     pub(super) fn wake_at(&self) -> Option<Moment> {
-        let lingering = self
-            .workload
-            .looks
-            .values()
-            .any(|look| *look == Look::Present);
-        let soon = (lingering || self.survey.unsettled).then(|| clock::now() + LOOK_AGAIN);
+        let soon = (self.has_strays || self.survey.unsettled).then(|| clock::now() + LOOK_AGAIN);
         soon.into_iter().chain(self.janitor.wake_at()).min()
     }
 
-    pub(super) fn survey(&mut self, around: &Surroundings) -> io::Result<()> {
+    /// Reads the directory, and keeps about as many `descriptors` open at most.
+    pub(super) fn survey(
+        &mut self,
+        around: &Surroundings,
+        descriptors: usize,
+    ) -> io::Result<Workload> {
+        self.mesh.ration(descriptors);
         self.survey.unsettled = true;
         self.survey = Survey::take(&self.dir, &mut self.mesh)?;
         let pod_is_gone = |id: &str| around.lacks_pod(id);
@@ -90,15 +89,15 @@ impl Attendance {
             pod_is_gone,
             clock::now(),
         );
-        let roster = self.survey.roster.clone();
+        let mut roster = self.survey.roster.clone();
+        // The janitor keeps no more, but it does not touch a directory that never settles.
+        roster.departed.truncate(MOST_DEPARTED);
         let looks = roster
             .dead_holders()
             .map(|dead| (dead.who.token, self.mesh.look_for(dead)));
-        self.workload = Workload {
-            looks: looks.collect(),
-            roster,
-        };
-        Ok(())
+        let looks = BTreeMap::from_iter(looks);
+        self.has_strays = looks.values().any(|look| *look == Look::Present);
+        Ok(Workload { roster, looks })
     }
 
     /// Writes the orders, or clears the directory if the workload has left the node.
@@ -132,6 +131,7 @@ impl Attendance {
         }
         if is_arriving || *orders != self.survey.roster.orders {
             self.write(orders)?;
+            self.survey.roster.orders = orders.clone();
         }
         self.given = Some(orders.clone());
         Ok(())

@@ -18,6 +18,8 @@ use crate::time::Moment;
 
 /// Members state their own budgets, so this bounds how long one workload can hold up the others.
 const LONGEST_TURN: Duration = Duration::from_secs(3600);
+/// A hand-off takes two pods. One alone is at most starting after another's end, or is feigning it.
+const LONGEST_TURN_OF_ONE_POD: Duration = Duration::from_secs(60);
 
 /// A pod that the agent has not heard of after this long is taken for the newest. The agent has
 /// probably lost the API server, and must not hold up the upgrade that would mend that.
@@ -111,6 +113,8 @@ pub struct Coordinator {
     turn_ends: Option<Moment>,
     /// Workloads that used up a turn, and do not hold the others up again until they have settled.
     stuck: Vec<String>,
+    /// Workloads in the line that have let others go first, which they do only once.
+    overtaken: Vec<String>,
     next_belief: Option<Moment>,
 }
 
@@ -169,11 +173,26 @@ impl Coordinator {
         self.line.extend(Vec::from_iter(newcomers.cloned()));
         self.line
             .retain(|name| wants_turn(name) && !self.stuck.contains(name));
+        self.overtaken.retain(|name| self.line.contains(name));
         if self.line.first() != had_turn.as_ref() {
             // A rollback, or a hand-off that began without this agent, is waited for like any other.
-            self.line.sort_by_key(|name| !in_motion(name));
-            self.turn_ends = (self.line.first())
-                .map(|name| now + patience_for(&workloads[name].roster.members).min(LONGEST_TURN));
+            let gives_way = |name: &String| !in_motion(name) && !self.overtaken.contains(name);
+            let passed = self.line.iter().rposition(in_motion).unwrap_or(0);
+            let passed = Vec::from_iter(
+                self.line[..passed]
+                    .iter()
+                    .filter(|it| gives_way(it))
+                    .cloned(),
+            );
+            self.line.sort_by_key(gives_way);
+            self.overtaken.extend(passed);
+            self.turn_ends = self.line.first().map(|name| {
+                let longest = match around.users(name).count() {
+                    1 => LONGEST_TURN_OF_ONE_POD,
+                    _ => LONGEST_TURN,
+                };
+                now + patience_for(&workloads[name].roster.members).min(longest)
+            });
         }
     }
 
@@ -249,7 +268,10 @@ fn believed_from(roster: &Roster, id: &str) -> Moment {
 }
 
 fn is_asking(member: &Record, roster: &Roster) -> bool {
-    member.phase == Phase::Candidate && matches!(roster.lock(&member.who.unit), Lock::Held(_))
+    // One that has just taken a free lock is a candidate until its next record, and has asked nobody.
+    member.phase == Phase::Candidate
+        && matches!(roster.lock(&member.who.unit), Lock::Held(holder)
+            if holder.who != member.who || member.handoff.is_some())
 }
 
 /// Whether the duty of some unit is on its way from one member to another.

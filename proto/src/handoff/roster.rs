@@ -98,12 +98,13 @@ impl Roster {
 
     /// The ids of the pods that are neither leaving nor failed, once for each of their units.
     pub fn contenders(&self) -> impl Iterator<Item = &str> {
-        let is_out = |member: &Record| {
+        let is_out = |member: &&Record| {
             member.leaving || member.phase == Phase::Failed || self.refusal(member).is_some()
         };
+        let out = Vec::from_iter(self.members.iter().filter(is_out));
         (self.members.iter())
             .map(|member| member.who.id.as_str())
-            .filter(move |id| !self.of_pod(id).any(is_out))
+            .filter(move |id| out.iter().all(|member| member.who.id != *id))
     }
 
     /// Whether the holder may be asked to hand over to `candidate`, or else why not.

@@ -13,6 +13,8 @@ use crate::report::{
 
 /// The most that the annotation adds to a Node.
 pub const LARGEST_ANNOTATION: usize = 16 * 1024;
+/// The most of that which one workload gets. It is enough for 16 units in a hand-off.
+pub const LARGEST_SHARE: usize = LARGEST_ANNOTATION / 2;
 /// Three pods can share a node. More of one kind than this are not listed.
 const MOST_LISTED: usize = 3;
 
@@ -82,30 +84,24 @@ fn because(text: &str, reason: Option<&Reason>) -> String {
 
 /// The report on a node's units, in at most [`LARGEST_ANNOTATION`] bytes of JSON.
 pub fn report(workloads: &BTreeMap<String, Workload>, around: &Surroundings) -> HandoffReport {
-    // Every workload's first unit goes in before any second, so that none can crowd out the rest.
-    let mut entries = Vec::new();
+    // The workload that has taken the fewest bytes goes next, so that none can crowd out the rest.
+    let (mut entries, mut total) = (Vec::new(), 0);
     for (name, Workload { roster, .. }) in workloads {
-        let running = roster.members.iter().map(|member| &member.who.unit);
-        let blocked = roster.dead_holders().map(|dead| &dead.who.unit);
-        let units = BTreeSet::from_iter(running.chain(blocked));
-        for (place, unit) in units.into_iter().enumerate() {
-            entries.push((
-                place,
-                format!("{name}/{unit}"),
-                unit_report(roster, unit, around),
-            ));
-        }
+        total += unit_names(roster).len();
+        let mut taken = 0;
+        entries.extend(units(roster, around).map_while(|(unit, report)| {
+            let entry = (format!("{name}/{unit}"), report);
+            let size = serde_json::to_vec(&entry).map_or(LARGEST_SHARE, |json| json.len());
+            taken += size;
+            (taken <= LARGEST_SHARE).then_some((taken, size, entry))
+        }));
     }
-    entries.sort_by_key(|(place, ..)| *place);
-    let total = entries.len();
+    entries.sort_by_key(|(taken, ..)| *taken);
     let mut room = LARGEST_ANNOTATION - r#"{"v":1,"units":{},"omitted":1000000}"#.len();
     let units: BTreeMap<_, _> = (entries.into_iter())
-        .map(|(_, key, unit)| (key, unit))
-        .filter(|entry| {
-            let size = serde_json::json!(entry).to_string().len();
-            room.checked_sub(size)
-                .inspect(|left| room = *left)
-                .is_some()
+        .filter_map(|(_, size, entry)| {
+            room = room.checked_sub(size)?;
+            Some(entry)
         })
         .collect();
     HandoffReport {
@@ -113,6 +109,20 @@ pub fn report(workloads: &BTreeMap<String, Workload>, around: &Surroundings) -> 
         omitted: Some(total - units.len()).filter(|omitted| *omitted > 0),
         units,
     }
+}
+
+/// The report on each unit of one workload.
+pub(super) fn units<'a>(
+    roster: &'a Roster,
+    around: &'a Surroundings,
+) -> impl Iterator<Item = (&'a String, UnitReport)> {
+    (unit_names(roster).into_iter()).map(|unit| (unit, unit_report(roster, unit, around)))
+}
+
+fn unit_names(roster: &Roster) -> BTreeSet<&String> {
+    let running = roster.members.iter().map(|member| &member.who.unit);
+    let blocked = roster.dead_holders().map(|dead| &dead.who.unit);
+    running.chain(blocked).collect()
 }
 
 fn unit_report(roster: &Roster, unit: &str, around: &Surroundings) -> UnitReport {

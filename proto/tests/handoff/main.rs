@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod coordinator;
+mod fairness;
 mod invariants;
 mod model;
 mod random;

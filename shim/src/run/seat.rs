@@ -7,7 +7,7 @@ use std::{
 };
 
 use nodebaton_proto::handoff::{
-    format::{self, Baton, Holder, LockFile, Record},
+    format::{self, Baton, Holder, Identity, LockFile, Record},
     proof::Look,
     roster::Roster,
 };
@@ -16,6 +16,7 @@ use nodebaton_shim::{
     directory::{
         Directory,
         entry::{Entry, Party},
+        is_full,
     },
     lock::UnitLock,
     mesh::{MOST_MEMBERS, Mesh},
@@ -30,10 +31,21 @@ pub(crate) enum JoinError {
         "cannot use --dir {0:?}: {1}; it must be writable by this user, which `nodebaton-shim install --dir` sees to"
     )]
     Unusable(PathBuf, io::Error),
+    #[error("cannot use --dir {0:?}: {1}; delete what fills its file system")]
+    Full(PathBuf, io::Error),
     #[error("a shim of unit {0} with the id {1} is running already; give each member its own --id")]
     Twin(String, String),
     #[error("--dir has {MOST_MEMBERS} running shims already; give each workload its own")]
     Crowded,
+}
+
+impl JoinError {
+    fn of(path: &Path, error: io::Error) -> Self {
+        match is_full(&error) {
+            true => Self::Full(path.into(), error),
+            false => Self::Unusable(path.into(), error),
+        }
+    }
 }
 
 pub(super) struct Seat {
@@ -45,13 +57,17 @@ pub(super) struct Seat {
     lock: Option<UnitLock>,
     last_told: Option<Record>,
     is_written: bool,
+    /// The last attempt to write the record failed.
+    is_mute: bool,
+    /// The run whose record stays until this one has its own.
+    earlier: Option<Identity>,
     has_unannounced: bool,
 }
 
 impl Seat {
     /// Takes a place in `path`, and finds the record of this member's last run.
     pub(super) fn join(path: &Path, holder: Holder) -> Result<(Self, Option<Record>), JoinError> {
-        let unusable = |error| JoinError::Unusable(path.into(), error);
+        let unusable = |error| JoinError::of(path, error);
         fs::create_dir_all(path).map_err(unusable)?;
         let dir = Directory::open(path).map_err(unusable)?;
         let me = holder.who.clone();
@@ -78,6 +94,8 @@ impl Seat {
             lock: None,
             last_told: None,
             is_written: false,
+            is_mute: false,
+            earlier: None,
             has_unannounced: false,
         };
         Ok((seat, earlier))
@@ -89,9 +107,14 @@ impl Seat {
         record: &Record,
         earlier: Option<&Record>,
     ) -> Result<(), JoinError> {
+        self.earlier = earlier.map(|earlier| earlier.who.clone());
         let mut attempt = || {
             self.mesh.listen(&self.dir, record.who.token)?;
-            self.publish(record)
+            match self.publish(record) {
+                // A free lock needs no record, and it is written as soon as there is room.
+                Err(error) if is_full(&error) => Ok(()),
+                published => published,
+            }
         };
         // A last member that is leaving just now removes scratch files, this one's too.
         let mut result = attempt();
@@ -105,13 +128,9 @@ impl Seat {
         }
         if let Err(error) = result {
             self.mesh.stop_listening(&self.dir);
-            return Err(JoinError::Unusable(self.path.clone(), error));
+            return Err(JoinError::of(&self.path, error));
         }
         self.announce();
-        if let Some(earlier) = earlier {
-            self.dir
-                .remove(&Entry::State(Party::Member(earlier.who.clone())));
-        }
         Ok(())
     }
 
@@ -139,14 +158,24 @@ impl Seat {
         }
         self.mesh.ready = record.ready;
         self.last_told = Some(record.clone());
-        let written = self.dir.replace(
-            &Entry::State(self.mesh.me().clone()),
-            &Entry::Scratch(record.who.token),
-            &format::encode(processes::boot_id(), record),
-        );
-        self.is_written = written.is_ok();
+        let entry = Entry::State(self.mesh.me().clone());
+        let bytes = format::encode(processes::boot_id(), record);
+        let written = match (self.dir).replace(&entry, &Entry::Scratch(record.who.token), &bytes) {
+            // Others would act on the outdated record, and so delay a rollback or stop a daemon in vain.
+            Err(error) if is_full(&error) => self.dir.overwrite(&entry, &bytes).or(Err(error)),
+            replaced => replaced,
+        };
+        (self.is_written, self.is_mute) = (written.is_ok(), written.is_err());
         self.has_unannounced |= self.is_written;
+        if let Some(earlier) = self.earlier.take_if(|_| self.is_written) {
+            self.dir.remove(&Entry::State(Party::Member(earlier)));
+        }
         written
+    }
+
+    /// Whether the others cannot read what this member last published.
+    pub(super) fn is_mute(&self) -> bool {
+        self.is_mute
     }
 
     /// Tells the others of what has been published, which makes them all read the directory.

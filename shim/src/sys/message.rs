@@ -36,15 +36,25 @@ impl Rights {
 /// Receives one message without waiting, as much as fits the capacity of `buffer`, and returns its
 /// descriptors. At the limit of open files those are the first few, which nix's `recvmsg` would leak.
 pub fn receive(socket: &impl AsFd, buffer: &mut Vec<u8>) -> nix::Result<Vec<OwnedFd>> {
+    receive_at_most(usize::MAX, socket, buffer)
+}
+
+/// Like [`receive`], but the kernel closes all descriptors after the first `most`.
+pub fn receive_at_most(
+    most: usize,
+    socket: &impl AsFd,
+    buffer: &mut Vec<u8>,
+) -> nix::Result<Vec<OwnedFd>> {
     buffer.clear();
     let mut data = libc::iovec {
         iov_base: buffer.as_mut_ptr().cast(),
         iov_len: buffer.capacity(),
     };
     let mut rights = Rights::none();
-    let mut message = rights.with(&mut data, size_of::<Rights>());
+    let room = most.min(rights.descriptors.len()) * size_of::<RawFd>();
+    let mut message = rights.with(&mut data, HEADER + room);
     let flags = libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC;
-    // SAFETY: `message` points to `data`, `buffer` and `rights`, with their true lengths.
+    // SAFETY: `message` points to `data`, `buffer` and `rights`, within their lengths.
     let length = unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut message, flags) };
     // SAFETY: the kernel has written this many bytes, and without MSG_TRUNC they fit.
     unsafe { buffer.set_len(Errno::result(length)?.unsigned_abs()) };

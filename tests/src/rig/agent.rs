@@ -3,6 +3,7 @@
 use std::{
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
+    process::Command,
     sync::atomic::{AtomicU32, Ordering},
 };
 
@@ -18,14 +19,27 @@ pub struct Agent {
 impl Rig {
     /// Starts an agent, and waits until it has looked at the directories.
     pub fn agent(&self) -> Agent {
-        let agent = self.start_agent();
+        self.agent_under(&[])
+    }
+
+    /// Likewise, with a command before the agent's.
+    pub fn agent_under(&self, wrapper: &[&str]) -> Agent {
+        let agent = self.start_agent_under(wrapper);
         assert_eq!(agent.request("GET /readyz").0, 200);
         agent
     }
 
     pub fn start_agent(&self) -> Agent {
+        self.start_agent_under(&[])
+    }
+
+    fn start_agent_under(&self, wrapper: &[&str]) -> Agent {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let mut command = programs::nodebaton();
+        if let [program, arguments @ ..] = wrapper {
+            command = Command::new(program);
+            command.args(arguments).arg(programs::path("nodebaton"));
+        }
         command.args([
             "agent",
             "--standalone",
@@ -51,6 +65,16 @@ impl Agent {
         lines
             .map(|line| serde_json::from_str(line).expect(line))
             .collect()
+    }
+
+    /// The messages that it has logged about a workload, each followed by its error, if any.
+    pub fn said_of(&self, workload: &str) -> Vec<String> {
+        let lines = (self.log().into_iter()).filter(|line| line["workload"] == workload);
+        let text = |line: Value| {
+            let parts = ["message", "error"].into_iter();
+            Vec::from_iter(parts.filter_map(|part| line[part].as_str())).join(": ")
+        };
+        lines.map(text).collect()
     }
 
     pub fn address(&self) -> SocketAddr {

@@ -59,6 +59,31 @@ impl Process {
         kill(self.pid(), signal).unwrap();
     }
 
+    /// Stops it, and waits until all its threads have.
+    pub fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+        wait::until("a process to stop", || {
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+            threads.all(|thread| {
+                fs::read_to_string(thread.unwrap().path().join("status"))
+                    .is_ok_and(|status| status.contains("State:\tT"))
+            })
+        });
+    }
+
+    /// What it has open.
+    pub fn descriptors(&self) -> Vec<PathBuf> {
+        let links = fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap();
+        (links.filter_map(|link| fs::read_link(link.ok()?.path()).ok())).collect()
+    }
+
+    /// The most bytes that it has had resident.
+    pub fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        1024 * (peak.unwrap().trim_end_matches("kB").trim().parse::<u64>()).unwrap()
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

@@ -1,15 +1,8 @@
 //! The agent's part: order, pauses and reports. H4: losing it harms nobody.
 
-use std::{
-    fs,
-    net::TcpStream,
-    os::unix::{fs::symlink, net::UnixListener},
-};
+use std::net::TcpStream;
 
-use nix::{
-    sys::{signal::Signal, stat::Mode},
-    unistd::mkfifo,
-};
+use nix::sys::signal::Signal;
 use nodebaton_proto::handoff::format::Phase;
 use nodebaton_tests::{programs, rig::Rig, wait};
 use serde_json::Value;
@@ -201,34 +194,6 @@ fn the_endpoints_only_read_and_idle_clients_block_nobody() {
     assert_eq!(agent.request("POST /status").0, 405);
     assert_eq!(agent.request("GET /other").0, 404);
     assert_eq!(agent.status()["agent"]["trusted"], false);
-}
-
-#[test]
-fn odd_files_in_one_workloads_directory_harm_no_other() {
-    let rig = Rig::default();
-    let odd = rig.root().join("test/odd");
-    fs::create_dir_all(&odd).unwrap();
-    fs::write(rig.path("private"), "unchanged").unwrap();
-    let elsewhere = UnixListener::bind(rig.path("elsewhere")).unwrap();
-    elsewhere.set_nonblocking(true).unwrap();
-    symlink(rig.path("private"), odd.join("agent.json")).unwrap();
-    symlink(rig.path("elsewhere"), odd.join("a@b@000000000001.sock")).unwrap();
-    mkfifo(&odd.join("a.lock"), Mode::S_IRWXU).unwrap();
-    fs::File::create(odd.join("a@b@000000000002.json"))
-        .unwrap()
-        .set_len(1 << 40)
-        .unwrap();
-    let _member = rig
-        .member("o1")
-        .workload("test/odd")
-        .start()
-        .until(Phase::Holding);
-
-    let agent = rig.agent();
-    let _members = ["v1", "v2"].map(|id| rig.holder(id));
-    agent.reports("/last/result", "HandedOver");
-    assert_eq!(rig.read("private"), "unchanged");
-    assert!(elsewhere.accept().is_err());
 }
 
 #[test]

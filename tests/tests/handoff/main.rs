@@ -6,6 +6,7 @@ mod checks;
 mod exclusion;
 mod hooks;
 mod leftovers;
+mod limits;
 mod overlap;
 mod rollback;
 mod soak;

@@ -12,7 +12,7 @@ impl Roster {
     /// A unit that must be ready before `member` may start, and is not.
     pub fn unmet_need<'a>(&self, member: &'a Record) -> Option<&'a String> {
         member.needs.iter().find(|unit| {
-            !self.needed_by(member).any(|needed| {
+            !self.of_pod(&member.who.id).any(|needed| {
                 needed.who.unit == **unit
                     && (needed.phase == Phase::Holding || needed.overlap == Some(Overlap::Proven))
             })
