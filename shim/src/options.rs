@@ -1,5 +1,7 @@
 //! The command line.
 
+#[cfg(test)]
+mod fuzzing;
 mod given;
 mod values;
 

@@ -252,4 +252,40 @@ mod tests {
             assert!(command_line(text).is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_checks_and_commands() {
+        let seeds = [
+            "tcp:[::1]:53",
+            "http://host:81/a?b",
+            r#"exec:["a", "b"]"#,
+            "exec:[ -e a ]",
+        ];
+        crate::fuzz::text(3000, &seeds, |text| {
+            match text.parse() {
+                Ok(Check::Network(Endpoint { address, path })) => {
+                    // Both go into a request as they are.
+                    let spelt = format!("http://{address}{}", path.as_deref().unwrap_or(""));
+                    assert!(!spelt.contains(|it: char| it.is_whitespace() || it.is_control()));
+                    let again: Check = format!("tcp:{address}").parse().unwrap();
+                    assert!(again.port().is_some_and(|port| port > 0));
+                    assert_eq!(
+                        again,
+                        Check::Network(Endpoint {
+                            address,
+                            path: None
+                        })
+                    );
+                }
+                Ok(Check::Exec(words)) => {
+                    assert_eq!(
+                        command_line(&serde_json::json!(words).to_string()),
+                        Ok(words)
+                    );
+                }
+                other => return other.is_ok(),
+            }
+            true
+        });
+    }
 }

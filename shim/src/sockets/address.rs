@@ -244,4 +244,25 @@ mod tests {
             Some(Address::Path("/a".into()))
         );
     }
+
+    #[test]
+    fn fuzz_the_arguments_of_bind() {
+        let seeds = [
+            (AF_INET, &[1; 14][..]),
+            (AF_INET6, &[1; 26]),
+            (AF_UNIX, b"/a\0"),
+            (AF_UNIX, b"\0a"),
+        ]
+        .map(|(family, rest)| [&(family as u16).to_ne_bytes(), rest].concat());
+        crate::fuzz::bytes(2000, &seeds, |bytes| {
+            let Some(address) = Address::from_bytes(bytes) else {
+                return false;
+            };
+            assert_ne!(address.port(), Some(0));
+            // Members tell each other of it in this form.
+            let told = serde_json::to_vec(&address).unwrap();
+            assert_eq!(serde_json::from_slice::<Address>(&told).unwrap(), address);
+            address.for_kernel().is_ok()
+        });
+    }
 }

@@ -202,4 +202,30 @@ mod tests {
             assert!(text.parse::<Listen>().is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn fuzz_listeners() {
+        let seeds = [
+            "web=tcp:8080",
+            "udp:[fe80::1%2]:53",
+            "tcp:10.0.0.1:1",
+            "unix:/run/a",
+            "unix:@a",
+        ];
+        crate::fuzz::text(3000, &seeds, |text| {
+            // No argument can hold a NUL.
+            let Ok(listen) = text.replace('\0', "").parse::<Listen>() else {
+                return false;
+            };
+            let again: Listen = format!("{}={}", listen.name, listen.spell())
+                .parse()
+                .unwrap();
+            assert_eq!(
+                (&again.name, again.kind, &again.address),
+                (&listen.name, listen.kind, &listen.address)
+            );
+            listen.address.for_kernel().unwrap();
+            true
+        });
+    }
 }

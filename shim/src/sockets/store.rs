@@ -338,3 +338,35 @@ impl Store {
         wanted.intersection(&here).count()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixDatagram;
+
+    use super::*;
+
+    #[test]
+    fn fuzz_parcels() {
+        let socket = r#"{"binding":{"kind":"udp","address":{"ip":"[::1]:80"},"v6Only":false,"reusePort":true,"device":[]},"network":1,"file":null}"#;
+        let parcel = |offset| {
+            format!(
+                r#"{{"from":"2a","version":7,"wantsAnswer":true,"part":{{"offset":{offset},"total":4,"sockets":[{socket},{socket}]}}}}"#
+            )
+        };
+        let seed = format!("[{},{}]", parcel(0), parcel(2));
+        crate::fuzz::json(400, &[seed], |text| {
+            let Ok(messages) = serde_json::from_str::<Vec<Message>>(text) else {
+                return false;
+            };
+            let mut store = Store::new(Token::new(1), 128 + 3 * 3);
+            for message in messages {
+                let descriptors = [(); 2].map(|()| UnixDatagram::unbound().unwrap().into());
+                let before = store.version;
+                store.receive(message, descriptors.into(), &mut Notices::default());
+                assert!(store.version >= before && store.sockets.len() <= store.capacity);
+            }
+            store.commit();
+            !store.sockets.is_empty()
+        });
+    }
+}

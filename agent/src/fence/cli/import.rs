@@ -5,6 +5,8 @@
 mod convert;
 mod far;
 mod flags;
+#[cfg(test)]
+mod fuzzing;
 mod layers;
 
 use std::{

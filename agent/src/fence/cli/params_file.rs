@@ -118,3 +118,35 @@ fn unquote(written: &str, line: usize) -> Result<&str, Error> {
         false => Ok(value),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inject::fuzz;
+
+    #[test]
+    fn fuzz_parameter_files() {
+        let text = "\u{feff}# BMC\r\nip = 10.0.0.1\r\npassword=\" hunter2 #\"\r\nplug=\r\n";
+        let wide = Vec::from_iter(text.encode_utf16().flat_map(u16::to_be_bytes));
+        fuzz::bytes(2000, &[text.as_bytes(), &wide], |bytes| {
+            let pairs = |entries: Vec<Entry>| {
+                Vec::from_iter(entries.into_iter().map(|it| (it.name, it.value)))
+            };
+            let read = match decode(bytes)
+                .ok_or(Error::Encoding)
+                .and_then(|it| parse(&it))
+            {
+                Ok(entries) => pairs(entries),
+                Err(error) => {
+                    assert!(!error.to_string().contains("hunter2"));
+                    return false;
+                }
+            };
+            let lines = read
+                .iter()
+                .map(|(name, value)| format!("{name}=\"{value}\"\n"));
+            assert_eq!(pairs(parse(&String::from_iter(lines)).unwrap()), read);
+            true
+        });
+    }
+}

@@ -99,3 +99,43 @@ fn description(node: Node) -> String {
     let text = short.and_then(|node| node.text()).unwrap_or_default();
     one_line(&text.split_whitespace().collect::<Vec<_>>().join(" "), 400)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::inject::fuzz;
+
+    #[test]
+    fn fuzz_metadata() {
+        let seed = r#"<?xml version="1.0"?><!DOCTYPE resource-agent [<!ENTITY e "ee">]>
+<resource-agent name="a" shortdesc="An &e; agent"><parameters>
+<parameter name="ip" required="1" obsoletes="ipaddr"><getopt mixed="-a, --ip=[ip]"/><content type="string" default="x"/><shortdesc>Its address</shortdesc></parameter>
+<parameter name="ipaddr"/><parameter name="method"><content type="select"><option value="onoff"/></content></parameter>
+</parameters><actions><action name="off"/></actions></resource-agent>"#;
+        fuzz::bytes(1000, &[seed], |bytes| {
+            let mut output = Capture::new(256 << 10);
+            output.push(bytes);
+            let metadata = match parse(&output) {
+                Ok(metadata) => metadata,
+                Err(error) => {
+                    fuzz::assert_one_line(&error.to_string(), 300);
+                    return false;
+                }
+            };
+            let words = metadata.parameters.iter().flat_map(|it| {
+                [&it.name, &it.description]
+                    .into_iter()
+                    .chain(&it.old_names)
+                    .chain(&it.choices)
+                    .chain(&it.default)
+            });
+            for text in words
+                .chain(&metadata.actions)
+                .chain([&metadata.description])
+            {
+                fuzz::assert_one_line(text, 400);
+            }
+            true
+        });
+    }
+}

@@ -118,4 +118,22 @@ mod tests {
             "2026-03-02T22:00:00Z"
         );
     }
+
+    #[test]
+    fn fuzz_selectors_and_times() {
+        crate::inject::fuzz::text(1500, &["a.io/job, !b,c==1,d != 2,e notin (3, 4)"], |text| {
+            let Ok(read) = selector(text) else {
+                return false;
+            };
+            // The API server refuses any other combination.
+            for term in read["matchExpressions"].as_array().unwrap() {
+                let needs_values = term["operator"].as_str().unwrap().ends_with("In");
+                assert!(term["key"] != "" && needs_values == (term["values"] != json!([])));
+            }
+            true
+        });
+        crate::inject::fuzz::text(1500, &["2026-03-02T23:00:00+01:00", "2h"], |text| {
+            (time(text).inspect(|read| assert_eq!(time(&read.to_string()), Ok(*read)))).is_ok()
+        });
+    }
 }

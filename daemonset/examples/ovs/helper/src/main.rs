@@ -5,6 +5,9 @@
 
 mod controller;
 mod database;
+#[cfg(test)]
+#[path = "../../../../../tests/fuzz/fuzzer.rs"]
+mod fuzz;
 mod gateway;
 mod openflow;
 mod ovsdb;

@@ -4,6 +4,8 @@
 //! lost in a translation to text and back.
 
 mod connection;
+#[cfg(test)]
+mod fuzzing;
 mod messages;
 
 use std::{
@@ -15,8 +17,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
+pub(crate) use self::connection::OPENFLOW_13_TO_15;
 use self::{
-    connection::{Batch, Connection, OPENFLOW_10, OPENFLOW_13_TO_15},
+    connection::{Batch, Connection, OPENFLOW_10},
     messages::{Kind, RuleKey},
 };
 use crate::surroundings::Surroundings;

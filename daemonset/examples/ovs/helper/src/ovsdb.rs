@@ -47,7 +47,7 @@ impl Local {
     /// A column of the one root row, or null in a database that is still empty.
     pub(crate) fn root(&mut self, column: &str) -> Result<Value> {
         let row = self.select(ROOT, &[column])?.pop();
-        Ok(row.unwrap_or_default()[column].take())
+        Ok(field(row.unwrap_or_default(), column))
     }
 
     /// A key of the root row's `external_ids`.
@@ -114,10 +114,15 @@ pub(crate) fn call(
 ) -> Result<Value> {
     let request = json!({"id": 0, "method": method, "params": parameters});
     stream.get_mut().write_all(request.to_string().as_bytes())?;
-    let mut reply = Value::deserialize(&mut serde_json::Deserializer::from_reader(stream))
+    let reply = Value::deserialize(&mut serde_json::Deserializer::from_reader(stream))
         .context("no reply came")?;
     ensure!(reply["error"].is_null(), "{}", reply["error"]);
-    Ok(reply["result"].take())
+    Ok(field(reply, "result"))
+}
+
+/// Null if there is none. Indexing in order to take it would panic on anything but an object.
+fn field(mut object: Value, name: &str) -> Value {
+    object.get_mut(name).map(Value::take).unwrap_or_default()
 }
 
 pub(crate) fn select(table: &str, conditions: Value, columns: &[&str]) -> Value {
@@ -141,7 +146,7 @@ pub(crate) fn results(reply: Value) -> Result<Vec<Value>> {
 
 /// The rows of all the results.
 pub(crate) fn rows(results: impl IntoIterator<Item = Value>) -> impl Iterator<Item = Value> {
-    (results.into_iter()).flat_map(|mut result| match result["rows"].take() {
+    (results.into_iter()).flat_map(|result| match field(result, "rows") {
         Value::Array(rows) => rows,
         _ => Vec::new(),
     })
@@ -159,4 +164,30 @@ pub(crate) fn map(value: &Value) -> BTreeMap<&str, &str> {
     (value[1].as_array().into_iter().flatten())
         .filter_map(|pair| Some((pair[0].as_str()?, pair[1].as_str()?)))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Shutdown;
+
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzz_replies() {
+        let seed = r#"{"id":0,"error":null,"result":[{"rows":[{"external_ids":["map",[["a","b"]]],"ports":["set",[["uuid","1"]]]}]}]}"#;
+        fuzz::json(1000, &[seed], |reply| {
+            let (ours, mut server) = UnixStream::pair().unwrap();
+            server.write_all(reply.as_bytes()).unwrap();
+            server.shutdown(Shutdown::Write).unwrap();
+            let mut database = Local {
+                stream: BufReader::new(ours),
+            };
+            let Ok(column) = database.root("external_ids") else {
+                return false;
+            };
+            assert!(set(&column).len() + map(&column).len() <= reply.len());
+            true
+        });
+    }
 }

@@ -6,7 +6,7 @@
 
 use anyhow::{Context, Result, bail};
 
-use crate::openflow::Tables;
+use crate::openflow::{OPENFLOW_13_TO_15, Tables};
 
 const MAGIC: &[u8] = b"nodebaton-ovs rules 1\n";
 
@@ -59,7 +59,10 @@ fn bridge(bytes: &[u8]) -> Option<(String, Tables)> {
         old_style_rules: bodies(old)?,
         rule_count: u32::from_be_bytes(count.try_into().ok()?),
     };
-    Some((String::from_utf8(name.to_vec()).ok()?, tables))
+    let name = String::from_utf8(name.to_vec()).ok()?;
+    OPENFLOW_13_TO_15
+        .contains(&version)
+        .then_some((name, tables))
 }
 
 fn join(items: &[impl AsRef<[u8]>]) -> Vec<u8> {

@@ -125,3 +125,28 @@ fn split_record(log: &[u8]) -> Option<(&[u8], &[u8])> {
     let header = str::from_utf8(header).ok()?.strip_prefix("OVSDB JSON ")?;
     rest.split_at_checked(header.split(' ').next()?.parse().ok()?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz;
+
+    #[test]
+    fn fuzz_database_logs() {
+        let records = [
+            "{\"version\":\"1\",\"tables\":{}}\n",
+            "{\"Bridge\":{\"u\":{}}}\n",
+        ];
+        let seed = records
+            .map(|it| format!("OVSDB JSON {} digest\n{it}", it.len()))
+            .concat();
+        fuzz::bytes(3000, &[seed], |log| {
+            // Only a torn end is left out, and never a record that can be read.
+            let whole = whole_records(log);
+            assert!(log.starts_with(whole) && split_record(&log[whole.len()..]).is_none());
+            assert_eq!(whole_records(whole), whole);
+            assert_eq!(content(whole).ok(), content(log).ok());
+            content(log).is_ok_and(|rows| !rows.is_null())
+        });
+    }
+}

@@ -64,7 +64,7 @@ pub(super) fn unmoved_ports(central: &Central, chassis: &str) -> Result<BTreeSet
 fn chassis_uuid(central: &Central, name: &str) -> Result<Option<Value>> {
     let query = select("Chassis", json!([["name", "==", name]]), &["_uuid"]);
     let row = ovsdb::rows(central.south(&[query])?).next();
-    Ok(row.map(|mut it| it["_uuid"].take()))
+    Ok(row.map(|it| it["_uuid"].clone()))
 }
 
 /// northd makes a group of a port's Gateway_Chassis too, so this covers both kinds.

@@ -16,7 +16,7 @@ use super::messages::{Kind, be16, be32};
 use crate::surroundings;
 
 pub(super) const OPENFLOW_10: RangeInclusive<u8> = 1..=1;
-pub(super) const OPENFLOW_13_TO_15: RangeInclusive<u8> = 4..=6;
+pub(crate) const OPENFLOW_13_TO_15: RangeInclusive<u8> = 4..=6;
 
 const HEADER: usize = 8;
 const HELLO: u8 = 0;
