@@ -1,6 +1,6 @@
 //! One DaemonSet's rewriting. It always starts by undoing an earlier one, which makes it idempotent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
@@ -102,6 +102,14 @@ fn inject(
     if !(1..=MOST_CONTAINERS).contains(&pod.containers.len()) {
         return Err(format!(
             "spec.template.spec.containers must have 1 to {MOST_CONTAINERS} containers"
+        ));
+    }
+    // What is replaced in a container is recorded under its name.
+    let mut names = BTreeSet::new();
+    if let Some(twin) = pod.containers.iter().find(|it| !names.insert(&it.name)) {
+        return Err(format!(
+            "two containers have the name {:?}; give each its own",
+            twin.name
         ));
     }
     findings.refusals = options::problems(set);

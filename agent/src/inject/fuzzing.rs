@@ -133,6 +133,13 @@ fn fuzz_injections() {
 }
 
 #[test]
+fn two_containers_of_one_name_are_refused() {
+    let twins = format!("{DAEMON_SET}        - {{name: db, image: a, command: [b]}}\n");
+    let refusals = rewrite(Goal::Inject, &twins).unwrap_err();
+    assert!(refusals[0].contains("two containers"), "{refusals:?}");
+}
+
+#[test]
 fn fuzz_variable_references() {
     fuzz::text(1000, &["a $(B) $$(C) $D $("], |word| {
         assert_eq!(expansion::as_in_probe(&expansion::literal(word), &[]), word);
