@@ -126,7 +126,7 @@ fn drop_impostors(roster: &mut Roster, users: &[String], around: &Surroundings) 
     roster.departed.retain(is_genuine);
 }
 
-/// What it takes to report a change. One that shows only in the annotation counts as a line.
+/// What it takes to report a change. Each unit whose report changes is a line of the journal at least.
 fn lines(before: Option<&Workload>, after: Option<&Workload>, around: &Surroundings) -> u32 {
     let nothing = Roster::default();
     let [before, after] = [before, after].map(|it| it.map_or(&nothing, |it| &it.roster));
@@ -137,10 +137,11 @@ fn lines(before: Option<&Workload>, after: Option<&Workload>, around: &Surroundi
         .flat_map(|id| after.of_pod(id));
     let endings = outcomes(after).filter(|new| outcomes(before).all(|known| known != *new));
     let lines = progress.count() + grants.count() + endings.count() * LINES_PER_OUTCOME;
-    match lines {
-        0 => (summary::units(before, around).ne(summary::units(after, around))).into(),
-        _ => lines.try_into().unwrap_or(u32::MAX),
-    }
+    let [before, after] = [before, after].map(|it| BTreeMap::from_iter(summary::units(it, around)));
+    let changed = (after.iter()).filter(|(unit, report)| before.get(*unit) != Some(*report));
+    let gone = before.keys().filter(|unit| !after.contains_key(*unit));
+    let units = changed.count() + gone.count();
+    lines.max(units).try_into().unwrap_or(u32::MAX)
 }
 
 fn outcomes(roster: &Roster) -> impl Iterator<Item = &Outcome> {

@@ -168,6 +168,23 @@ fn after_a_burst_a_workload_changes_the_annotation_once_a_minute() {
 }
 
 #[test]
+fn units_that_change_together_each_count() {
+    let (mut pacer, around) = (Pacer::default(), cluster(&["odd"]));
+    let is_told = |round: &u64| {
+        let members = (0..40).map(|token| {
+            let mut member = record("odd", token, Phase::Holding);
+            member.who.unit = format!("unit-{token}-{round}");
+            member
+        });
+        let all = [("a/odd".into(), workload(&Vec::from_iter(members)))];
+        let news = pacer.step(all.into(), &BTreeMap::new(), &around, at(0));
+        news.too_loud.is_empty()
+    };
+    // In each round after the first, 40 units go and 40 come.
+    assert_eq!((0..100).take_while(is_told).count(), 6);
+}
+
+#[test]
 fn a_report_that_lags_catches_up_in_time_or_with_the_next_pod() {
     let says = |news: News| news.workloads["a/odd"].roster.members[0].detail.clone();
     let (around, latest) = (cluster(&["odd"]), Some("999".into()));
