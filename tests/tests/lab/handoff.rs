@@ -146,7 +146,9 @@ fn a_surge_rollout_hands_over_on_every_node_and_deletion_leaves_no_files() {
             );
         }
         let metrics = lab.http_get(node, AGENT_PORT, "/metrics").unwrap();
-        assert!(metrics.contains(r#"nodebaton_handoff_gap_seconds_count{result="HandedOver"}"#));
+        let gaps = r#"nodebaton_handoff_gap_seconds_count{result="HandedOver"} "#;
+        let count = metrics.lines().find_map(|line| line.strip_prefix(gaps));
+        assert_ne!(count.unwrap(), "0");
     }
 
     lab.kubectl(&["delete", "daemonset/web"]);
