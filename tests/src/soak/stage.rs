@@ -57,13 +57,28 @@ pub(super) const TAINTED: &str = "soak.example/tainted";
 pub(super) const CORDONED: &str = "soak.example/cordoned";
 pub(super) const EXCLUDED: &str = "soak.example/excluded";
 
-/// Gives the BMCs their usual password back when it is dropped.
+const AGENTS: [&str; 3] = ["daemonsets", "--namespace", AGENT_NAMESPACE];
+const OUR_OWN: &str = "--selector=app.kubernetes.io/name=nodebaton";
+
+/// Gives the BMCs and the agents their usual settings back when it is dropped.
 pub(super) struct Stage<'a>(&'a Lab);
 
 impl<'a> Stage<'a> {
     pub(super) fn set(lab: &'a Lab) -> Self {
         load_witness(lab);
+        // On a busy host a node gets a fraction of a core, and its kubelet weighs as much as a request
+        // of a whole one. An agent that asks for little then waits for minutes, until its shim ends it.
+        lab.kubectl(
+            &[
+                &["set", "resources"],
+                &AGENTS[..],
+                &[OUR_OWN, "--requests=cpu=500m"],
+            ]
+            .concat(),
+        );
         let stage = Self(lab);
+        lab.wait_for_rollout(&AGENTS);
+        NODES.iter().for_each(|node| lab.wait_for_agent(node));
         stage.change_passwords(PASSWORD, CANARY).unwrap();
         let login = json!({"username": "admin", "password": CANARY});
         fencing::apply_secret(lab, "bmc-login", login);
@@ -107,6 +122,10 @@ impl Drop for Stage<'_> {
     fn drop(&mut self) {
         if let Err(error) = self.change_passwords(CANARY, PASSWORD) {
             eprintln!("a BMC keeps the password {CANARY}: {error}");
+        }
+        let undo = [&["rollout", "undo"], &AGENTS[..], &[OUR_OWN]].concat();
+        if let Err(error) = self.0.try_kubectl(&undo) {
+            eprintln!("the agents keep their larger requests: {error}");
         }
     }
 }
@@ -152,6 +171,7 @@ fn witness(command: &[String], version: &str) -> Value {
         "name": "witness",
         "image": IMAGE,
         "command": command,
+        "resources": {"requests": {"cpu": "100m"}},
         "env": [
             field("NODE", "spec.nodeName"),
             field("NAME", "metadata.name"),
