@@ -15,12 +15,11 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
     let other_release = agents_other_release(facts);
     for (ours, installed) in known(&facts.definitions)? {
         let (name, kind) = (ours.name_any(), &ours.spec.names.kind);
-        let apply = facts.command("kubectl apply --server-side --force-conflicts -f -");
         let finding = |what, message: String| {
             Finding::new(what, message)
                 .about("customresourcedefinition", &name)
                 .mend(format!("Apply that of release {RELEASE}."))
-                .command(format!("nodebaton crds {kind} | {apply}"))
+                .command(facts.command(&format!("nodebaton crds {kind} --apply")))
         };
         let Some(installed) = installed else {
             verdict.add(finding(

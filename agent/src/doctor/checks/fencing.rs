@@ -119,9 +119,10 @@ fn open_job(facts: &Facts, job: &Job) -> Option<Finding> {
             Reason::NoPolicy | Reason::SeveralPolicies => finding.mend("Make exactly one policy cover the node. The job then goes on."),
             Reason::NoExecutor => finding.mend("Bring a trusted node back, or trust another. The job then goes on."),
             Reason::LedgerUnreadable => finding.mend("Finish the upgrade, or delete the damaged ConfigMap nodebaton-ledger. The leader makes it again."),
+            // The override is no command to paste: it may switch off what the control plane needs.
             _ => finding
-                .mend("Remove that cause, or take the job past its policy's guards.")
-                .command(facts.command_here(&format!("kubectl annotate fencejob {name} {}=true", FenceJob::OVERRIDE_GUARDS))),
+                .mend(format!("Remove that cause. If you accept the harm that the guard prevents, annotate the job with {}=true.", FenceJob::OVERRIDE_GUARDS))
+                .command(facts.command_here(&format!("kubectl describe fencejob {name}"))),
         }
     } else if facts.is_long_ago(job.created_at) {
         let message = format!(

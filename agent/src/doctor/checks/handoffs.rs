@@ -76,9 +76,10 @@ fn failed(facts: &Facts, node: &NodeFacts, key: &str, member: &MemberReport) -> 
     )
     .about("node", &node.name)
     .about("pod", pod)
-    .mend("Read its log, and roll out a mended release or the previous one.")
+    .mend("Read its log, and roll out a mended release or, with `rollout undo --to-revision`, a good one.")
     .command(command(format!("logs {} --all-containers", plain(pod))))
-    .command(command(format!("rollout undo daemonset/{workload}")))
+    // A bare `undo` that is pasted twice rolls the bad release out again.
+    .command(command(format!("rollout history daemonset/{workload}")))
 }
 
 fn stuck(

@@ -70,7 +70,11 @@ fn our_taint(facts: &Facts, node: &NodeFacts, fenced_at: Option<Timestamp>) -> O
         false => {
             let when = fenced_at.map_or_else(String::new, |time| format!(" {} ago", facts.age(time)));
             Finding::new(Kind::NodeStillFenced, format!("{name} was tainted by a fence{when}, and is not back"))
-                .mend("If it is not booting, repair it and switch it on, or delete its Node.")
+                .mend(match node.taints.rest_on_proof() {
+                    true => "If it is not booting, repair it and switch it on, or delete its Node.",
+                    // Deleting the Node would start its pods a second time.
+                    false => "It was not proved off, and may still run its pods. Fence it again, or cut its power and use `nodebaton fence confirm`. To have it back instead:",
+                })
                 .command(facts.command_here(&format!("{release} --power-on")))
         }
     })

@@ -26,10 +26,7 @@ fn a_crd_is_outdated_if_it_lacks_a_field_however_deep() {
     })
     .finds(&[Kind::CrdOutdated]);
     says(&text, "lacks the field .spec.levels[*].devices[*].runOn");
-    says(
-        &text,
-        "nodebaton crds FencePolicy | kubectl apply --server-side --force-conflicts -f - --context 'lab'",
-    );
+    says(&text, "nodebaton crds FencePolicy --apply --context 'lab'");
 }
 
 #[test]

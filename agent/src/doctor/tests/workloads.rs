@@ -60,7 +60,7 @@ fn a_failed_member_is_found_at_once() {
     let unit = json!({"phase": "Serving", "failed": [member("the daemon exited with status 1")]});
     let text = with_unit(unit, 1, json!({})).finds(&[Kind::HandoffFailed]);
     says(&text, "exited with status 1");
-    says(&text, "kubectl rollout undo daemonset/web -n shop");
+    says(&text, "kubectl rollout history daemonset/web -n shop");
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_report_can_steer_neither_the_terminal_nor_the_commands() {
         json!(Report::new(&facts, &[]))["findings"][0]["commands"],
         json!([
             "kubectl logs NAME --all-containers -n NAME --context 'lab'",
-            "kubectl rollout undo daemonset/NAME -n NAME --context 'lab'",
+            "kubectl rollout history daemonset/NAME -n NAME --context 'lab'",
         ])
     );
 }
