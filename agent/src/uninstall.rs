@@ -72,8 +72,9 @@ impl Args {
             installation.namespace
         );
         ensure!(self.consent.ask(&question)?, "nothing was done");
-        for _ in 0..TRIES {
-            match installation.close_ledger(survey, self.force).await {
+        for attempt in 1..=TRIES {
+            let leave_open = self.force && attempt == TRIES;
+            match installation.close_ledger(survey, leave_open).await {
                 Err(error) if error.is_outdated() => survey = self.check(&installation).await?,
                 closed => {
                     return installation
@@ -87,6 +88,12 @@ impl Args {
 
     async fn check(&self, installation: &Installation) -> anyhow::Result<Survey> {
         let survey = Survey::take(installation).await?;
+        if survey.is_closed {
+            terminal::complain(&format!(
+                "an earlier uninstall was cut short; {}",
+                removal::MAY_BE_CLOSED
+            ));
+        }
         let obstacles = &survey.obstacles;
         if obstacles.is_empty() {
             return Ok(survey);
@@ -218,6 +225,7 @@ mod tests {
         // An uninstall that was cut short can be run again.
         let again = Survey::take(&installation).await.unwrap();
         assert_eq!(again.obstacles, [""; 0]);
+        assert!(again.is_closed);
 
         installation.remove(closed).await.unwrap_err();
         assert_eq!(ledger.lock().unwrap()["data"], before);

@@ -25,12 +25,14 @@ pub(super) enum Removal {
     Taints(Taints),
 }
 
-/// The next write for a Node, if anything of ours is to go. One that `is_away` stays cordoned.
+/// The next write for a Node, if anything of ours is to go. One that `is_away` stays cordoned,
+/// and keeps the label that stops Node Health Check from rebooting it.
 pub(super) fn next(node: &Node, is_away: bool) -> Option<Removal> {
     // First, because it goes by an annotation that says which cordon and label are ours.
     if let Some(mut edit) = Edit::next(node, None, jiff::Timestamp::UNIX_EPOCH) {
         if is_away {
             edit.patch.as_object_mut()?.remove("spec");
+            edit.patch["metadata"].as_object_mut()?.remove("labels");
         }
         return Some(Removal::Patch(edit));
     }
@@ -126,14 +128,19 @@ mod tests {
     #[test]
     fn our_cordon_goes_unless_somebody_may_be_working_on_the_node() {
         let node = json!({
-            "metadata": {"annotations": {"nodebaton.io/maintenance-owns": "cordon"}},
+            "metadata": {
+                "annotations": {"nodebaton.io/maintenance-owns": "cordon,label"},
+                "labels": {"remediation.medik8s.io/exclude-from-remediation": "true"},
+            },
             "spec": {"unschedulable": true},
         });
+        assert!(patch(node.clone(), false)["metadata"]["labels"].is_object());
         assert_eq!(
             patch(node.clone(), false)["spec"],
             json!({"unschedulable": null})
         );
         let kept = patch(node, true);
         assert!(kept["spec"].is_null() && kept["metadata"].is_object());
+        assert!(kept["metadata"]["labels"].is_null());
     }
 }

@@ -17,6 +17,8 @@ use crate::{cluster::ledger::Page, fence};
 pub(super) struct Survey {
     /// Read before all else, so that its version vouches for the rest.
     pub(super) page: Page,
+    /// By an earlier uninstall.
+    pub(super) is_closed: bool,
     pub(super) obstacles: Vec<String>,
     /// The nodes that a maintenance holds.
     pub(super) away: Vec<String>,
@@ -33,6 +35,7 @@ impl Survey {
             true => Ok(Ledger::default()),
             false => Ledger::parse(text),
         });
+        let is_closed = ledger.is_ok() && fence::ledger::parse(&page).is_err();
         let (ledger, slots) = match (ledger, fence::ledger::slots(&page)) {
             (Ok(ledger), Ok(slots)) => (ledger, slots),
             (Err(error), _) | (_, Err(error)) => {
@@ -65,6 +68,7 @@ impl Survey {
         obstacles.extend(fenced.await.context("cannot list the Nodes")?);
         Ok(Self {
             page,
+            is_closed,
             obstacles,
             away,
             paused,

@@ -17,7 +17,7 @@ use kube::{
     api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
 };
 use nodebaton_proto::{
-    fence::{ledger::Ledger, resources::FenceJob},
+    fence::{guards::EXCLUDE_LABEL, ledger::Ledger, resources::FenceJob},
     maintenance::lease,
     names::FENCING_TAINT,
 };
@@ -45,7 +45,7 @@ const CLOSED: &str = "closed by nodebaton uninstall";
 pub(super) const MAY_BE_CLOSED: &str = "the ledger may be closed, and then nothing is fenced; \
     run this again, or delete the ConfigMap nodebaton-ledger to keep nodebaton";
 /// For the agents to hear that a pause is over. They give no sign of it.
-const PAUSE_HEARD_WITHIN: Duration = Duration::from_secs(3);
+const PAUSE_HEARD_WITHIN: Duration = Duration::from_secs(5);
 /// The API server remembers a good token for 10 seconds, and a call may take 5.
 const TOKEN_DEAD_WITHIN: Duration = Duration::from_secs(15);
 const AT_ONCE: usize = 16;
@@ -67,15 +67,15 @@ impl Installation {
         Store::in_namespace(&self.clients, &self.namespace)
     }
 
-    /// Fails as outdated if the ledger has changed since the survey. With `force` it stays open:
-    /// an executor that keeps renewing its claim would spoil the write.
+    /// Fails as outdated if the ledger has changed since the survey. `leave_open` is the last
+    /// resort of `--force`, when an executor that keeps renewing its claim spoils every write.
     pub(super) async fn close_ledger(
         &self,
         survey: Survey,
-        force: bool,
+        leave_open: bool,
     ) -> Result<Closed, CallError> {
         let mut before = None;
-        if !force {
+        if !leave_open {
             before = fence::ledger::parse(&survey.page).ok();
             let (ledger, closed) = (self.ledger(), json!({"v": CLOSED}));
             match ledger.replace(survey.page, FENCE_KEY, &closed).await {
@@ -113,7 +113,9 @@ impl Installation {
     async fn lift_pauses(&self, closed: &Closed) -> anyhow::Result<()> {
         for name in &closed.paused {
             self.edit(name, marks::next_to_unpause).await?;
-            print(&format!("node/{name}: its hand-offs are no longer paused"))?;
+            print(&format!(
+                "node/{name}: its pause is lifted; if its agent is down, delete /run/nodebaton/*/*/agent.json there"
+            ))?;
         }
         if !closed.paused.is_empty() {
             sleep(PAUSE_HEARD_WITHIN).await;
@@ -157,7 +159,8 @@ impl Installation {
             }
             if closed.away.contains(&name) && is_cordoned(&node) {
                 complain(&format!(
-                    "{name} stays cordoned; after its maintenance, run `kubectl uncordon {name}`"
+                    "{name} stays cordoned and excluded from remediation; after its maintenance, run \
+                     `kubectl uncordon {name}` and `kubectl label node {name} {EXCLUDE_LABEL}-`"
                 ));
             }
             marks::next(&node, false).map(|_| name)

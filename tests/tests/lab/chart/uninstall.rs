@@ -23,7 +23,7 @@ fn an_uninstall_is_refused_during_a_fence_or_maintenance_and_then_leaves_nothing
     let port = lab.unused_port();
     lab.load_nginx();
     apply_injected(&lab, &[], &nginx_manifest_on(&[leader], port, "v1"));
-    set_up_unchecked(&lab, json!({"timeout": "3s", "attempts": 10}));
+    set_up_unchecked(&lab, json!({"timeout": "10s", "attempts": 10}));
     maintenance::run(&lab, "start node-3").text();
     lab.bmc(target, Bmc::Silent);
     let job = Job::create(&lab, target, json!({"action": "PowerOff"}));
