@@ -197,10 +197,8 @@ impl Process {
     }
 
     fn line(&self, file: &str, label: &str) -> io::Result<String> {
-        let mut bytes = Vec::with_capacity(4096);
-        (open_in(&self.0, file)?.take(LARGEST_FILE)).read_to_end(&mut bytes)?;
-        // A process's name may be any bytes, and the files of one that is being reaped are empty.
-        String::from_utf8_lossy(&bytes)
+        // The files of a process that is being reaped are empty.
+        read_about(&self.0, file)?
             .lines()
             .find_map(|line| Some(line.strip_prefix(label)?.trim().to_owned()))
             .ok_or_else(|| ErrorKind::NotFound.into())
@@ -210,6 +208,13 @@ impl Process {
     fn signal(&self, signal: i32) {
         let _ = sys::signal_by_directory(&self.0, signal);
     }
+}
+
+/// One of the files in a process's directory. A process's name may be any bytes.
+pub fn read_about(process: &File, file: &str) -> io::Result<String> {
+    let mut bytes = Vec::with_capacity(4096);
+    (open_in(process, file)?.take(LARGEST_FILE)).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// Whoever sent a `/proc` may have mounted anything over a part of it.

@@ -22,6 +22,7 @@ use nodebaton_shim::{
     directory::{
         Directory,
         entry::{Entry, Party},
+        is_full,
     },
     mesh::Mesh,
     processes,
@@ -147,11 +148,12 @@ impl Attendance {
 
     fn write(&self, orders: &Orders) -> io::Result<()> {
         let bytes = format::encode(processes::boot_id(), orders);
-        (self.dir).replace(
-            &Entry::State(Party::Agent),
-            &Entry::Scratch(self.token),
-            &bytes,
-        )?;
+        let entry = Entry::State(Party::Agent);
+        match (self.dir).replace(&entry, &Entry::Scratch(self.token), &bytes) {
+            // An old grant must not stand against a pause or a fence.
+            Err(error) if is_full(&error) => self.dir.overwrite(&entry, &bytes).or(Err(error))?,
+            replaced => replaced?,
+        }
         self.mesh.announce();
         Ok(())
     }

@@ -17,7 +17,10 @@ use nix::{
     unistd::{SysconfVar, sysconf},
 };
 use nodebaton_proto::handoff::format::{Holder, Token};
-use nodebaton_shim::{directory::path_of, processes::ProcFs};
+use nodebaton_shim::{
+    directory::path_of,
+    processes::{ProcFs, read_about},
+};
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -104,8 +107,9 @@ fn add(
     sought: &BTreeMap<Token, i32>,
     found: &mut BTreeMap<Token, Usage>,
 ) -> Option<()> {
-    let read =
-        |file| Some(String::from_utf8_lossy(&fs::read(process.join(file)).ok()?).into_owned());
+    let mut options = File::options();
+    let process = (options.read(true).custom_flags(O_DIRECTORY).open(process)).ok()?;
+    let read = |file| read_about(&process, file).ok();
     let token = Token::new(numbers(&read("limits")?, "Max file locks", 1).next()?);
     let shim = u64::try_from(*sought.get(&token)?).ok();
     let (status, ticks) = (read("status")?, ticks(&read("stat")?)?);

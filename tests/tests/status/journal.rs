@@ -19,6 +19,9 @@ fn the_story_outlives_a_killed_agent_and_a_torn_line() {
     let rig = Rig::default();
     let mut first = agent(&rig, "first", &[]);
     let _old = rig.holder("old");
+    wait::until("the agent's socket", || {
+        rig.dir().join("agent.sock").exists()
+    });
     let new = rig.holder("new");
     let id = new
         .until_record("its outcome", |it| it.last.is_some())

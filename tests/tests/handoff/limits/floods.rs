@@ -119,7 +119,7 @@ fn endless_reports_flood_no_log_and_crowd_nobody_out() {
     await_more_rounds(&workloads[0], 500);
 
     let report = agent.status()["handoff"].take();
-    assert!(report.to_string().len() <= LARGEST_ANNOTATION && report["omitted"] != 0);
+    assert!(report.to_string().len() <= LARGEST_ANNOTATION && report["omitted"].as_u64() > Some(0));
     for workload in loud {
         let units = report["units"].as_object().unwrap().iter();
         let own = units.filter(|(key, _)| key.starts_with(workload));
