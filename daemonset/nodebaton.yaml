@@ -1690,7 +1690,7 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 6
           resources:
-            requests: {cpu: 10m, memory: 64Mi}
+            requests: {cpu: 250m, memory: 64Mi}
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
@@ -1795,7 +1795,7 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 6
           resources:
-            requests: {cpu: 10m, memory: 16Mi}
+            requests: {cpu: 50m, memory: 16Mi}
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false

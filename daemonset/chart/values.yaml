@@ -76,7 +76,8 @@ tolerations:
 
 priorityClassName: system-node-critical
 
-# Of each agent. Default: no limits, and requests of 10m and 16Mi, or 64Mi on a trusted node.
+# Of each agent. Default: no limits, and requests of 50m and 16Mi, or 250m and 64Mi on a trusted node.
+# An idle agent needs far less, but on a saturated node its request is all that it gets.
 resources: {}
 # Replaces `resources` on trusted nodes, where fence agents run and the leader follows every Node.
 trustedResources: {}

@@ -100,7 +100,7 @@ spec:
             {{- if $resources }}
             {{- toYaml $resources | nindent 12 }}
             {{- else }}
-            requests: {cpu: 10m, memory: {{ ternary "64Mi" "16Mi" .trusted }}}
+            requests: {cpu: {{ ternary "250m" "50m" .trusted }}, memory: {{ ternary "64Mi" "16Mi" .trusted }}}
             {{- end }}
           securityContext:
             runAsUser: 0
