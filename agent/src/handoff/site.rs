@@ -56,6 +56,8 @@ pub(super) struct Site {
     /// There is one while the directory has files or pods. Only errands lock it.
     attendance: Arc<Mutex<Option<Attendance>>>,
     errand: Option<Errand<Answer>>,
+    /// The errand has been found to take too long.
+    is_overdue: bool,
     reading: Option<Box<Workload>>,
     read_at: Option<Moment>,
     /// The orders that have been given since the reading.
@@ -82,6 +84,7 @@ impl Site {
             number,
             attendance: Arc::default(),
             errand: None,
+            is_overdue: false,
             reading: None,
             read_at: Some(clock::now()),
             given: None,
@@ -107,7 +110,7 @@ impl Site {
 
     pub(super) fn wake_at(&self) -> Option<Moment> {
         match &self.errand {
-            Some(errand) => Some(errand.started + OVERDUE).filter(|at| *at > clock::now()),
+            Some(errand) => (!self.is_overdue).then(|| errand.started + OVERDUE),
             None => self
                 .next_reading()
                 .into_iter()
@@ -174,7 +177,7 @@ impl Site {
             work(&mut locked(&attendance), &theirs)
         }) {
             Ok(errand) => {
-                self.errand = Some(errand);
+                (self.errand, self.is_overdue) = (Some(errand), false);
                 self.collect(clock::now() + PATIENCE);
             }
             Err(error) => self.note_failed_write(&error),
@@ -186,6 +189,7 @@ impl Site {
         let Some(errand) = &self.errand else { return };
         let Some((answer, mut effort)) = errand.wait(deadline) else {
             if clock::now() >= errand.started + OVERDUE {
+                self.is_overdue = true;
                 self.complain(format!(
                     "something in it has blocked for {OVERDUE:?}; if that lasts, delete the workload's pod"
                 ));
