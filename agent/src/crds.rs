@@ -9,6 +9,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 use nodebaton_proto::{fence::resources, maintenance::resource::NodeMaintenance};
 
+pub(crate) use self::apply::is_later;
 use crate::terminal::{self, connection::Connection};
 
 #[derive(clap::Args)]

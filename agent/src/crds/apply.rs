@@ -72,6 +72,11 @@ async fn established(api: &Api<Crd>, name: &str) -> anyhow::Result<()> {
     }
 }
 
+/// Whether `stored` is of a later release, so that applying `ours` would leave it alone.
+pub(crate) fn is_later(stored: &Crd, ours: &Crd) -> bool {
+    merge(&json!(ours.spec.versions), &json!(stored.spec.versions)).is_none()
+}
+
 /// The `spec.versions` to write, or `None` if the stored ones are a later release's.
 fn merge(ours: &Value, stored: &Value) -> Option<Value> {
     let merged = widened(ours, stored)?;

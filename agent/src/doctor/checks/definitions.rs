@@ -4,9 +4,12 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::Verdict;
-use crate::doctor::{
-    facts::{Facts, Known, known},
-    finding::{Finding, Kind, listed},
+use crate::{
+    crds,
+    doctor::{
+        facts::{Facts, Known, known},
+        finding::{Finding, Kind, listed},
+    },
 };
 
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
@@ -43,6 +46,10 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
                 None => gap.missing.push(format!("the version {}", version.name)),
             }
         }
+        // A later release's CRD is applied before its agents, and its rules are no fault.
+        if crds::is_later(installed, ours) {
+            gap.changed.clear();
+        }
         if let Some(how) = gap.describe() {
             verdict.add(finding(Kind::CrdOutdated, format!("the CRD {name} {how}")));
         }
@@ -66,7 +73,6 @@ struct Gap {
     missing: Vec<String>,
     /// Fields with other types, limits, defaults or rules.
     changed: Vec<String>,
-    has_unknown_fields: bool,
 }
 
 impl Gap {
@@ -92,11 +98,6 @@ impl Gap {
         for (name, field) in our_fields.as_object().into_iter().flatten() {
             self.compare(&format!("{path}.{name}"), field, &their_fields[name]);
         }
-        let mut their_names = their_fields
-            .as_object()
-            .into_iter()
-            .flat_map(|it| it.keys());
-        self.has_unknown_fields |= their_names.any(|name| our_fields[name].is_null());
         for part in ["items", "additionalProperties"] {
             if ours[part].is_object() {
                 self.compare(&format!("{path}[*]"), &ours[part], &theirs[part]);
@@ -104,7 +105,6 @@ impl Gap {
         }
     }
 
-    /// A later release's CRD is applied before its agents, and its rules are no fault.
     fn describe(&self) -> Option<String> {
         if !self.missing.is_empty() {
             let missing = listed(&self.missing);
@@ -112,7 +112,7 @@ impl Gap {
                 "lacks {missing}, so the API server drops or refuses what is written there"
             ));
         }
-        (!self.changed.is_empty() && !self.has_unknown_fields)
+        (!self.changed.is_empty())
             .then(|| format!("has another release's rules for {}", listed(&self.changed)))
     }
 }

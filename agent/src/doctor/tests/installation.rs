@@ -41,6 +41,11 @@ fn other_rules_make_a_crd_outdated_unless_it_is_of_a_later_release() {
         spec["novelty"] = json!({"type": "string"});
     })
     .passes();
+    with_installed(|spec| {
+        let actions = spec["action"]["enum"].as_array_mut().unwrap();
+        actions.push(json!("Novelty"));
+    })
+    .passes();
     with_installed(|spec| spec["levels"]["description"] = json!("Other words.")).passes();
 }
 
