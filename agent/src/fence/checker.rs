@@ -168,9 +168,13 @@ impl Checker<'_> {
             .await
         {
             Ok(Ok(loaded)) => loaded,
-            Ok(Err(mistake)) | Err(Trouble::AgentMetadata(mistake)) => {
+            Ok(Err(mistake)) => {
                 self.metrics.ran(CheckResult::Invalid, None);
                 return Ok(Reading::Invalid(mistake));
+            }
+            Err(Trouble::AgentMetadata(why)) => {
+                self.metrics.ran(CheckResult::Failed, None);
+                return Ok(Reading::AgentFailed(why));
             }
             Err(error) => return Err(error),
         };

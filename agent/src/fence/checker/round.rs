@@ -15,6 +15,9 @@ use nodebaton_proto::{
 
 use crate::clock;
 
+/// For a fence agent that failed before it came to the device, so that no account can get locked.
+const LONGEST_PAUSE_BEFORE_LOGIN: Duration = Duration::from_secs(30);
+
 pub(super) struct Round {
     pub(super) policy: Arc<FencePolicy>,
     /// By node and device.
@@ -51,6 +54,8 @@ pub(super) struct Errand {
 pub(super) enum Reading {
     Answer(Answer),
     Invalid(String),
+    /// It did not describe itself or look at its parameters, as happens on an overloaded node.
+    AgentFailed(String),
     Postponed(Duration),
     NotCovered,
 }
@@ -152,6 +157,16 @@ impl Round {
         if plug.due.is_some() {
             return None;
         }
+        let mut longest_pause = interval.unwrap_or_default();
+        let unasked = |result, why| {
+            (
+                result,
+                Some(why),
+                Duration::ZERO,
+                Heartbeat::default(),
+                None,
+            )
+        };
         let (read, mut message, elapsed, heartbeat, token) = match reading {
             Reading::Answer(answer) => {
                 let token = Token::new(&answer.node_uid, &errand.device, &answer.revision);
@@ -164,13 +179,11 @@ impl Round {
                     Some(token),
                 )
             }
-            Reading::Invalid(mistake) => (
-                CheckResult::Invalid,
-                Some(mistake),
-                Duration::ZERO,
-                Heartbeat::default(),
-                None,
-            ),
+            Reading::Invalid(mistake) => unasked(CheckResult::Invalid, mistake),
+            Reading::AgentFailed(why) => {
+                longest_pause = longest_pause.min(LONGEST_PAUSE_BEFORE_LOGIN);
+                unasked(CheckResult::Failed, why)
+            }
             Reading::Postponed(pause) => {
                 plug.due = Some(now + pause);
                 return None;
@@ -185,9 +198,7 @@ impl Round {
             plug.series = Series::default();
         }
         let read = twin.as_ref().map_or(read, |_| CheckResult::Invalid);
-        let finding = plug
-            .series
-            .note(read, heartbeat, wall, interval.unwrap_or_default());
+        let finding = plug.series.note(read, heartbeat, wall, longest_pause);
         self.sightings
             .extend(token.zip(finding.seen_on.or(twin.as_ref().map(|_| false))));
         if let Some(twin) = twin {
@@ -242,5 +253,53 @@ impl Round {
             plug.due = Some(now);
         }
         Some(twin.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn policy(status: Value) -> Arc<FencePolicy> {
+        let device = json!({"name": "bmc", "agent": "fence_a"});
+        let spec = json!({"nodeSelector": {}, "levels": [{"devices": [device]}]});
+        let policy = json!({
+            "apiVersion": "nodebaton.io/v1alpha1", "kind": "FencePolicy",
+            "metadata": {"name": "rack"}, "spec": spec, "status": status,
+        });
+        Arc::new(serde_json::from_value(policy).unwrap())
+    }
+
+    fn plan(round: &mut Round, status: Value) {
+        round.plan(policy(status), &[("a".into(), None)].into(), clock::now());
+    }
+
+    fn round() -> Round {
+        let mut round = Round::new(policy(json!({})));
+        plan(&mut round, json!({}));
+        round
+    }
+
+    /// Makes the next check, and returns the result that stands afterwards.
+    fn note(round: &mut Round, reading: Reading) -> Option<CheckResult> {
+        let errand = round.take_due(round.next_due().unwrap()).unwrap();
+        round.note(&errand, reading, "me");
+        Some(round.plugs.values().next()?.check.as_ref()?.result)
+    }
+
+    fn pause(round: &Round) -> Duration {
+        round.next_due().unwrap().since(clock::now())
+    }
+
+    #[test]
+    fn an_agent_that_does_not_start_has_failed_and_is_soon_tried_again() {
+        let mut round = round();
+        for _ in 0..8 {
+            let result = note(&mut round, Reading::AgentFailed("timed out".into()));
+            assert_eq!(result, Some(CheckResult::Failed));
+            assert!(pause(&round) < Duration::from_secs(40));
+        }
     }
 }
