@@ -1,6 +1,10 @@
 //! One agent's checks under one policy: which are due, and what they have found.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -96,6 +100,7 @@ impl Round {
             self.request = request.cloned();
         }
         let is_enabled = policy.spec.check_interval().is_some();
+        let mended = mended(old, new);
         let mut earlier = std::mem::take(&mut self.plugs);
         for (node, uid) in nodes {
             for device in policy.spec.devices_of(node) {
@@ -110,6 +115,11 @@ impl Round {
                 if is_stale || is_requested {
                     plug.outlet = None;
                     plug.due = (is_enabled || plug.is_requested).then_some(now);
+                }
+                // The login works for another agent, so there is no more reason to hold back.
+                let is_failing = (plug.check.as_ref()).is_some_and(|it| it.result.is_problem());
+                if is_failing && mended.contains(&key) {
+                    plug.due = plug.due.map(|due| due.min(now));
                 }
                 self.plugs.insert(key, plug);
             }
@@ -190,6 +200,7 @@ impl Round {
             }
             Reading::NotCovered => {
                 (plug.due, plug.is_requested) = (interval.map(|it| now + it), false);
+                plug.check = None;
                 return None;
             }
         };
@@ -256,6 +267,19 @@ impl Round {
     }
 }
 
+/// The nodes and devices with which some agent had a problem in `old`, and has none in `new`.
+fn mended(old: &FencePolicy, new: &FencePolicy) -> BTreeSet<(String, String)> {
+    fn having(policy: &FencePolicy, problem: bool) -> BTreeSet<[&String; 3]> {
+        (policy.status.iter().flat_map(|status| &status.checks))
+            .filter(|check| check.result.is_problem() == problem)
+            .map(|check| [&check.node, &check.device, &check.checker])
+            .collect()
+    }
+    (having(old, true).intersection(&having(new, false)))
+        .map(|&[node, device, _]| (node.clone(), device.clone()))
+        .collect()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -301,5 +325,33 @@ mod tests {
             assert_eq!(result, Some(CheckResult::Failed));
             assert!(pause(&round) < Duration::from_secs(40));
         }
+    }
+
+    #[test]
+    fn a_failing_device_is_asked_again_once_when_it_recovers_for_a_peer() {
+        let peers = |result| {
+            let check =
+                DeviceCheck::new(["a", "bmc", "peer"], result, None, Timestamp::UNIX_EPOCH, 1);
+            json!({"checks": [check]})
+        };
+        let mut round = round();
+        let fail = |round: &mut Round| note(round, Reading::Invalid("no Secret".into()));
+        for _ in 0..8 {
+            fail(&mut round);
+        }
+        plan(&mut round, peers(CheckResult::Invalid));
+        assert!(pause(&round) > Duration::from_secs(60));
+        plan(&mut round, peers(CheckResult::On));
+        assert_eq!(pause(&round), Duration::ZERO);
+        fail(&mut round);
+        plan(&mut round, peers(CheckResult::On));
+        assert!(pause(&round) > Duration::from_secs(60));
+    }
+
+    #[test]
+    fn a_problem_goes_when_the_policy_no_longer_selects_its_node() {
+        let mut round = round();
+        note(&mut round, Reading::Invalid("no Secret".into()));
+        assert_eq!(note(&mut round, Reading::NotCovered), None);
     }
 }
