@@ -124,6 +124,17 @@ pub struct MemberReport {
     pub reason: Option<String>,
 }
 
+impl MemberReport {
+    #[doc(hidden)]
+    pub fn new(id: &str, reason: &str) -> Self {
+        Self {
+            id: id.into(),
+            pod: None,
+            reason: Some(reason.into()),
+        }
+    }
+}
+
 /// A hand-off that has ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -10,10 +10,9 @@ use nodebaton_proto::{
     handoff::{
         coordinator::{Surroundings, Workload},
         format::Holder,
-        roster::Roster,
         summary,
     },
-    report::UnitReport,
+    report::{MemberReport, UnitPhase, UnitReport},
 };
 use nodebaton_shim::{
     directory::{Directory, entry::Party},
@@ -69,12 +68,12 @@ pub(super) fn look(
     tail: usize,
     notes: &mut Vec<String>,
 ) -> anyhow::Result<Local> {
-    let rosters = rosters(root, notes)
+    let surveys = surveys(root, notes)
         .inspect_err(|error| notes.push(complaint("the locks", "--root", root, error)));
     let journal = journal::read(journal_dir).inspect_err(|error| {
         notes.push(complaint("a journal", "--journal-dir", journal_dir, error))
     });
-    if rosters.is_err() && journal.is_err() {
+    if surveys.is_err() && journal.is_err() {
         anyhow::bail!("{}", notes.join("\n"));
     }
     let journal = journal.unwrap_or_default();
@@ -88,9 +87,9 @@ pub(super) fn look(
     let mut history = history::tell(&journal, &names);
     history.keep_last(tail, notes);
 
-    let rosters = rosters.unwrap_or_default().into_iter();
+    let surveys = surveys.unwrap_or_default().into_iter();
     let mut units =
-        BTreeMap::from_iter(rosters.flat_map(|(name, roster)| units_of(name, roster, &names)));
+        BTreeMap::from_iter(surveys.flat_map(|(name, survey)| units_of(name, &survey, &names)));
     let holders = Vec::from_iter(units.values().flat_map(|unit| &unit.signature));
     let usage = usage::of_daemons(&holders);
     for unit in units.values_mut() {
@@ -119,8 +118,8 @@ fn complaint(what: &str, flag: &str, dir: &Path, error: &io::Error) -> String {
     format!("cannot read {what} in {dir:?}: {error}; {mend}")
 }
 
-fn rosters(root: &Path, notes: &mut Vec<String>) -> io::Result<Vec<(String, Roster)>> {
-    let (root, mut rosters) = (Directory::open(root)?, Vec::new());
+fn surveys(root: &Path, notes: &mut Vec<String>) -> io::Result<Vec<(String, Survey)>> {
+    let (root, mut surveys) = (Directory::open(root)?, Vec::new());
     for namespace in root.names()? {
         let Ok(parent) = root.subdirectory(&namespace) else {
             continue;
@@ -136,16 +135,17 @@ fn rosters(root: &Path, notes: &mut Vec<String>) -> io::Result<Vec<(String, Rost
                     if survey.unsettled {
                         notes.push(format!("{workload} may be shown in part; look again"));
                     }
-                    rosters.push((workload, survey.roster));
+                    surveys.push((workload, survey));
                 }
                 Err(error) => notes.push(format!("cannot read the locks of {workload}: {error}")),
             }
         }
     }
-    Ok(rosters)
+    Ok(surveys)
 }
 
-fn units_of(name: String, roster: Roster, names: &PodNames) -> Vec<(String, Unit)> {
+fn units_of(name: String, survey: &Survey, names: &PodNames) -> Vec<(String, Unit)> {
+    let roster = &survey.roster;
     let workload = Workload {
         roster: roster.clone(),
         ..Workload::default()
@@ -153,6 +153,16 @@ fn units_of(name: String, roster: Roster, names: &PodNames) -> Vec<(String, Unit
     let pod = |id: &String| names.get(id.as_str()).map(|pod| line(pod));
     let reports = summary::report(&[(name, workload)].into(), &Surroundings::Unknown).units;
     let complete = |(key, mut report): (String, UnitReport)| {
+        let lock = key.rsplit('/').next().and_then(|it| roster.locks.get(it));
+        let signature = lock.and_then(|lock| lock.holder.clone());
+        // Taking a free lock needs no room on the disk, but a first record does.
+        if let (None, Some(Holder { who, .. })) = (&report.holder, &signature)
+            && survey.members().any(|living| living == who)
+        {
+            let reason = "the holder runs but has not written its state; the disk may be full";
+            report.holder = Some(MemberReport::new(&who.id, reason));
+            report.phase = UnitPhase::Unknown;
+        }
         let others = [
             &mut report.candidates,
             &mut report.parked,
@@ -161,8 +171,6 @@ fn units_of(name: String, roster: Roster, names: &PodNames) -> Vec<(String, Unit
         for member in report.holder.iter_mut().chain(others.into_iter().flatten()) {
             member.pod = pod(&member.id);
         }
-        let lock = key.rsplit('/').next().and_then(|it| roster.locks.get(it));
-        let signature = lock.and_then(|lock| lock.holder.clone());
         let dead = signature.as_ref().filter(|_| report.holder.is_none());
         let unit = Unit {
             report,

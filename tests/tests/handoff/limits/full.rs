@@ -10,6 +10,8 @@ use std::{
 use nix::sys::signal::Signal;
 use nodebaton_proto::handoff::format::Phase;
 use nodebaton_tests::{
+    commands::feed,
+    programs,
     rig::{Process, Rig, WORKLOAD},
     wait,
 };
@@ -97,6 +99,14 @@ fn a_rollback_and_a_restart_need_no_room() {
     let again = rig.member("v1").start();
     wait::until("the daemon to be ready", || again.probe("ready"));
     assert_eq!(again.latest(), None);
+    let mut status = programs::nodebaton();
+    status
+        .args(["status", "--local", "-o=json", "--root"])
+        .arg(rig.root());
+    status.arg("--journal-dir").arg(rig.path("no-journal"));
+    let unit = &feed(&mut status, "").json()["units"]["test/web/web"];
+    assert_eq!([&unit["holder"]["id"], &unit["phase"]], ["v1", "Unknown"]);
+    assert!(unit["deadHolder"].is_null(), "{unit:#}");
     rig.remove("root/filler");
     again.reaches(Phase::Holding);
     assert_eq!(rig.take_journal(), "start v1");
