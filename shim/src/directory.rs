@@ -149,15 +149,21 @@ impl Directory {
         file.write_all(bytes)
     }
 
-    /// Replaces a file, so that a reader sees all of the old content or all of the new.
-    pub fn replace(&self, entry: &Entry, scratch: &Entry, bytes: &[u8]) -> io::Result<()> {
-        self.create(scratch, bytes, 0o644)
+    /// Replaces a text file, so that a reader sees all of the old content or all of the new.
+    ///
+    /// On a full disk it is written in place, and a reader may see a part of each. That is the lesser
+    /// harm: an outdated record would delay a rollback, and an old grant would stand against a fence.
+    pub fn replace(&self, entry: &Entry, scratch: &Entry, text: &[u8]) -> io::Result<()> {
+        let replaced = (self.create(scratch, text, 0o644))
             .and_then(|()| fs::rename(self.path_to(scratch), self.path_to(entry)))
-            .inspect_err(|_| self.remove(scratch))
+            .inspect_err(|_| self.remove(scratch));
+        match replaced {
+            Err(error) if is_full(&error) => self.overwrite(entry, text).or(Err(error)),
+            replaced => replaced,
+        }
     }
 
-    /// Writes text over a file, which needs no free space. A reader may see a part of each content.
-    pub fn overwrite(&self, entry: &Entry, text: &[u8]) -> io::Result<()> {
+    fn overwrite(&self, entry: &Entry, text: &[u8]) -> io::Result<()> {
         let mut padded = text.to_vec();
         padded.resize(LARGEST_FILE, b' ');
         self.open_file(entry, true)?.write_all(&padded)

@@ -22,7 +22,6 @@ use nodebaton_shim::{
     directory::{
         Directory,
         entry::{Entry, Party},
-        is_full,
     },
     mesh::Mesh,
     processes,
@@ -149,11 +148,7 @@ impl Attendance {
     fn write(&self, orders: &Orders) -> io::Result<()> {
         let bytes = format::encode(processes::boot_id(), orders);
         let entry = Entry::State(Party::Agent);
-        match (self.dir).replace(&entry, &Entry::Scratch(self.token), &bytes) {
-            // An old grant must not stand against a pause or a fence.
-            Err(error) if is_full(&error) => self.dir.overwrite(&entry, &bytes).or(Err(error))?,
-            replaced => replaced?,
-        }
+        (self.dir).replace(&entry, &Entry::Scratch(self.token), &bytes)?;
         self.mesh.announce();
         Ok(())
     }

@@ -160,11 +160,7 @@ impl Seat {
         self.last_told = Some(record.clone());
         let entry = Entry::State(self.mesh.me().clone());
         let bytes = format::encode(processes::boot_id(), record);
-        let written = match (self.dir).replace(&entry, &Entry::Scratch(record.who.token), &bytes) {
-            // Others would act on the outdated record, and so delay a rollback or stop a daemon in vain.
-            Err(error) if is_full(&error) => self.dir.overwrite(&entry, &bytes).or(Err(error)),
-            replaced => replaced,
-        };
+        let written = (self.dir).replace(&entry, &Entry::Scratch(record.who.token), &bytes);
         (self.is_written, self.is_mute) = (written.is_ok(), written.is_err());
         self.has_unannounced |= self.is_written;
         if let Some(earlier) = self.earlier.take_if(|_| self.is_written) {
