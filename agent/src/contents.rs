@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::cluster::{CallError, call};
 
+/// A fence job with all its attempts can take 40 KB, and each page must come within a call's limit.
 const PAGE: u32 = 200;
 
 /// What `pick` makes of the pods that are bound to a node.
@@ -24,13 +25,13 @@ pub(crate) async fn pods_on<T>(
 pub(crate) async fn list<K: Resource + Clone + DeserializeOwned + Debug, T>(
     api: &Api<K>,
     selection: ListParams,
-    pick: impl Fn(K) -> Option<T>,
+    mut pick: impl FnMut(K) -> Option<T>,
 ) -> Result<Vec<T>, CallError> {
     let mut selection = selection.limit(PAGE);
     let mut picked = Vec::new();
     loop {
         let page = call(api.list(&selection)).await?;
-        picked.extend(page.items.into_iter().filter_map(&pick));
+        picked.extend(page.items.into_iter().filter_map(&mut pick));
         selection.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if selection.continue_token.is_none() {
             return Ok(picked);

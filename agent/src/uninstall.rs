@@ -12,13 +12,14 @@ use std::{fmt::Debug, process::ExitCode};
 
 use anyhow::{Context, bail, ensure};
 use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
-use kube::{Api, api::ListParams};
+use kube::{Api, Resource, api::ListParams};
 use nodebaton_proto::text::one_line;
 use serde::de::DeserializeOwned;
 
 use self::obstacles::Survey;
 use crate::{
     cluster::{CallError, Clients, call},
+    contents,
     fence::cli::site::USUAL_NAMESPACE,
     terminal::{self, ask::Consent, connection::Connection, object_name},
 };
@@ -136,20 +137,13 @@ impl Installation {
     }
 }
 
-/// What `keep` makes of each object, with one page in memory at a time. A kind whose CRD is gone has none.
-async fn gather<K: Clone + DeserializeOwned + Debug, T>(
+/// What `keep` makes of each object. A kind whose CRD is gone has none.
+async fn gather<K: Resource + Clone + DeserializeOwned + Debug, T>(
     api: &Api<K>,
-    mut keep: impl FnMut(K) -> Option<T>,
+    keep: impl FnMut(K) -> Option<T>,
 ) -> Result<Vec<T>, CallError> {
-    let (mut kept, mut page) = (Vec::new(), ListParams::default().limit(100));
-    while let Some(list) = unless_gone(call(api.list(&page)).await)? {
-        kept.extend(list.items.into_iter().filter_map(&mut keep));
-        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            break;
-        }
-    }
-    Ok(kept)
+    let kept = contents::list(api, ListParams::default(), keep).await;
+    Ok(unless_gone(kept)?.unwrap_or_default())
 }
 
 fn unless_gone<T>(reply: Result<T, CallError>) -> Result<Option<T>, CallError> {

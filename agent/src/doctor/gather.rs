@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt::Debug,
     time::Duration,
 };
 
@@ -17,7 +16,6 @@ use k8s_openapi::{
 };
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use nodebaton_proto::election::TERM;
-use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -27,13 +25,12 @@ use super::{
 };
 use crate::{
     cluster::{CallError, call},
+    contents::list,
     crds, leader,
 };
 
 const AGENTS: &str =
     "app.kubernetes.io/name=nodebaton,app.kubernetes.io/component in (agent,trusted)";
-/// Each page must come within a call's limit.
-const PAGE: u32 = 200;
 /// Time for a successor to take over, so that a change of leader is no finding.
 const LEADER_PATIENCE: Duration = TERM.saturating_add(Duration::from_secs(5));
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
@@ -45,8 +42,12 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
     let (client, namespace) = (&site.cluster.clients.calls, &site.namespace);
     let now = Timestamp::now();
     let nodes_then_jobs = async {
-        let nodes: Result<Vec<NodeFacts>, _> =
-            list(Api::all(client.clone()), "", |node: Node| Some(node.into())).await;
+        let nodes: Result<Vec<NodeFacts>, _> = list(
+            &Api::all(client.clone()),
+            ListParams::default(),
+            |node: Node| Some(node.into()),
+        )
+        .await;
         // Afterwards, so that every taint's job is among them.
         let jobs = site.jobs(None).await;
         let starts = starts(client, nodes.as_deref().unwrap_or_default()).await;
@@ -61,13 +62,14 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
             ),
         }
     };
+    let maintenances = Api::all(client.clone());
     let ((nodes, jobs, starts), leader, definitions, agents, policies, maintenances) = tokio::join!(
         nodes_then_jobs,
         leader,
         definitions(client),
         agents(client, namespace),
         site.policies(),
-        list(Api::all(client.clone()), "", Some),
+        list(&maintenances, ListParams::default(), Some),
     );
     Ok(Facts {
         now,
@@ -95,25 +97,6 @@ fn explain<T>(reply: Result<T, CallError>, request: &str) -> Known<T> {
     })
 }
 
-async fn list<K: Clone + DeserializeOwned + Debug, T>(
-    api: Api<K>,
-    selector: &str,
-    summarise: impl Fn(K) -> Option<T>,
-) -> Result<Vec<T>, CallError> {
-    let (mut all, mut page) = (
-        Vec::new(),
-        ListParams::default().limit(PAGE).labels(selector),
-    );
-    loop {
-        let list = call(api.list(&page)).await?;
-        all.extend(list.items.into_iter().filter_map(&summarise));
-        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-        if page.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
-}
-
 async fn definitions(
     client: &Client,
 ) -> Result<Vec<(CustomResourceDefinition, Option<CustomResourceDefinition>)>, CallError> {
@@ -131,7 +114,8 @@ async fn agents(
 ) -> Result<BTreeMap<String, Vec<AgentPod>>, CallError> {
     let mut agents = BTreeMap::<_, Vec<_>>::new();
     let api = Api::namespaced(client.clone(), namespace);
-    for (node, pod) in list(api, AGENTS, AgentPod::of).await? {
+    let selection = ListParams::default().labels(AGENTS);
+    for (node, pod) in list(&api, selection, AgentPod::of).await? {
         agents.entry(node).or_default().push(pod);
     }
     Ok(agents)

@@ -7,6 +7,7 @@ use nodebaton_proto::fence::resources::{FenceJob, FencePolicy};
 
 use crate::{
     cluster::{CallError, call},
+    contents,
     fence::objects::Objects,
     leader,
     terminal::{
@@ -16,8 +17,6 @@ use crate::{
 };
 
 pub(crate) const USUAL_NAMESPACE: &str = "nodebaton";
-/// A job with all its attempts can take 40 KB, and each page must come within a call's limit.
-const PAGE: u32 = 200;
 
 #[derive(clap::Args)]
 pub(crate) struct Place {
@@ -103,21 +102,17 @@ impl Site {
 
     /// Oldest first.
     pub(crate) async fn jobs(&self, node: Option<&str>) -> Result<Vec<FenceJob>, CallError> {
-        let (mut jobs, mut page) = (Vec::new(), ListParams::default().limit(PAGE));
-        loop {
-            let list = call(self.objects.jobs.list(&page)).await?;
-            let is_wanted = |job: &FenceJob| node.is_none_or(|node| job.node_name() == node);
-            jobs.extend(list.items.into_iter().filter(is_wanted));
-            page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
-            if page.continue_token.is_none() {
-                // Creation is known only to the second.
-                jobs.sort_by_cached_key(|job| {
-                    let facts = job.facts();
-                    (facts.created_at, facts.record.started_at)
-                });
-                return Ok(jobs);
-            }
-        }
+        let wanted = |job: FenceJob| {
+            node.is_none_or(|node| job.node_name() == node)
+                .then_some(job)
+        };
+        let mut jobs = contents::list(&self.objects.jobs, ListParams::default(), wanted).await?;
+        // Creation is known only to the second.
+        jobs.sort_by_cached_key(|job| {
+            let facts = job.facts();
+            (facts.created_at, facts.record.started_at)
+        });
+        Ok(jobs)
     }
 
     /// The job that is running against the node, else the oldest that waits.
