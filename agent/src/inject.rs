@@ -5,9 +5,6 @@ mod checksum;
 mod daemon_set;
 mod expansion;
 #[cfg(test)]
-#[path = "../../tests/fuzz/fuzzer.rs"]
-pub(crate) mod fuzz;
-#[cfg(test)]
 mod fuzzing;
 mod hooks;
 mod manifests;

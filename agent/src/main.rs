@@ -8,6 +8,9 @@ mod crds;
 mod daemon;
 mod doctor;
 mod fence;
+#[cfg(test)]
+#[path = "../../tests/fuzz/fuzzer.rs"]
+mod fuzz;
 mod handoff;
 mod inject;
 mod invocation;

@@ -3,10 +3,11 @@
 use serde_json::Value;
 
 use super::{
-    expansion, fuzz,
+    expansion,
     manifests::{self, Goal, Settings, Source},
     stream, yaml,
 };
+use crate::fuzz;
 
 const DOCUMENTS: [&str; 3] = [
     "a: &a {x: 0644, z: [on, 1e3, '', ~, -0x1F, 1_0.5]}\nb:\n  <<: *a\n  ? k\n  : !!binary aGk=\n",

@@ -84,10 +84,14 @@ pub(crate) fn describe_maintenance(report: &MaintenanceReport) -> String {
 
 #[cfg(test)]
 mod tests {
-    use nodebaton_proto::fence::{record::Record, report::FenceReport};
+    use nodebaton_proto::{
+        fence::{record::Record, report::FenceReport},
+        report::{AgentReport, HandoffReport},
+    };
     use serde_json::json;
 
     use super::*;
+    use crate::fuzz;
 
     #[test]
     fn what_is_no_report_is_named_as_such() {
@@ -108,5 +112,49 @@ mod tests {
         report["new"] = json!([1]);
         let fence: Fence = read(&report.to_string()).unwrap();
         assert_eq!(fence.describe(), "FenceJob job Dancing: a 2J  b");
+    }
+
+    fn assert_tame(value: &Value) {
+        match value {
+            Value::String(text) => fuzz::assert_one_line(text, LONGEST_TEXT),
+            Value::Array(items) => items.iter().for_each(assert_tame),
+            Value::Object(fields) => {
+                for (key, value) in fields {
+                    fuzz::assert_one_line(key, LONGEST_TEXT);
+                    assert_tame(value);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn mutate<T: DeserializeOwned + Serialize>(seeds: &[&str], describe: fn(&T) -> String) {
+        fuzz::json(600, seeds, |text| {
+            let report = read::<T>(text);
+            let words = match &report {
+                Ok(report) => {
+                    assert_tame(&json!(report));
+                    describe(report)
+                }
+                Err(error) => error.to_string(),
+            };
+            fuzz::assert_one_line(&words, 5 * LONGEST_TEXT);
+            report.is_ok()
+        });
+    }
+
+    #[test]
+    fn fuzz_what_a_kubelet_may_write() {
+        let agent = r#"{"v":1,"version":"0.1.0","bootTime":"2026-03-02T09:14:07Z","trusted":true,"canFence":true}"#;
+        mutate(&[agent], |report: &AgentReport| report.version.clone());
+        let handoff = r#"{"v":1,"units":{"a/b/c":{"phase":"Serving","holder":{"id":"1","pod":"p"},"failed":[{"id":"2","reason":"r"}]}}}"#;
+        mutate(&[handoff], |_: &HandoffReport| String::new());
+        let fence = r#"{"v":1,"id":"a1","job":"n","phase":"Failed","executor":"m","finishedAt":"2026-03-02T09:14:07Z","message":"no route"}"#;
+        mutate(&[fence], Fence::describe);
+        let maintenances = [
+            r#"{"v":1,"phase":"Drained","reason":"disk","estimatedDuration":"45m","expectedEnd":"9999-12-30T22:00:00Z","overdue":true}"#,
+            r#"{"v":1,"phase":"Pending","notBefore":"2026-03-02T09:14:07Z","permanent":false}"#,
+        ];
+        mutate(&maintenances, describe_maintenance);
     }
 }

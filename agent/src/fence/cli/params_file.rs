@@ -122,7 +122,7 @@ fn unquote(written: &str, line: usize) -> Result<&str, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inject::fuzz;
+    use crate::fuzz;
 
     #[test]
     fn fuzz_parameter_files() {

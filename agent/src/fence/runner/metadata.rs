@@ -103,7 +103,7 @@ fn description(node: Node) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::inject::fuzz;
+    use crate::fuzz;
 
     #[test]
     fn fuzz_metadata() {

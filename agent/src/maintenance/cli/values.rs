@@ -121,7 +121,7 @@ mod tests {
 
     #[test]
     fn fuzz_selectors_and_times() {
-        crate::inject::fuzz::text(1500, &["a.io/job, !b,c==1,d != 2,e notin (3, 4)"], |text| {
+        crate::fuzz::text(1500, &["a.io/job, !b,c==1,d != 2,e notin (3, 4)"], |text| {
             let Ok(read) = selector(text) else {
                 return false;
             };
@@ -132,7 +132,7 @@ mod tests {
             }
             true
         });
-        crate::inject::fuzz::text(1500, &["2026-03-02T23:00:00+01:00", "2h"], |text| {
+        crate::fuzz::text(1500, &["2026-03-02T23:00:00+01:00", "2h"], |text| {
             (time(text).inspect(|read| assert_eq!(time(&read.to_string()), Ok(*read)))).is_ok()
         });
     }

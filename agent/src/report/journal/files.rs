@@ -56,6 +56,17 @@ pub(crate) struct Contents {
     pub(crate) unreadable: usize,
 }
 
+impl Contents {
+    fn add(&mut self, file: &[u8]) {
+        for line in file.split(|byte| *byte == b'\n') {
+            match serde_json::from_slice::<Entry>(line) {
+                Ok(entry) if entry.v == VERSION => self.entries.push(entry),
+                _ => self.unreadable += usize::from(!line.is_empty()),
+            }
+        }
+    }
+}
+
 /// Returns once `lines` are on the disk. The file is opened each time, so the journal goes on when a
 /// disk is mended or the file was deleted.
 pub(super) fn append(dir: &Path, lines: &[u8]) -> io::Result<()> {
@@ -87,7 +98,7 @@ pub(super) fn append(dir: &Path, lines: &[u8]) -> io::Result<()> {
 
 /// Fails with `NotFound` if neither file exists.
 pub(crate) fn read(dir: &Path) -> io::Result<Contents> {
-    let mut contents = None;
+    let mut contents = None::<Contents>;
     for name in [PREVIOUS, CURRENT] {
         let (file, _) = match open(&dir.join(name), &mut File::options()) {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
@@ -95,13 +106,7 @@ pub(crate) fn read(dir: &Path) -> io::Result<Contents> {
         };
         let mut bytes = Vec::new();
         file.take(LARGEST_FILE).read_to_end(&mut bytes)?;
-        let contents: &mut Contents = contents.get_or_insert_default();
-        for line in bytes.split(|byte| *byte == b'\n') {
-            match serde_json::from_slice::<Entry>(line) {
-                Ok(entry) if entry.v == VERSION => contents.entries.push(entry),
-                _ => contents.unreadable += usize::from(!line.is_empty()),
-            }
-        }
+        contents.get_or_insert_default().add(&bytes);
     }
     contents.ok_or_else(|| io::Error::new(ErrorKind::NotFound, "no agent has written one there"))
 }
@@ -175,5 +180,25 @@ mod tests {
         let kept = messages(dir.path());
         let rounds = Vec::from_iter(kept.iter().map(|message| message.trim()));
         assert_eq!(rounds, ["06", "07", "08", "09", "10", "11"]);
+    }
+
+    #[test]
+    fn fuzz_journals() {
+        let full = br#"{"v":1,"time":"2026-03-02T09:20:08.153926Z","boot":"5c","run":"9b","warning":true,"message":"failed","fields":{"unit":"web"},"skipped":3}"#;
+        let lines = |contents: &Contents| Vec::from_iter(contents.entries.iter().map(Entry::line));
+        crate::fuzz::bytes(2000, &[[&line("first"), &full[..]].concat()], |damaged| {
+            let file = [&line("before"), damaged, b"\n", &line("after")].concat();
+            let (mut contents, mut again) = (Contents::default(), Contents::default());
+            contents.add(&file);
+            let read = lines(&contents);
+            assert!(read.starts_with(&[line("before")]) && read.ends_with(&[line("after")]));
+            let written = file
+                .split(|byte| *byte == b'\n')
+                .filter(|it| !it.is_empty());
+            assert_eq!(read.len() + contents.unreadable, written.count());
+            again.add(&read.concat());
+            assert_eq!(lines(&again), read);
+            contents.unreadable == 0
+        });
     }
 }

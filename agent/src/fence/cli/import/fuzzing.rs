@@ -4,7 +4,7 @@ use nodebaton_proto::fence::protocol::{Kind, Parameter};
 use serde_json::json;
 
 use super::*;
-use crate::inject::fuzz;
+use crate::fuzz;
 
 const PASSWORD: &str = "hunter2";
 

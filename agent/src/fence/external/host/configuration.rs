@@ -151,4 +151,24 @@ mod tests {
             assert_eq!(configuration.problem.is_some(), has_problem, "{text:?}");
         }
     }
+
+    #[test]
+    fn fuzz_configurations() {
+        let shared = "devices:\n- &a {agent: fence_a, accept: {ip: [a, 'b']}, parameters: {password: \"hunter2\"}}\n- *a\n";
+        let wide = format!("\u{feff}{}", file("hunter2"));
+        let wide = Vec::from_iter(wide.encode_utf16().flat_map(u16::to_le_bytes));
+        let seeds = [file("hunter2").into_bytes(), shared.into(), wide];
+        crate::fuzz::bytes(1500, &seeds, |bytes| match parse(bytes) {
+            Ok(served) => {
+                // An empty list would let an order choose any address.
+                assert!(served.devices.iter().all(|it| !it.accept.is_empty()));
+                true
+            }
+            Err(why) => {
+                crate::fuzz::assert_one_line(&why, 300);
+                assert!(!why.contains("hunter"), "{why}");
+                false
+            }
+        });
+    }
 }
