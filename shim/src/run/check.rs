@@ -190,16 +190,24 @@ impl Endpoint {
             return Ok(());
         }
         connection.set_read_timeout(Some(time_until(deadline)))?;
-        let mut status_line = String::new();
-        BufReader::new((&connection).take(LONGEST_STATUS_LINE)).read_line(&mut status_line)?;
-        // The kubelet's rule.
-        match Vec::from_iter(status_line.split_whitespace())[..] {
-            [protocol, code, ..] if protocol.starts_with("HTTP/") => match code.parse::<u16>() {
-                Ok(200..400) => Ok(()),
-                _ => Err(io::Error::other(format!("HTTP status {code}"))),
-            },
-            _ => Err(io::Error::other("the answer is not HTTP")),
-        }
+        judge_answer(&connection)
+    }
+}
+
+/// Reads the status line, and applies the kubelet's rule.
+fn judge_answer(answer: impl Read) -> io::Result<()> {
+    let mut line = Vec::new();
+    BufReader::new(answer.take(LONGEST_STATUS_LINE)).read_until(b'\n', &mut line)?;
+    // The words after the code may be in any encoding.
+    let line = String::from_utf8_lossy(&line);
+    let code = match Vec::from_iter(line.split_whitespace())[..] {
+        [protocol, code, ..] if protocol.starts_with("HTTP/") => code.parse::<u16>().ok(),
+        _ => None,
+    };
+    match code {
+        Some(200..400) => Ok(()),
+        Some(code) => Err(io::Error::other(format!("HTTP status {code}"))),
+        None => Err(io::Error::other("the answer is not HTTP")),
     }
 }
 
@@ -286,6 +294,27 @@ mod tests {
                 other => return other.is_ok(),
             }
             true
+        });
+    }
+
+    #[test]
+    fn fuzz_status_lines() {
+        let seeds: [&[u8]; 3] = [
+            b"HTTP/1.1 200 OK\r\nServer: a\r\n\r\n",
+            b"HTTP/1.0 399\n",
+            b"HTTP/1.1 302 Trouv\xe9\r\n",
+        ];
+        crate::fuzz::bytes(3000, &seeds, |answer| {
+            let verdict = judge_answer(answer);
+            match &verdict {
+                Ok(()) => assert!(
+                    String::from_utf8_lossy(answer)
+                        .trim_start()
+                        .starts_with("HTTP/")
+                ),
+                Err(error) => crate::fuzz::assert_one_line(&error.to_string(), 30),
+            }
+            verdict.is_ok()
         });
     }
 }
