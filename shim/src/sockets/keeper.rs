@@ -1,6 +1,10 @@
 //! Finding a kept socket for a daemon, or room for a new one.
 
-use std::io::{self, ErrorKind};
+use std::{
+    io::{self, ErrorKind},
+    thread,
+    time::Duration,
+};
 
 use nodebaton_shim::mesh::Mesh;
 use socket2::Socket;
@@ -12,6 +16,9 @@ use super::{
     notices::{self, Notices},
     store::Store,
 };
+
+/// Each pause is twice the one before, which makes about a second in all.
+const PAUSES_FOR_COPIES: u32 = 10;
 
 /// The store, and what it takes to change it.
 pub(super) struct Keeper<'a> {
@@ -63,13 +70,27 @@ impl Keeper<'_> {
                 "it cannot be reached from this container's file system",
             );
         }
-        let mut kept = match attempt() {
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                self.make_room(wanted, &format!("the daemon binds {wanted} differently"));
-                attempt()?
-            }
-            result => result?,
+        let is_taken = |bound: &io::Result<Kept>| {
+            (bound.as_ref()).is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
         };
+        let mut bound = attempt();
+        if is_taken(&bound) {
+            let has_closed =
+                self.make_room(wanted, &format!("the daemon binds {wanted} differently"));
+            bound = attempt();
+            // An older set that one member has sent to another keeps its sockets open until it is
+            // read, which may be after both have confirmed the latest.
+            for round in 0..PAUSES_FOR_COPIES {
+                if !(has_closed && is_taken(&bound) && self.store.all_answer()) {
+                    break;
+                }
+                thread::sleep(Duration::from_millis(1 << round));
+                self.mesh.hear_ahead();
+                self.store.exchange(self.mesh, self.notices);
+                bound = attempt();
+            }
+        }
+        let mut kept = bound?;
         kept.is_shared = !wanted.kind.accepts();
         if kept.is_shared {
             self.store.touch();
@@ -78,12 +99,14 @@ impl Keeper<'_> {
     }
 
     /// Closes, in every member, what is in the way of `wanted` and not in this daemon's use.
-    pub(super) fn make_room(&mut self, wanted: &Binding, why: &str) {
+    /// Returns whether there was any.
+    pub(super) fn make_room(&mut self, wanted: &Binding, why: &str) -> bool {
         self.note_closures(|kept| kept.binding().overlaps(wanted));
-        self.close(why, |kept| {
+        let has_closed = self.close(why, |kept| {
             !kept.is_in_use() && kept.binding().overlaps(wanted)
         });
         self.store.settle(self.mesh, self.notices);
+        has_closed
     }
 
     /// Marks those of the `chosen` sockets that the daemon has closed.
@@ -117,5 +140,47 @@ impl Keeper<'_> {
                 .warn(format!("closed {}: {why}", notices::list(&lost)));
         }
         !(self.store.close(self.has_lock, unwanted).is_empty() && lost.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::RefCell, net::UdpSocket};
+
+    use nodebaton_shim::{directory::entry::Party, new_token};
+
+    use super::*;
+    use crate::sockets::{
+        address::{Address, Kind},
+        kept::Description,
+    };
+
+    #[test]
+    fn a_bind_waits_for_the_last_copy_of_a_socket_that_was_closed_for_it() {
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let address = Address::Ip(socket.local_addr().unwrap());
+        let socket = Socket::from(socket);
+        let wanted = Binding::of(&socket, Kind::Udp, address);
+        // One goes at each attempt.
+        let copies = RefCell::new(Vec::from_iter((0..4).map(|_| socket.try_clone().unwrap())));
+        let about = Description {
+            binding: wanted.clone(),
+            network: 0,
+            file: None,
+        };
+        let mut store = Store::new(new_token(), 1024);
+        store.sockets.push(Kept::new(socket, about).unwrap());
+        let mut keeper = Keeper {
+            store: &mut store,
+            mesh: &mut Mesh::new(Party::Agent).unwrap(),
+            notices: &mut Notices::default(),
+            network: 0,
+            has_lock: true,
+        };
+        let open = || {
+            copies.borrow_mut().pop();
+            Kind::Udp.open(&wanted.address)
+        };
+        keeper.bind(&wanted, open).unwrap();
     }
 }

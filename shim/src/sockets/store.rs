@@ -97,6 +97,10 @@ impl Store {
         !self.peers.is_empty()
     }
 
+    pub(super) fn all_answer(&self) -> bool {
+        self.peers.values().all(|peer| !peer.is_silent)
+    }
+
     pub(super) fn find(&mut self, inode: u64) -> Option<&mut Kept> {
         self.sockets.iter_mut().find(|kept| kept.inode == inode)
     }
