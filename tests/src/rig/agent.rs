@@ -1,8 +1,10 @@
 //! An agent with no cluster.
 
 use std::{
+    fs,
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
+    os::unix::fs::FileTypeExt,
     process::Command,
     sync::atomic::{AtomicU32, Ordering},
 };
@@ -31,6 +33,15 @@ impl Rig {
 
     pub fn start_agent(&self) -> Agent {
         self.start_agent_under(&[])
+    }
+
+    /// Waits until an agent has put its socket in the workload's directory.
+    #[track_caller]
+    pub fn await_agent_in(&self, workload: &str) {
+        let socket = self.root().join(workload).join("agent.sock");
+        wait::until("the agent's socket", || {
+            fs::symlink_metadata(&socket).is_ok_and(|it| it.file_type().is_socket())
+        });
     }
 
     fn start_agent_under(&self, wrapper: &[&str]) -> Agent {

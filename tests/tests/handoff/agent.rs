@@ -4,7 +4,11 @@ use std::net::TcpStream;
 
 use nix::sys::signal::Signal;
 use nodebaton_proto::handoff::format::Phase;
-use nodebaton_tests::{programs, rig::Rig, wait};
+use nodebaton_tests::{
+    programs,
+    rig::{Rig, WORKLOAD},
+    wait,
+};
 use serde_json::Value;
 
 use crate::A_WHILE;
@@ -20,9 +24,7 @@ fn one_id_follows_a_hand_off_and_its_rollback_through_every_log() {
         .with(&["--log-format=json"])
         .start()
         .until(Phase::Holding);
-    wait::until("the agent's socket", || {
-        rig.files().contains(&"agent.sock".into())
-    });
+    rig.await_agent_in(WORKLOAD);
     let new = rig.holder("v2");
     let handed = agent.reports("/last/result", "HandedOver");
     assert_eq!(
@@ -86,9 +88,7 @@ fn one_workload_hands_over_at_a_time() {
         .workload("test/dns")
         .start()
         .until(Phase::Holding);
-    wait::until("the agent's socket", || {
-        rig.root().join("test/dns/agent.sock").exists()
-    });
+    rig.await_agent_in("test/dns");
     rig.touch("v2.unready");
     let _slow = rig.member("v2").start().until(Phase::Starting);
     let next = rig.member("d2").workload("test/dns").start();
@@ -151,9 +151,7 @@ fn shims_go_on_by_themselves_when_the_agent_dies() {
     let rig = Rig::default();
     let mut agent = rig.agent();
     let old = rig.holder("v1");
-    wait::until("the agent's socket", || {
-        rig.files().contains(&"agent.sock".into())
-    });
+    rig.await_agent_in(WORKLOAD);
     agent.process.signal(Signal::SIGSTOP);
     let new = rig.member("v2").start();
     new.waits_for("the agent's grant");
@@ -234,11 +232,8 @@ fn the_agent_is_upgraded_in_mid_hand_off_and_the_order_holds() {
         .workload("test/dns")
         .start()
         .until(Phase::Holding);
-    wait::until("the agent's socket", || {
-        ["web", "dns"]
-            .iter()
-            .all(|it| root.join("test").join(it).join("agent.sock").exists())
-    });
+    rig.await_agent_in(WORKLOAD);
+    rig.await_agent_in("test/dns");
     rig.touch("v2.unready");
     let slow = rig.member("v2").start().until(Phase::Starting);
     let next = rig.member("d2").workload("test/dns").start();

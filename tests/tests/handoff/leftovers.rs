@@ -4,7 +4,11 @@ use std::{fs, thread};
 
 use nix::sys::signal::Signal;
 use nodebaton_proto::handoff::format::Phase;
-use nodebaton_tests::{programs, rig::Rig, wait};
+use nodebaton_tests::{
+    programs,
+    rig::{Rig, WORKLOAD},
+    wait,
+};
 
 #[test]
 fn the_last_member_removes_our_files_and_nothing_else() {
@@ -26,9 +30,7 @@ fn the_agent_removes_its_own_files_and_those_of_a_killed_shim() {
     let agent = rig.agent();
     let mut shim = rig.holder("v1");
     agent.reports("/phase", "Serving");
-    wait::until("the agent's socket", || {
-        rig.files().contains(&"agent.sock".into())
-    });
+    rig.await_agent_in(WORKLOAD);
     shim.process.end_with(Signal::SIGTERM);
     wait::until("an empty directory", || rig.files().is_empty());
 
@@ -53,9 +55,7 @@ fn a_dead_agents_files_go_with_the_last_member() {
     let rig = Rig::default();
     let mut agent = rig.agent();
     let mut shim = rig.holder("v1");
-    wait::until("the agent's socket", || {
-        rig.files().contains(&"agent.sock".into())
-    });
+    rig.await_agent_in(WORKLOAD);
     agent.process.end_with(Signal::SIGKILL);
     shim.process.end_with(Signal::SIGTERM);
     assert_eq!(rig.files(), [""; 0]);

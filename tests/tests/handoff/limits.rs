@@ -4,7 +4,7 @@ mod files;
 mod floods;
 mod full;
 
-use std::{fs, os::unix::fs::FileTypeExt, path::PathBuf, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
 use nodebaton_proto::handoff::format::Phase;
 use nodebaton_tests::{
@@ -25,10 +25,7 @@ fn directory(rig: &Rig, workload: &str) -> PathBuf {
 /// Starts a real shim there, and waits until the agent has come.
 fn attended(rig: &Rig, workload: &str, id: &str) -> Shim {
     let shim = (rig.member(id).workload(workload).start()).until(Phase::Holding);
-    let socket = rig.root().join(workload).join("agent.sock");
-    wait::until("the agent's socket", || {
-        fs::symlink_metadata(&socket).is_ok_and(|it| it.file_type().is_socket())
-    });
+    rig.await_agent_in(workload);
     shim
 }
 

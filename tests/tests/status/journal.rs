@@ -4,7 +4,7 @@ use std::{fs, io::Write, os::unix::fs::MetadataExt, path::PathBuf, time::Duratio
 
 use nix::{sys::signal::Signal, sys::stat::Mode, unistd::mkfifo};
 use nodebaton_tests::{
-    rig::{Agent, Rig},
+    rig::{Agent, Rig, WORKLOAD},
     wait,
 };
 
@@ -19,9 +19,7 @@ fn the_story_outlives_a_killed_agent_and_a_torn_line() {
     let rig = Rig::default();
     let mut first = agent(&rig, "first", &[]);
     let _old = rig.holder("old");
-    wait::until("the agent's socket", || {
-        rig.dir().join("agent.sock").exists()
-    });
+    rig.await_agent_in(WORKLOAD);
     let new = rig.holder("new");
     let id = new
         .until_record("its outcome", |it| it.last.is_some())

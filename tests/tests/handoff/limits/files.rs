@@ -171,7 +171,7 @@ fn a_write_that_fails_is_logged_once_and_tried_once_a_second() {
     assert!(count > 0);
     assert_eq!(agent.said_of(ODD).len(), 1);
     fs::remove_dir(dir.join("agent.json")).unwrap();
-    wait::until("the agent's socket", || dir.join("agent.sock").exists());
+    rig.await_agent_in(ODD);
 }
 
 #[test]
