@@ -37,6 +37,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .metadata.resourceVersion
+      name: Version
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kube::{
     Api, Resource, ResourceExt,
-    api::{ListParams, ObjectMeta, PostParams},
+    api::{ObjectMeta, PostParams},
     core::Request,
     runtime::watcher,
 };
@@ -17,7 +17,7 @@ use serde::{Serialize, de::IgnoredAny};
 use tokio::sync::watch::{self, Receiver};
 
 use crate::{
-    cluster::{self, CallError, call, nodes::Labels, watch::Mirror},
+    cluster::{self, CallError, call, nodes::Labels, versions, watch::Mirror},
     daemon::Context,
 };
 
@@ -67,14 +67,15 @@ impl Policies {
     /// As they are now. A policy can be large, so only one that the watch is behind on is fetched.
     pub(super) async fn current(&self) -> Result<Vec<Arc<FencePolicy>>, CallError> {
         let (cached, mut policies) = (self.cached(), Vec::new());
-        for listed in call(self.api.list_metadata(&ListParams::default())).await? {
+        for listed in versions::list(&self.api).await? {
             let is_it = |policy: &&Arc<FencePolicy>| {
-                (&policy.metadata.uid, &policy.metadata.resource_version)
-                    == (&listed.metadata.uid, &listed.metadata.resource_version)
+                policy.metadata.name.as_ref() == Some(&listed.name)
+                    && listed.version.is_some()
+                    && policy.metadata.resource_version == listed.version
             };
             policies.extend(match cached.iter().find(is_it) {
                 Some(policy) => Some(policy.clone()),
-                None => (call(self.api.get_opt(&listed.name_any())).await?).map(Arc::new),
+                None => (call(self.api.get_opt(&listed.name)).await?).map(Arc::new),
             });
         }
         Ok(policies)
@@ -179,4 +180,54 @@ pub(super) fn covering<'a, 'p>(
         .iter()
         .find(|it| it.metadata.name.as_ref() == Some(name));
     Ok(policy.expect("the name was taken from one of these"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cluster::mock;
+
+    fn policy(name: &str, version: &str, origin: &str) -> Value {
+        let metadata = json!({"name": name, "resourceVersion": version, "uid": origin});
+        json!({"metadata": metadata, "spec": {"levels": []}})
+    }
+
+    /// Each policy's name and where it came from, while the watch has three at version 1.
+    async fn current(columns: &[&str], rows: Value) -> Vec<String> {
+        let columns = Vec::from_iter(columns.iter().map(|name| json!({"name": name})));
+        let table = json!({"columnDefinitions": columns, "rows": rows});
+        let clients = mock::api_server(move |_, path, _| match path.rsplit('/').next().unwrap() {
+            "fencepolicies" => Ok(table.clone()),
+            name => Ok(policy(name, "2", "fetched")),
+        });
+        let watched = ["same", "changed", "deleted"].map(|name| {
+            let policy = serde_json::from_value(policy(name, "1", "watched")).unwrap();
+            (name.to_owned(), Arc::new(policy))
+        });
+        let policies = Policies {
+            api: Api::default_namespaced(clients.calls),
+            watched: watch::channel(Some(watched.into())).1,
+        };
+        let describe = |it: &Arc<FencePolicy>| format!("{} {}", it.name_any(), it.uid().unwrap());
+        Vec::from_iter(policies.current().await.unwrap().iter().map(describe))
+    }
+
+    #[tokio::test]
+    async fn only_a_policy_that_the_watch_is_behind_on_is_fetched() {
+        let rows = [["same", "1"], ["changed", "2"], ["new", "1"]];
+        let rows = rows.map(|[name, version]| json!({"cells": [name, null, version]}));
+        assert_eq!(
+            current(&["Name", "Action", "Version"], json!(rows)).await,
+            ["same watched", "changed fetched", "new fetched"]
+        );
+        assert!(current(&["Name"], Value::Null).await.is_empty());
+    }
+
+    #[tokio::test]
+    async fn under_a_definition_without_the_version_column_every_policy_is_fetched() {
+        let rows = json!([{"cells": ["same", "1"]}]);
+        assert_eq!(current(&["Name", "Age"], rows).await, ["same fetched"]);
+    }
 }

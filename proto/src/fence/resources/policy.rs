@@ -46,6 +46,13 @@ use crate::fence::record::FenceAction;
         name = "Age",
         type_ = "date",
         json_path = ".metadata.creationTimestamp"
+    ),
+    // The leader reads it to learn whether its copy of a policy is current.
+    printcolumn(
+        name = "Version",
+        type_ = "string",
+        json_path = ".metadata.resourceVersion",
+        priority = 1
     )
 )]
 #[serde(rename_all = "camelCase")]
