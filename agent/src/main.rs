@@ -3,6 +3,7 @@
 mod clock;
 mod cluster;
 mod completion;
+mod concurrency;
 mod contents;
 mod crds;
 mod daemon;

@@ -12,6 +12,7 @@ use nodebaton_proto::{fence::rules::Limit, maintenance::queue::Budget};
 use self::{reporter::Reporter, view::View};
 use crate::{
     cluster::ledger::Store,
+    concurrency::side_by_side,
     daemon::{
         Context,
         trusted::{Leadership, Term},
@@ -63,12 +64,13 @@ pub(crate) async fn run(context: Context, config: Config, leadership: Leadership
             ledger: Store::new(context),
             view,
         };
-        tokio::join!(
+        side_by_side!(
             watches,
             reporter.follow(duty.view.requests.clone(), duty.view.ledger.clone()),
             desk::run(&duty),
             attendant::run_all(&duty),
-        );
+        )
+        .await;
     };
     leadership.each_term(lead).await;
 }

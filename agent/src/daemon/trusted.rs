@@ -7,6 +7,7 @@ use tokio::sync::watch;
 use super::Context;
 use crate::{
     cluster::nodes::{self, Nodes},
+    concurrency::side_by_side,
     fence,
     leader::{self, Contact},
     maintenance,
@@ -59,17 +60,16 @@ pub(super) async fn run(
     let (reported, contact) = watch::channel(Contact::at_start());
     let (terms, term) = watch::channel(None);
     let leadership = Leadership(term);
-    let duties = async {
-        tokio::join!(
-            hold_office(&context, leads, contact, terms),
-            fence::duty::run(context.clone(), runner, leadership.clone()),
-            maintenance::run(context.clone(), budget, leadership.clone()),
-        );
-    };
-    tokio::join!(
-        context.shutdown.run_until_cancelled(duties),
-        leader::campaign(context.clone(), leading, reported),
+    let duties = side_by_side!(
+        hold_office(&context, leads, contact, terms),
+        fence::duty::run(context.clone(), runner, leadership.clone()),
+        maintenance::run(context.clone(), budget, leadership.clone()),
     );
+    side_by_side!(
+        context.shutdown.run_until_cancelled(duties).map(drop),
+        leader::campaign(context.clone(), leading, reported),
+    )
+    .await;
 }
 
 async fn hold_office(

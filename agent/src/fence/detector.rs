@@ -31,7 +31,7 @@ use super::{
     policies,
     trouble::Trouble,
 };
-use crate::clock;
+use crate::{clock, concurrency::side_by_side};
 
 const TICK: Duration = Duration::from_millis(500);
 /// Each may run fence agents.
@@ -63,12 +63,13 @@ pub(super) async fn run(duty: &Duty, lookout: &Lookout) {
         lookout,
         suspects: BTreeMap::new(),
     };
-    tokio::join!(
+    side_by_side!(
         detector.watch(bulletin),
         bulletin::publish(duty, &duty.automatic, posted),
         aftercare::welcome_back(duty, lookout),
         aftercare::keep_quorum(duty, lookout),
-    );
+    )
+    .await;
 }
 
 impl Detector<'_> {

@@ -19,6 +19,7 @@ use super::{
 };
 use crate::{
     cluster::{self, watch::Mirror},
+    concurrency::side_by_side,
     daemon::{
         Context,
         trusted::{Leadership, Term},
@@ -94,7 +95,7 @@ pub(crate) async fn run(context: Context, runner: runner::Config, leadership: Le
         context: context.clone(),
         runner,
     };
-    tokio::join!(
+    side_by_side!(
         watch_jobs,
         watch_policies,
         duty.ledger.follow(books),
@@ -106,7 +107,8 @@ pub(crate) async fn run(context: Context, runner: runner::Config, leadership: Le
             term.map(|it| it.nodes)
         )),
         leadership.each_term(|term| lead(&duty, term)),
-    );
+    )
+    .await;
 }
 
 pub(super) fn summarise(job: FenceJob) -> Option<OpenJob> {
@@ -125,13 +127,14 @@ pub(super) fn summarise(job: FenceJob) -> Option<OpenJob> {
 async fn lead(duty: &Duty, term: Term) {
     let _shown = ShownWhileLeading(duty);
     let lookout = Lookout::new(term);
-    tokio::join!(
+    side_by_side!(
         lookout.keep(duty),
         detector::run(duty, &lookout),
         dispatcher::dispatch(duty, &lookout),
         dispatcher::untaint(duty, lookout.term.nodes.clone()),
         super::pruner::run(duty),
-    );
+    )
+    .await;
 }
 
 struct ShownWhileLeading<'a>(&'a Duty);

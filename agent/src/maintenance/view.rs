@@ -17,6 +17,7 @@ use crate::{
         nodes::{NodeSummary, Nodes},
         watch::{Mirror, mirror},
     },
+    concurrency::side_by_side,
     daemon::Context,
     fence,
 };
@@ -80,7 +81,7 @@ impl View {
                 Some(Admitted::parse(page).inspect_err(complain).ok())
             };
             let store = Store::new(context);
-            tokio::join!(
+            side_by_side!(
                 mirror(Api::all(client()), paged(), Request::of, requests.0),
                 mirror(
                     Api::namespaced(client(), lease::NAMESPACE),
@@ -90,7 +91,8 @@ impl View {
                 ),
                 store.follow(read, ledger.0),
                 follow_budgets,
-            );
+            )
+            .await;
         };
         (view, watches)
     }
