@@ -34,6 +34,7 @@ use crate::{
 pub(crate) const USUAL_ROOT: &str = "/run/nodebaton";
 /// How long a duty may take to give up its Lease and claims.
 const SHUTDOWN_LIMIT: Duration = Duration::from_secs(10);
+const TRIM_EVERY: Duration = Duration::from_secs(10);
 
 /// What a duty has to work with in a cluster.
 #[derive(Clone)]
@@ -128,6 +129,7 @@ async fn serve(
     duties.spawn(handoff::start(&options.root, board.clone(), link)?);
     duties.spawn(chronicle::of_units(board.clone()));
     duties.spawn(http::serve(listener, board));
+    duties.spawn(return_freed_memory());
 
     tokio::select! {
         biased;
@@ -141,6 +143,14 @@ async fn serve(
     trusted_duties.shutdown().await;
     duties.shutdown().await;
     Ok(())
+}
+
+/// Or the agent would stay as large as its busiest moment: a list of all Nodes, or a storm.
+async fn return_freed_memory() {
+    loop {
+        tokio::time::sleep(TRIM_EVERY).await;
+        nodebaton_shim::sys::trim_heap();
+    }
 }
 
 fn report_on_node(

@@ -123,3 +123,34 @@ fn restore_file_limit() -> io::Result<()> {
         None => Ok(()),
     }
 }
+
+/// Gives the heap's free pages back to the kernel. By itself glibc returns only those at its top.
+pub fn trim_heap() {
+    // SAFETY: It takes an integer, holds the allocator's locks, and touches no block that is in use.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+#[cfg(all(test, target_env = "gnu"))]
+mod tests {
+    use std::{fs, hint::black_box};
+
+    fn anonymous_mib() -> i64 {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let mut words = status.split_whitespace().skip_while(|it| *it != "RssAnon:");
+        words.nth(1).unwrap().parse::<i64>().unwrap() / 1024
+    }
+
+    #[test]
+    fn trimming_returns_what_was_freed_between_blocks_in_use() {
+        let mut blocks = black_box(Vec::from_iter((0..2048).map(|_| vec![1u8; 32 * 1024])));
+        let mut places = 0..;
+        blocks.retain(|_| places.next().unwrap() % 16 == 15);
+        let before = anonymous_mib();
+        super::trim_heap();
+        assert!(before - anonymous_mib() > 40);
+        black_box(blocks);
+    }
+}
