@@ -164,8 +164,9 @@ impl NodeFacts {
 
 fn waiting(unit: &UnitReport) -> Vec<&MemberReport> {
     let starting = (unit.holder.iter()).filter(|_| unit.phase == UnitPhase::Starting);
-    let kept_out =
-        (unit.parked.iter()).filter(|it| unit.phase == UnitPhase::Vacant && it.reason.is_some());
+    // Between an old pod's stop and a new one's start, the old pod's age says nothing of the wait.
+    let falls_back = unit.phase == UnitPhase::Vacant && unit.candidates.is_empty();
+    let kept_out = (unit.parked.iter()).filter(|it| falls_back && it.reason.is_some());
     (unit.candidates.iter().chain(starting).chain(kept_out)).collect()
 }
 

@@ -45,6 +45,19 @@ fn a_member_is_stuck_once_it_has_waited_too_long() {
 }
 
 #[test]
+fn an_old_pod_is_not_stuck_while_its_successor_starts_the_units_before_this_one() {
+    let new = json!({"id": "77a0", "pod": "web-new", "reason": "waiting for unit db"});
+    let unit = json!({"phase": "Vacant", "parked": [member("waiting")], "candidates": [new]});
+    let shim = Shim::of("shop/web/nginx", &patched(new, json!({}))).unwrap();
+    let started = |seconds_ago| {
+        with_unit(unit.clone(), LONG, json!({}))
+            .with(|it| drop(it.starts.insert(shim.clone(), Ok(Some(ago(seconds_ago))))))
+    };
+    started(5).passes();
+    says(&started(120).finds(&[Kind::HandoffStuck]), "pod web-new");
+}
+
+#[test]
 fn the_mend_for_a_paused_node_is_to_end_the_pause() {
     let unit = json!({"phase": "Serving", "candidates": [member("paused")]});
     let text = with_unit(unit, LONG, annotated("pause-handoffs", json!(true)))
