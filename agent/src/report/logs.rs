@@ -19,7 +19,7 @@ pub(crate) struct Options {
     /// How log lines are written
     #[arg(long, env = "NODEBATON_LOG_FORMAT", default_value = "text")]
     log_format: Format,
-    /// The least important lines to write: error, warn, info or debug
+    /// The least important lines to write: error, warn, info, debug or trace
     #[arg(
         long,
         env = "NODEBATON_LOG_LEVEL",

@@ -326,7 +326,7 @@ impl Situation {
             Reason::StillBooting,
             || {
                 format!(
-                    "{name} was fenced less than {:?} ago (guards.bootTime), and is not back yet",
+                    "{name} was fenced less than {:?} ago (guards.bootTime), and is not back yet; if it was left off, run `nodebaton fence release {name} --power-on`",
                     rules.boot_time
                 )
             },
