@@ -1,5 +1,5 @@
-//! Automatic fencing. Twice a second the leader looks through what it has watched, and holds an
-//! inquiry into each suspect node that no guard is known to protect.
+//! Automatic fencing. The leader keeps looking through what it has watched, and holds an inquiry
+//! into each suspect node that no guard is known to protect.
 
 mod aftercare;
 mod bulletin;
@@ -19,7 +19,7 @@ use nodebaton_proto::{
     },
     time::Moment,
 };
-use tokio::{sync::watch, time::MissedTickBehavior};
+use tokio::sync::watch;
 
 pub(super) use self::bulletin::Metrics;
 use self::bulletin::{Bulletin, Notice};
@@ -33,7 +33,11 @@ use super::{
 };
 use crate::{clock, concurrency::side_by_side};
 
-const TICK: Duration = Duration::from_millis(500);
+/// Between looks while a node is in trouble.
+const SHORTEST_REST: Duration = Duration::from_millis(500);
+/// With none in trouble, the leader rests until a renewal can have been missed. This bounds how late
+/// it sees a new policy, or a node that says that it is not Ready.
+const LONGEST_REST: Duration = Duration::from_secs(2);
 /// Each may run fence agents.
 const MOST_INQUIRIES: usize = 4;
 /// The pause after an inquiry doubles up to this.
@@ -54,6 +58,8 @@ struct Detector<'a> {
     duty: &'a Duty,
     lookout: &'a Lookout,
     suspects: BTreeMap<String, Suspect>,
+    /// Whether the last look saw every node that may be fenced automatically, and none in trouble.
+    is_calm: bool,
 }
 
 pub(super) async fn run(duty: &Duty, lookout: &Lookout) {
@@ -62,6 +68,7 @@ pub(super) async fn run(duty: &Duty, lookout: &Lookout) {
         duty,
         lookout,
         suspects: BTreeMap::new(),
+        is_calm: false,
     };
     side_by_side!(
         detector.watch(bulletin),
@@ -76,17 +83,18 @@ impl Detector<'_> {
     async fn watch(&mut self, bulletin: watch::Sender<Bulletin>) {
         let (duty, lookout) = (self.duty, self.lookout);
         let mut inquiries = FuturesUnordered::new();
-        let mut ticks = tokio::time::interval(TICK);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut next_look = clock::now();
         loop {
             tokio::select! {
-                _ = ticks.tick() => {}
+                () = clock::sleep_until(Some(next_look)) => {}
                 Some((name, found)) = inquiries.next() => {
                     self.conclude(name, found);
                     continue;
                 }
             }
-            let (news, mut ready) = self.look(now());
+            let now = now();
+            let (news, mut ready) = self.look(now);
+            next_look = now.moment + self.rest(now.moment);
             bulletin.send_if_modified(|old| {
                 let is_news = *old != news;
                 *old = news;
@@ -104,6 +112,13 @@ impl Detector<'_> {
                     (name, found)
                 });
             }
+        }
+    }
+
+    fn rest(&self, now: Moment) -> Duration {
+        match self.is_calm {
+            true => (self.lookout.sentry().calm_for(now)).clamp(SHORTEST_REST, LONGEST_REST),
+            false => SHORTEST_REST,
         }
     }
 
@@ -128,7 +143,7 @@ impl Detector<'_> {
         let (policies, books) = (self.duty.policies.cached(), self.duty.books());
         let (mut bulletin, mut ready) = (Bulletin::new(), Vec::new());
         let mut earlier = std::mem::take(&mut self.suspects);
-        let mut survey = None;
+        let mut survey: Option<Survey> = None;
         for policy in policies.iter().filter(|_| self.lookout.sees_all()) {
             let rules = policy.spec.rules();
             let notice = bulletin
@@ -137,7 +152,7 @@ impl Detector<'_> {
             let Some(automatic) = &rules.automatic else {
                 continue;
             };
-            let survey: &Survey = survey.get_or_insert_with(|| self.lookout.survey(&books, now));
+            let survey = &*survey.get_or_insert_with(|| self.lookout.survey(&books, now));
             let climate = self.lookout.climate(survey, policy, now);
             notice.stopped = rules
                 .check_pause()
@@ -183,6 +198,8 @@ impl Detector<'_> {
                 self.suspects.insert(name.clone(), suspect);
             }
         }
+        self.is_calm = (policies.is_empty() || self.lookout.sees_all())
+            && survey.is_none_or(|it| it.troubled.is_empty());
         self.suspects.extend(
             earlier
                 .into_iter()

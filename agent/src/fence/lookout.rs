@@ -36,6 +36,7 @@ use crate::{
         nodes::{Labels, Pace},
         watch::Mirror,
     },
+    concurrency::side_by_side,
     daemon::trusted::Term,
 };
 
@@ -89,7 +90,7 @@ impl Lookout {
 
     /// Feeds the sentry, for ever.
     pub(super) async fn keep(&self, duty: &Duty) {
-        tokio::join!(self.follow_nodes(), self.follow_leases(duty));
+        side_by_side!(self.follow_nodes(), self.follow_leases(duty)).await;
     }
 
     async fn follow_nodes(&self) {

@@ -189,6 +189,15 @@ impl Sentry {
         !self.is_in_doubt(node, now) && self.pulses.get(node).is_some_and(|pulse| pulse.witnessed)
     }
 
+    /// How long no Lease can put its node in doubt, even if none is renewed again.
+    pub fn calm_for(&self, now: Moment) -> Duration {
+        let time_left = |pulse: &Pulse| match pulse.witnessed {
+            true => (pulse.since + pulse.heartbeat.patience()).since(now),
+            false => Duration::ZERO,
+        };
+        (self.pulses.values().map(time_left).min()).unwrap_or(Duration::MAX)
+    }
+
     /// If the node has yet to become Ready after it booted, joined or left maintenance: for how long.
     pub fn starting_for(&self, name: &str, node: &Node, now: Now) -> Option<Duration> {
         let health = self.nodes.get(name)?;

@@ -98,3 +98,22 @@ fn a_watch_that_lags_does_not_make_a_dead_node_look_alive() {
     sentry.heard("node", renewal(42), at(42 * SECOND).moment);
     assert!(sentry.is_healthy("node", at(42 * SECOND)));
 }
+
+#[test]
+fn calm_lasts_until_the_first_renewal_is_missed() {
+    let mut sentry = Sentry::default();
+    for (name, second) in [("first", 10), ("second", 13)] {
+        sentry.saw(name, &Machine::new(0, 0).node, at(0).moment);
+        sentry.heard(name, heartbeat(at(0).wall), at(0).moment);
+        assert!(
+            sentry.calm_for(at(0).moment).is_zero(),
+            "its age is unknown"
+        );
+        let renewal = at(second * SECOND);
+        sentry.heard(name, heartbeat(renewal.wall), renewal.moment);
+    }
+    let end = 14 * SECOND + sentry.calm_for(at(14 * SECOND).moment).as_millis() as u64;
+    assert!(!sentry.is_in_doubt("first", at(end - 1)));
+    assert!(sentry.is_in_doubt("first", at(end)));
+    assert!(sentry.calm_for(at(end + SECOND).moment).is_zero());
+}
