@@ -129,7 +129,9 @@ fn device_finding(facts: &Facts, policy: &str, checks: &[&DeviceCheck]) -> Findi
             "It says off while the node runs, so its address or plug is another machine's. Correct that"
         }
         CheckResult::Invalid => "Correct the policy or its Secret",
-        _ => "Correct its address or login, or the route to it from the trusted nodes",
+        _ => {
+            "Correct its address, its login, its fence agent, or the route to it from the trusted nodes"
+        }
     };
     Finding::new(
         Kind::DeviceFailing,

@@ -21,6 +21,8 @@ use crate::clock;
 
 /// For a fence agent that failed before it came to the device, so that no account can get locked.
 const LONGEST_PAUSE_BEFORE_LOGIN: Duration = Duration::from_secs(30);
+/// One that fails this often in a row is broken, and must not keep the other checks waiting.
+const MOST_EARLY_RETRIES: u8 = 10;
 
 pub(super) struct Round {
     pub(super) policy: Arc<FencePolicy>,
@@ -37,6 +39,8 @@ pub(super) struct Round {
 pub(super) struct Plug {
     node_uid: Option<String>,
     series: Series,
+    /// How often in a row the fence agent has failed before it came to the device.
+    false_starts: u8,
     due: Option<Moment>,
     is_running: bool,
     outlet: Option<String>,
@@ -168,6 +172,7 @@ impl Round {
             return None;
         }
         let mut longest_pause = interval.unwrap_or_default();
+        let false_starts = std::mem::take(&mut plug.false_starts);
         let unasked = |result, why| {
             (
                 result,
@@ -191,7 +196,10 @@ impl Round {
             }
             Reading::Invalid(mistake) => unasked(CheckResult::Invalid, mistake),
             Reading::AgentFailed(why) => {
-                longest_pause = longest_pause.min(LONGEST_PAUSE_BEFORE_LOGIN);
+                plug.false_starts = false_starts.saturating_add(1);
+                if false_starts < MOST_EARLY_RETRIES {
+                    longest_pause = longest_pause.min(LONGEST_PAUSE_BEFORE_LOGIN);
+                }
                 unasked(CheckResult::Failed, why)
             }
             Reading::Postponed(pause) => {
@@ -318,13 +326,15 @@ mod tests {
     }
 
     #[test]
-    fn an_agent_that_does_not_start_has_failed_and_is_soon_tried_again() {
+    fn an_agent_that_does_not_start_is_soon_tried_again_but_not_for_ever() {
         let mut round = round();
-        for _ in 0..8 {
+        for _ in 0..MOST_EARLY_RETRIES {
             let result = note(&mut round, Reading::AgentFailed("timed out".into()));
             assert_eq!(result, Some(CheckResult::Failed));
             assert!(pause(&round) < Duration::from_secs(40));
         }
+        note(&mut round, Reading::AgentFailed("timed out".into()));
+        assert!(pause(&round) > Duration::from_secs(60));
     }
 
     #[test]
