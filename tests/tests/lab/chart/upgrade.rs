@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use nodebaton_tests::{
-    fencing::{LONG, WORKER, resource, text},
+    fencing::{LONG, WORKER, policy, resource, text},
     lab::{AGENT_NAMESPACE, Lab, NODES, TRUSTED_NODES, has_condition},
     wait,
 };
@@ -36,6 +36,10 @@ fn an_upgrade_renews_old_crds_and_keeps_later_fields_on_tainted_nodes_with_no_cn
         json!({"op": "remove", "path": format!("{SPEC_FIELDS}/checks")}),
     );
     edit(
+        POLICIES,
+        json!({"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns"}),
+    );
+    edit(
         TEMPLATES,
         json!({"op": "add", "path": later_field, "value": {"type": "string"}}),
     );
@@ -61,6 +65,14 @@ fn an_upgrade_renews_old_crds_and_keeps_later_fields_on_tainted_nodes_with_no_cn
     let stored = lab.get(&["fencejobtemplate", "a", "-n", AGENT_NAMESPACE]);
     assert_eq!(stored["spec"]["later"], "kept");
     assert_eq!(hook_rights(&lab), "");
+    // Without this column the leader would fetch every policy whole for each decision.
+    lab.apply(&policy("rack", json!({})).to_string());
+    let rack = ["fencepolicy", "rack", "-n", AGENT_NAMESPACE];
+    wait::until("the table to show the policy's version", || {
+        let table = lab.kubectl(&[&["get", "-o", "wide"], &rack[..]].concat());
+        let version = lab.get(&rack)["metadata"]["resourceVersion"].take();
+        table.contains("VERSION") && table.split_whitespace().any(|cell| version == cell)
+    });
 
     edit(TEMPLATES, json!({"op": "remove", "path": later_field}));
     lab.kubectl(&["delete", "crd", TEMPLATES]);
