@@ -1,5 +1,6 @@
 //! The way to the API server. Every call has a deadline, and retrying is the caller's decision.
 
+pub(crate) mod lean_lease;
 mod lean_node;
 pub(crate) mod ledger;
 #[cfg(test)]

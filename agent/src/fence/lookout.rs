@@ -10,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-use k8s_openapi::api::coordination::v1::Lease;
 use kube::{
     Api, ResourceExt,
     runtime::watcher::{self, Event},
@@ -33,6 +32,7 @@ use crate::{
     clock,
     cluster::{
         self,
+        lean_lease::LeanLease,
         nodes::{Labels, Pace},
         watch::Mirror,
     },
@@ -114,12 +114,15 @@ impl Lookout {
         let mut policies = duty.policies.watched.clone();
         let any = |all: &Mirror<Arc<FencePolicy>>| all.as_ref().is_some_and(|all| !all.is_empty());
         while policies.wait_for(any).await.is_ok() {
-            let leases =
-                Api::<Lease>::namespaced(duty.context.clients.watches.clone(), "kube-node-lease");
+            let leases = Api::<LeanLease>::namespaced(
+                duty.context.clients.watches.clone(),
+                "kube-node-lease",
+            );
             let follow =
                 cluster::watch::follow(leases, watcher::Config::default(), |event| match event {
                     Event::Apply(lease) | Event::InitApply(lease) => {
-                        (self.sentry()).heard(&lease.name_any(), heartbeat_of(lease), clock::now());
+                        let (node, heartbeat) = (lease.name_any(), heartbeat_of(lease.into()));
+                        self.sentry().heard(&node, heartbeat, clock::now());
                     }
                     Event::InitDone => self.has_heard_all.store(true, Ordering::Relaxed),
                     Event::Init | Event::Delete(_) => {}
