@@ -146,8 +146,10 @@ async fn round(
         if admission.is_in_hand(&ledger, uid, clock::now()) {
             continue;
         }
+        // One for each job, so that a job is never judged by policies from before it was made.
+        let mut reader = duty.policies.reader();
         for _ in 0..MOST_STEPS {
-            match step(duty, lookout, admission, name, uid, executors).await {
+            match step(duty, lookout, admission, &mut reader, name, uid, executors).await {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(error) if error.is_outdated() => {}
@@ -180,6 +182,7 @@ async fn step(
     duty: &Duty,
     lookout: &Lookout,
     admission: &mut Admission,
+    reader: &mut policies::Reader<'_>,
     name: &str,
     uid: &str,
     executors: &[Executor],
@@ -192,7 +195,7 @@ async fn step(
         None => None,
     };
     let all = match &node {
-        Some(_) => duty.policies.current().await?,
+        Some(_) => reader.read(clock::now()).await?,
         None => Vec::new(),
     };
     let target = node.as_ref().map(Node::name_any).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! The FencePolicies, and writes to their status.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kube::{
     Api, Resource, ResourceExt,
@@ -8,10 +8,13 @@ use kube::{
     core::Request,
     runtime::watcher,
 };
-use nodebaton_proto::fence::{
-    admission::{self, only_policy},
-    guards::Obstacle,
-    resources::{FencePolicy, FencePolicySpec, FencePolicyStatus},
+use nodebaton_proto::{
+    fence::{
+        admission::{self, only_policy},
+        guards::Obstacle,
+        resources::{FencePolicy, FencePolicySpec, FencePolicyStatus},
+    },
+    time::Moment,
 };
 use serde::{Serialize, de::IgnoredAny};
 use tokio::sync::watch::{self, Receiver};
@@ -21,9 +24,37 @@ use crate::{
     daemon::Context,
 };
 
+/// Ample for the three writes that admit a job, unless the API server is in trouble.
+const READING_LASTS: Duration = Duration::from_secs(1);
+
 pub(super) struct Policies {
     api: Api<FencePolicy>,
     pub(super) watched: Receiver<Mirror<Arc<FencePolicy>>>,
+}
+
+/// The policies as they are, for steps that follow one another at once. An API server that reads from
+/// etcd decodes every policy to list them, which for a large one takes longer than all those steps.
+pub(super) struct Reader<'a> {
+    policies: &'a Policies,
+    news: Receiver<Mirror<Arc<FencePolicy>>>,
+    last: Option<(Moment, Vec<Arc<FencePolicy>>)>,
+}
+
+impl Reader<'_> {
+    /// Asks the API server, unless it just has and the watch has brought no change since.
+    pub(super) async fn read(&mut self, now: Moment) -> Result<Vec<Arc<FencePolicy>>, CallError> {
+        if let Some((asked, policies)) = &self.last
+            && now < *asked + READING_LASTS
+            && self.news.has_changed().is_ok_and(|has| !has)
+        {
+            return Ok(policies.clone());
+        }
+        self.last = None;
+        self.news.mark_unchanged();
+        let policies = self.policies.current().await?;
+        self.last = Some((now, policies.clone()));
+        Ok(policies)
+    }
 }
 
 /// A policy with a new status. A copy of one that lists 5,000 nodes would take 4 MiB.
@@ -79,6 +110,14 @@ impl Policies {
             });
         }
         Ok(policies)
+    }
+
+    pub(super) fn reader(&self) -> Reader<'_> {
+        Reader {
+            policies: self,
+            news: self.watched.clone(),
+            last: None,
+        }
     }
 
     /// Writes what `change` makes of the status, if that is news and the spec is as it was read.
@@ -184,6 +223,8 @@ pub(super) fn covering<'a, 'p>(
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
     use serde_json::{Value, json};
 
     use super::*;
@@ -229,5 +270,27 @@ mod tests {
     async fn under_a_definition_without_the_version_column_every_policy_is_fetched() {
         let rows = json!([{"cells": ["same", "1"]}]);
         assert_eq!(current(&["Name", "Age"], rows).await, ["same fetched"]);
+    }
+
+    #[tokio::test]
+    async fn a_reading_serves_until_it_is_old_or_the_watch_has_news() {
+        static LISTS: AtomicUsize = AtomicUsize::new(0);
+        let clients = mock::api_server(|_, _, _| {
+            LISTS.fetch_add(1, Relaxed);
+            Ok(json!({"columnDefinitions": []}))
+        });
+        let (mirror, watched) = watch::channel(None);
+        let api = Api::default_namespaced(clients.calls);
+        let policies = Policies { api, watched };
+        let (mut reader, start) = (policies.reader(), Moment::default());
+        let mut lists_after_two_reads = async |now| {
+            reader.read(now).await.unwrap();
+            reader.read(now).await.unwrap();
+            LISTS.load(Relaxed)
+        };
+        assert_eq!(lists_after_two_reads(start).await, 1);
+        mirror.send_replace(None);
+        assert_eq!(lists_after_two_reads(start).await, 2);
+        assert_eq!(lists_after_two_reads(start + READING_LASTS).await, 3);
     }
 }
