@@ -203,7 +203,7 @@ impl Round {
                 unasked(CheckResult::Failed, why)
             }
             Reading::Postponed(pause) => {
-                plug.due = Some(now + pause);
+                (plug.due, plug.false_starts) = (Some(now + pause), false_starts);
                 return None;
             }
             Reading::NotCovered => {
