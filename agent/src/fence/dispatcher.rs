@@ -9,7 +9,7 @@ use nodebaton_proto::fence::{
     admission::{Admission, Case, Step, Vetting, without_ledger},
     facts::Terms,
     ledger::MOST_ENTRIES,
-    record::job_id,
+    record::{Reason, job_id},
     resources::{FenceJob, FencePolicy},
     taints::Vigil,
 };
@@ -256,6 +256,10 @@ async fn step(
             duty.reporter.ledger_changed(&before, &ledger);
         }
         (Some(Step::Store(record)), Some(job), node) => {
+            // A guard that gives way later must not be paired with policies from before it did.
+            if record.reason != Reason::Admitted {
+                reader.forget();
+            }
             // The annotation is for the job that is active against the node, if there is one.
             let active = read.ledger.against(&record.node_name);
             let speaks_for_node =

@@ -49,11 +49,15 @@ impl Reader<'_> {
         {
             return Ok(policies.clone());
         }
-        self.last = None;
+        self.forget();
         self.news.mark_unchanged();
         let policies = self.policies.current().await?;
         self.last = Some((now, policies.clone()));
         Ok(policies)
+    }
+
+    pub(super) fn forget(&mut self) {
+        self.last = None;
     }
 }
 
@@ -292,5 +296,8 @@ mod tests {
         mirror.send_replace(None);
         assert_eq!(lists_after_two_reads(start).await, 2);
         assert_eq!(lists_after_two_reads(start + READING_LASTS).await, 3);
+        reader.forget();
+        reader.read(start + READING_LASTS).await.unwrap();
+        assert_eq!(LISTS.load(Relaxed), 4);
     }
 }
