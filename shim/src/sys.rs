@@ -133,7 +133,8 @@ pub fn trim_heap() {
     }
 }
 
-#[cfg(all(test, target_env = "gnu"))]
+#[cfg(test)]
+#[cfg(target_env = "gnu")]
 mod tests {
     use std::{fs, hint::black_box};
 
