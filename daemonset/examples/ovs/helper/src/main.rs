@@ -14,6 +14,7 @@ mod ovsdb;
 mod snapshot;
 mod surroundings;
 mod switch;
+mod threads;
 mod tunnels;
 
 use std::{

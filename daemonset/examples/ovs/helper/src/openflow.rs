@@ -19,10 +19,14 @@ use anyhow::{Context, Result, ensure};
 
 pub(crate) use self::connection::OPENFLOW_13_TO_15;
 use self::{
-    connection::{Batch, Connection, OPENFLOW_10},
+    connection::{Answer, Batch, Connection, OPENFLOW_10},
     messages::{Kind, RuleKey},
 };
-use crate::surroundings::Surroundings;
+use crate::{surroundings::Surroundings, threads::side_by_side};
+
+/// The daemon takes only 50 messages from one connection in each turn of its main loop, and every turn
+/// has work of its own. More connections than this save no more time.
+const CONNECTIONS_FOR_RULES: usize = 8;
 
 pub(crate) fn management_socket(here: &Surroundings, bridge: &str) -> PathBuf {
     here.run_dir.join(format!("{bridge}.mgmt"))
@@ -91,18 +95,28 @@ impl Tables {
         ] {
             basis.add_all(kind, bodies)?;
         }
-        let mut rules = Batch::new(self.version);
-        // In no bundle: the flag makes them atomic, and one refusal must not cost all the others.
-        rules.add_all(Kind::FlowMod, &self.rules)?;
+        let shares = self.shares_of_rules()?;
 
-        let mut switch = Connection::open(socket, self.version..=self.version, patience)?;
+        let open = || Connection::open(socket, self.version..=self.version, patience);
+        let mut switch = open()?;
         let mut accepted = switch.exchange(basis)?.accepted();
         if !self.old_style_rules.is_empty() {
             let mut switch = Connection::open(socket, OPENFLOW_10, patience)?;
             accepted = accepted.and(switch.add_old_style_rules(&self.old_style_rules));
         }
-        accepted.and(switch.exchange(rules)?.accepted())?;
+        let answers = side_by_side(shares, |share| open()?.exchange(share))?;
+        accepted.and(Answer::joined(answers).accepted())?;
         self.verify(&mut switch)
+    }
+
+    /// In no bundle: the flag makes them atomic, and one refusal must not cost all the others.
+    fn shares_of_rules(&self) -> Result<Vec<Batch>> {
+        let size = self.rules.len().div_ceil(CONNECTIONS_FOR_RULES).max(1);
+        let share = |rules| {
+            let mut batch = Batch::new(self.version);
+            batch.add_all(Kind::FlowMod, rules).map(|()| batch)
+        };
+        self.rules.chunks(size).map(share).collect()
     }
 
     /// Each entry has been acknowledged, so only one that replaced another, or that the switch

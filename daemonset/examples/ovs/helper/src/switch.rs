@@ -8,11 +8,10 @@ use std::{
     fs,
     io::BufReader,
     path::{Path, PathBuf},
-    thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::{
@@ -20,6 +19,7 @@ use crate::{
     ovsdb::{self, Local},
     say, snapshot,
     surroundings::{self, Reason, Surroundings, remove},
+    threads::side_by_side,
 };
 
 /// How long a starting daemon may take to open a bridge.
@@ -91,8 +91,7 @@ pub(crate) fn after(here: &Surroundings) -> Result<()> {
     database.await_switch()
 }
 
-/// Restores all that it can, and returns what to log. Bridges go side by side, since the daemon takes
-/// only 50 messages from one connection in each turn of its main loop.
+/// Restores all that it can, and returns what to log.
 fn restore_bridges(
     here: &Surroundings,
     database: &mut Local,
@@ -108,7 +107,7 @@ fn restore_bridges(
             "bridge {name:?} has been deleted; dropping its {tables}"
         ));
     }
-    let restore = |(name, tables): &(String, Tables)| {
+    side_by_side(&bridges, |(name, tables)| {
         let start = Instant::now();
         (tables.write(&management_socket(here, name), patience))
             .with_context(|| format!("cannot restore bridge {name:?}"))?;
@@ -116,15 +115,6 @@ fn restore_bridges(
         Ok(format!(
             "restored and verified {tables} of bridge {name:?} in {millis} ms"
         ))
-    };
-    thread::scope(|scope| {
-        let threads = Vec::from_iter(bridges.iter().map(|it| scope.spawn(|| restore(it))));
-        (threads.into_iter())
-            .map(|thread| match thread.join() {
-                Ok(result) => result,
-                Err(_) => bail!("a restore ended abnormally"),
-            })
-            .collect()
     })
 }
 

@@ -137,6 +137,15 @@ fn receive(stream: &mut impl Read) -> Result<Message> {
 }
 
 impl Answer {
+    pub(super) fn joined(answers: Vec<Self>) -> Self {
+        let mut all = Self::default();
+        for answer in answers {
+            all.replies.extend(answer.replies);
+            all.refusals.extend(answer.refusals);
+        }
+        all
+    }
+
     pub(super) fn accepted(&self) -> Result<()> {
         let Some(Refusal { what, code, .. }) = self.refusals.first() else {
             return Ok(());
