@@ -242,6 +242,11 @@ impl<'a> Workload<'a> {
         self.lab.get(&["pod", &self.pod])
     }
 
+    /// That pod and its successors, at each change.
+    pub fn watch(&self) -> impl Iterator<Item = Value> {
+        self.lab.watch_pod(&self.pod, LONG)
+    }
+
     pub fn with_claim(claim: &str) -> Value {
         json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]})
     }

@@ -5,25 +5,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nodebaton_tests::{
-    fencing::{LONG, Workload},
-    lab::has_condition,
-};
+use nodebaton_tests::{fencing::Workload, lab::has_condition};
 
 /// Medians are of this many runs.
 pub(crate) const RUNS: u32 = 5;
 
-const LOOK_EVERY: Duration = Duration::from_millis(25);
-
 /// The seconds from `start` until the workload's next pod is Ready, which is on another node.
+/// It watches, because asking often enough would take a quarter of a core from what is being timed.
 pub(crate) fn seconds_until_moved(workload: &Workload<'_>, start: Instant) -> f64 {
     let mut placed = None;
-    loop {
-        let pod = workload.current_pod();
-        if pod["metadata"]["uid"] != workload.first_uid && pod["spec"]["nodeName"].is_string() {
+    for pod in (workload.watch()).filter(|pod| pod["metadata"]["uid"] != workload.first_uid) {
+        if pod["spec"]["nodeName"].is_string() {
             placed.get_or_insert_with(|| start.elapsed());
         }
-        if pod["metadata"]["uid"] != workload.first_uid && has_condition(&pod, "Ready") {
+        if has_condition(&pod, "Ready") {
             assert_ne!(pod["spec"]["nodeName"], workload.first_node);
             let (name, ready) = (&workload.pod, start.elapsed());
             println!(
@@ -32,9 +27,8 @@ pub(crate) fn seconds_until_moved(workload: &Workload<'_>, start: Instant) -> f6
             );
             return ready.as_secs_f64();
         }
-        assert!(start.elapsed() < LONG, "the pod did not move: {pod:#}");
-        thread::sleep(LOOK_EVERY);
     }
+    panic!("the pod did not move: {:#}", workload.current_pod());
 }
 
 /// Sleeps until the middle of the `run`th of [`RUNS`] equal parts of a period that began at `epoch`.

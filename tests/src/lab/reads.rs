@@ -1,8 +1,9 @@
 //! The commonest reads, without kubectl, whose start would take most of a polling test's time.
 
 use std::{
-    io::{self, Write},
+    io::{self, BufRead, BufReader, Write},
     net::{Ipv4Addr, SocketAddrV4, TcpStream},
+    time::Duration,
 };
 
 use serde_json::Value;
@@ -49,6 +50,17 @@ impl Lab {
         let mut stream = self.in_network(|| TcpStream::connect(PROXY))?;
         stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {PROXY}\r\n\r\n").as_bytes())?;
         Ok(stream)
+    }
+
+    /// The pods that have a name, as one is now and after each change, for as long as `limit`.
+    pub fn watch_pod(&self, name: &str, limit: Duration) -> impl Iterator<Item = Value> {
+        let (namespace, seconds) = (self.namespace(), limit.as_secs());
+        let path = format!(
+            "/{CORE}/namespaces/{namespace}/pods?watch=1&timeoutSeconds={seconds}&fieldSelector=metadata.name={name}"
+        );
+        let lines = BufReader::new(self.stream(&path).unwrap()).lines();
+        let body = (lines.map(Result::unwrap)).skip_while(|header| !header.is_empty());
+        (body.skip(1)).map(|event| serde_json::from_str::<Value>(&event).unwrap()["object"].take())
     }
 
     /// What `kubectl get` would print, or `None` if kubectl had better be asked, as for any error.
