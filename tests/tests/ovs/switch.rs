@@ -160,6 +160,25 @@ fn a_restore_that_loses_a_rule_fails_with_the_flag_still_set() {
 }
 
 #[test]
+fn refusals_on_several_connections_are_all_counted_and_cost_no_other_rule() {
+    let mut running = Running::with_bridge("fail_mode=secure");
+    let rules = (0..3000).map(|n| format!("table={},reg0={n},actions=drop\n", n % 3));
+    let file = running.node.path("rules");
+    fs::write(&file, String::from_iter(rules)).unwrap();
+    (running.node).run(&format!("ovs-ofctl add-flows br0 {}", file.display()));
+    running.node.step("handoff", "switch save").text();
+    running.restart("handoff");
+    running.node.run(
+        "ovs-vsctl -- --id=@t create Flow_Table flow_limit=100 -- set Bridge br0 flow_tables:1=@t",
+    );
+    running
+        .node
+        .step("handoff", "switch restore")
+        .assert_failed(&["(900 refusals in all)"]);
+    assert_eq!(running.rules().lines().count(), 2100);
+}
+
+#[test]
 fn a_database_that_stops_in_mid_restore_clears_the_flag() {
     let mut running = Running::with_bridge("");
     running.restart("handoff");

@@ -27,6 +27,8 @@ use crate::{surroundings::Surroundings, threads::side_by_side};
 /// The daemon takes only 50 messages from one connection in each turn of its main loop, and every turn
 /// has work of its own. More connections than this save no more time.
 const CONNECTIONS_FOR_RULES: usize = 8;
+/// Bridges are restored side by side, so many small ones must not each take all those descriptors.
+const FEWEST_RULES_IN_A_SHARE: usize = 250;
 
 pub(crate) fn management_socket(here: &Surroundings, bridge: &str) -> PathBuf {
     here.run_dir.join(format!("{bridge}.mgmt"))
@@ -111,7 +113,7 @@ impl Tables {
 
     /// In no bundle: the flag makes them atomic, and one refusal must not cost all the others.
     fn shares_of_rules(&self) -> Result<Vec<Batch>> {
-        let size = self.rules.len().div_ceil(CONNECTIONS_FOR_RULES).max(1);
+        let size = (self.rules.len().div_ceil(CONNECTIONS_FOR_RULES)).max(FEWEST_RULES_IN_A_SHARE);
         let share = |rules| {
             let mut batch = Batch::new(self.version);
             batch.add_all(Kind::FlowMod, rules).map(|()| batch)
