@@ -55,12 +55,18 @@ impl Lab {
     /// The pods that have a name, as one is now and after each change, for as long as `limit`.
     pub fn watch_pod(&self, name: &str, limit: Duration) -> impl Iterator<Item = Value> {
         let (namespace, seconds) = (self.namespace(), limit.as_secs());
+        // With no version, the API server waits for its cache to reach etcd's. On the lab's etcd only
+        // a change of some pod brings that about, and the watch fails after 3 s.
         let path = format!(
-            "/{CORE}/namespaces/{namespace}/pods?watch=1&timeoutSeconds={seconds}&fieldSelector=metadata.name={name}"
+            "/{CORE}/namespaces/{namespace}/pods?watch=1&resourceVersion=0&timeoutSeconds={seconds}&fieldSelector=metadata.name={name}"
         );
         let lines = BufReader::new(self.stream(&path).unwrap()).lines();
         let body = (lines.map(Result::unwrap)).skip_while(|header| !header.is_empty());
-        (body.skip(1)).map(|event| serde_json::from_str::<Value>(&event).unwrap()["object"].take())
+        body.skip(1).map(|line| {
+            let mut event: Value = serde_json::from_str(&line).unwrap();
+            assert_eq!(event["object"]["kind"], "Pod", "the watch failed: {line}");
+            event["object"].take()
+        })
     }
 
     /// What `kubectl get` would print, or `None` if kubectl had better be asked, as for any error.
