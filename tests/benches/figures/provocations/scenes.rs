@@ -50,7 +50,12 @@ pub(super) const SCENES: &[Scene] = &[
             "NodebatonHandoffGapLong",
         ],
         cause: |lab| release_web(lab, "BROKEN=hang"),
-        afterwards: |lab| follow_advice(lab, "HandoffFailed"),
+        afterwards: |lab| {
+            // Its commands only inform; the mend is a good release.
+            follow_advice(lab, "HandoffFailed");
+            release_web(lab, "BROKEN-");
+            lab.wait_for_rollout(&["daemonset/web"]);
+        },
     },
     Scene {
         what: "a CRD lacks a field",
