@@ -1,5 +1,7 @@
 //! The causes, in order. Each begins where the one before has left the lab.
 
+use std::{thread::sleep, time::Duration};
+
 use nix::sys::signal::Signal;
 use nodebaton_proto::names::{AGENT_ANNOTATION, FENCING_TAINT, PAUSE_HANDOFFS};
 use nodebaton_tests::{
@@ -192,7 +194,7 @@ pub(super) const SCENES: &[Scene] = &[
     Scene {
         what: "the leader is replaced five times",
         shows: &["NodebatonLeaderFlapping"],
-        cause: |lab| (0..5).for_each(|_| lab.restart_agent(leader_and_follower(lab).0)),
+        cause: |lab| (0..5).for_each(|_| move_the_lead(lab)),
         afterwards: |_| {},
     },
     // There is no second release to run, and a running agent would put its annotation right.
@@ -260,6 +262,17 @@ fn arm(lab: &Lab) {
     wait::for_value_within(LONG, "every device to be seen on", || {
         (lab.get(&POLICY)["status"]["summary"]["seenOn"] == NODES.len()).then_some(())
     });
+}
+
+fn move_the_lead(lab: &Lab) {
+    // Prometheus looks once a second, and cannot count a leader that it has not seen.
+    const TERM: Duration = Duration::from_secs(3);
+    let (old, _) = leader_and_follower(lab);
+    wait::for_value_within(LONG, "the other node to lead", || {
+        lab.restart_agent(old);
+        (leader_and_follower(lab).0 != old).then_some(())
+    });
+    sleep(TERM);
 }
 
 fn follow_advice(lab: &Lab, finding: &str) {
