@@ -173,3 +173,25 @@ impl Marker {
         Ok(self.0.count_rules(Some(Self::COOKIE))? > 0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_large_bridge_takes_several_connections() {
+        let connections = |rules: usize| {
+            let tables = Tables {
+                version: *OPENFLOW_13_TO_15.end(),
+                tlv_map: Vec::new(),
+                meters: Vec::new(),
+                groups: Vec::new(),
+                rules: vec![messages::delete_all_rules(); rules],
+                old_style_rules: Vec::new(),
+                rule_count: 0,
+            };
+            tables.shares_of_rules().unwrap().len()
+        };
+        assert_eq!([0, 1, 250, 251, 10_001].map(connections), [0, 1, 1, 2, 8]);
+    }
+}
