@@ -134,10 +134,10 @@ impl Sockets {
     pub(crate) fn tend(&mut self, mesh: &mut Mesh, roster: &Roster, stage: Stage, has_lock: bool) {
         let now = clock::now();
         self.has_lock = has_lock;
-        let was_handing_over = self.stage == Stage::Stopping && !self.is_last_stop;
+        let was_handing_over = self.is_handing_over();
         self.enter(stage, mesh);
         self.is_last_stop = stage == Stage::Stopping && mesh.peers().next().is_none();
-        if stage == Stage::Stopping && !self.is_last_stop && !was_handing_over {
+        if self.is_handing_over() && !was_handing_over {
             self.audit_at = None;
             self.lengthen_queues();
         }
@@ -171,9 +171,16 @@ impl Sockets {
         self.store.exchange(mesh, &mut self.notices);
     }
 
+    fn is_handing_over(&self) -> bool {
+        self.stage == Stage::Stopping && !self.is_last_stop
+    }
+
     fn enter(&mut self, stage: Stage, mesh: &Mesh) {
         if stage == self.stage {
             return;
+        }
+        if stage == Stage::Absent {
+            self.lengthen_queues_after_sudden_end();
         }
         if self.unlinks.is_some() {
             // The last unlink may not have been heard yet.
@@ -240,6 +247,14 @@ impl Sockets {
             {
                 let _ = kept.socket.listen(LONGEST_QUEUE);
             }
+        }
+    }
+
+    /// A daemon that crashes, or ends before the shim next sleeps, is never seen stopping. Without
+    /// the lock it is too late: the next daemon may have set its backlog.
+    fn lengthen_queues_after_sudden_end(&self) {
+        if self.has_lock && !self.is_handing_over() {
+            self.lengthen_queues();
         }
     }
 
@@ -374,9 +389,11 @@ impl Sockets {
 
     /// Tells the others of the latest set before they can start a daemon.
     pub(crate) fn hand_over(&mut self, mesh: &mut Mesh) {
+        self.lengthen_queues_after_sudden_end();
         self.share_listeners();
         self.store.commit_changes();
         self.store.exchange(mesh, &mut self.notices);
+        self.has_lock = false;
     }
 
     /// Leaves the sockets to the other members, or closes them if there is none.

@@ -73,6 +73,15 @@ fn more_clients_can_wait_than_the_daemons_backlog_allows() {
 }
 
 #[test]
+fn a_daemon_that_crashes_leaves_no_short_backlog_behind() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let _v1 = holder(&rig, "v1", &listen_on(port));
+    let crash = format!("bound(('127.0.0.1', {port})).listen(1); sys.exit(3)");
+    let v2 = keeper(&rig, "v2", &crash);
+    ask_in_gap(&rig, "v1", &vec![local(port); 50], || v2.start());
+}
+
+#[test]
 fn a_frozen_member_neither_stops_a_start_nor_blocks_a_changed_address() {
     let (rig, port) = (Rig::default(), ports::free());
     let v1 = holder(&rig, "v1", &listen_on(port));
