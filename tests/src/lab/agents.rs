@@ -1,5 +1,7 @@
 //! The chart's agents.
 
+use std::time::Duration;
+
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -110,8 +112,20 @@ impl Lab {
         try_output(&mut helm, "")
     }
 
+    /// The controller can leave an old pod that was only just ready, until its DaemonSet next changes.
     pub(super) fn wait_for_agents(&self) {
-        self.wait_for_rollout(&["daemonsets", "--namespace", AGENT_NAMESPACE]);
+        const LIMIT: Duration = Duration::from_secs(240);
+        let all = ["daemonsets", "--namespace", AGENT_NAMESPACE];
+        let status = [&["rollout", "status", "--timeout=15s"], &all[..]].concat();
+        wait::for_value_within(LIMIT, "the agents to roll out", || {
+            self.try_kubectl(&status).ok().or_else(|| {
+                let stamp = format!("lab.example/nudged={}", jiff::Timestamp::now());
+                self.kubectl(
+                    &[&["annotate", "--all", "--overwrite"], &all[..], &[&stamp]].concat(),
+                );
+                None
+            })
+        });
         for node in super::NODES {
             self.wait_for_agent(node);
         }

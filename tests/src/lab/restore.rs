@@ -93,25 +93,9 @@ impl Lab {
         }
         self.forget_history();
         if let (Some(revision), None) = (before.chart_revision.get(), before.chart_values.get()) {
-            self.roll_back_chart(revision);
+            helm(&["rollback", "nodebaton", revision]);
         }
         self.wait_for_agents();
-    }
-
-    /// The controller can leave an old pod that was only just ready, until its DaemonSet next changes.
-    fn roll_back_chart(&self, revision: &str) {
-        helm(&["rollback", "nodebaton", revision]);
-        let all = ["daemonsets", "--namespace", AGENT_NAMESPACE];
-        let status = [&["rollout", "status", "--timeout=15s"], &all[..]].concat();
-        wait::for_value_within(BOOT_LIMIT, "the chart to roll back", || {
-            self.try_kubectl(&status).ok().or_else(|| {
-                let stamp = format!("lab.example/nudged={}", jiff::Timestamp::now());
-                self.kubectl(
-                    &[&["annotate", "--all", "--overwrite"], &all[..], &[&stamp]].concat(),
-                );
-                None
-            })
-        });
     }
 
     /// An uninstall may have stopped at any step.
