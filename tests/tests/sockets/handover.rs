@@ -78,7 +78,8 @@ fn a_daemon_that_crashes_leaves_no_short_backlog_behind() {
     let _v1 = holder(&rig, "v1", &listen_on(port));
     let crash = format!("bound(('127.0.0.1', {port})).listen(1); sys.exit(3)");
     let v2 = keeper(&rig, "v2", &crash);
-    ask_in_gap(&rig, "v1", &vec![local(port); 50], || v2.start());
+    let (v2, _) = ask_in_gap(&rig, "v1", &vec![local(port); 50], || v2.start());
+    logs(&v2, "exited with status 3");
 }
 
 #[test]
