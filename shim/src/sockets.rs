@@ -139,7 +139,7 @@ impl Sockets {
         self.is_last_stop = stage == Stage::Stopping && mesh.peers().next().is_none();
         if self.is_handing_over() && !was_handing_over {
             self.audit_at = None;
-            self.lengthen_queues();
+            self.lengthen_queues(Kept::is_in_use);
         }
         self.settles_at.take_if(|at| now >= *at);
         if self.audit_at.take_if(|at| now >= *at).is_some() {
@@ -239,12 +239,9 @@ impl Sockets {
     }
 
     /// A daemon's backlog is meant for one that is accepting. The next daemon sets its own.
-    fn lengthen_queues(&self) {
-        for kept in &self.store.sockets {
-            if kept.is_in_use()
-                && kept.binding().kind.is_tcp()
-                && kept.socket.is_listener().unwrap_or(false)
-            {
+    fn lengthen_queues(&self, which: impl Fn(&Kept) -> bool) {
+        for kept in self.store.sockets.iter().filter(|kept| which(kept)) {
+            if kept.binding().kind.is_tcp() && kept.socket.is_listener().unwrap_or(false) {
                 let _ = kept.socket.listen(LONGEST_QUEUE);
             }
         }
@@ -254,7 +251,7 @@ impl Sockets {
     /// the lock it is too late: the next daemon may have set its backlog.
     fn lengthen_queues_after_sudden_end(&self) {
         if self.has_lock && !self.is_handing_over() {
-            self.lengthen_queues();
+            self.lengthen_queues(Kept::is_in_use);
         }
     }
 

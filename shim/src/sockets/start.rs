@@ -20,6 +20,10 @@ impl Sockets {
         self.enter(Stage::Absent, mesh);
         self.has_lock = has_lock;
         self.store.catch_up(mesh, &mut self.notices);
+        if has_lock {
+            // The last holder's shim may have been killed before it could.
+            self.lengthen_queues(|_| true);
+        }
         self.store
             .sockets
             .iter_mut()
