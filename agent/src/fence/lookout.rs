@@ -33,7 +33,7 @@ use crate::{
     cluster::{
         self,
         lean_lease::LeanLease,
-        nodes::{Labels, Pace},
+        nodes::{Labels, NodeSummary, Pace},
         watch::Mirror,
     },
     concurrency::side_by_side,
@@ -147,17 +147,16 @@ impl Lookout {
     }
 
     pub(super) fn survey(&self, books: &Books, now: Now) -> Survey {
+        let members = self.members(books, now);
         let (nodes, mut sentry) = (self.term.nodes.borrow(), self.sentry());
         let mut survey = Survey {
             troubled: BTreeMap::new(),
             counted: Vec::new(),
             nodes: nodes.as_ref().map_or(0, BTreeMap::len),
-            members: Vec::new(),
+            members,
         };
         for (name, node) in nodes.iter().flatten() {
-            let is_down = sentry.is_in_doubt(name, now) || node.facts.taints.mark.is_some();
-            let is_being_fenced = books.ledger.against(name).is_some();
-            if is_down || is_being_fenced {
+            if is_down(&sentry, name, node, now) || books.ledger.against(name).is_some() {
                 survey.troubled.insert(name.clone(), node.labels.clone());
                 let is_drained = self.standing(books, name, &node.facts.uid, now).drained;
                 if is_drained {
@@ -171,16 +170,22 @@ impl Lookout {
                     }
                 }
             }
-            if node.role.is_member() {
-                survey.members.push(Member {
-                    name: name.clone(),
-                    role: node.role,
-                    live: !is_down,
-                    taken: is_being_fenced || books.slots.of(name).is_some(),
-                });
-            }
         }
         survey
+    }
+
+    /// The control plane, for far less than a [`survey`](Self::survey) takes.
+    pub(super) fn members(&self, books: &Books, now: Now) -> Vec<Member> {
+        let (nodes, sentry) = (self.term.nodes.borrow(), self.sentry());
+        (nodes.iter().flatten())
+            .filter(|(_, node)| node.role.is_member())
+            .map(|(name, node)| Member {
+                name: name.clone(),
+                role: node.role,
+                live: !is_down(&sentry, name, node, now),
+                taken: books.ledger.against(name).is_some() || books.slots.of(name).is_some(),
+            })
+            .collect()
     }
 
     pub(super) fn climate(&self, survey: &Survey, policy: &FencePolicy, now: Now) -> Climate {
@@ -219,4 +224,8 @@ impl Lookout {
         }
         climate
     }
+}
+
+fn is_down(sentry: &Sentry, name: &str, node: &NodeSummary, now: Now) -> bool {
+    sentry.is_in_doubt(name, now) || node.facts.taints.mark.is_some()
 }

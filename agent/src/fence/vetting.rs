@@ -82,7 +82,8 @@ impl Subject<'_> {
         }
         let mut fenced = Vec::new();
         if is_member {
-            for member in lookout.survey(books, now()).members {
+            // One by one: reads side by side would open connections, perhaps to the API server that has failed.
+            for member in lookout.members(books, now()) {
                 match self.duty.objects.node(&member.name).await? {
                     Some(node) if node_facts(&node).taints.mark.is_none() => {
                         refresh(self.duty, lookout, &node).await?;
