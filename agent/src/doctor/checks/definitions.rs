@@ -49,6 +49,7 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
         // A later release's CRD is applied before its agents, and its rules are no fault.
         if crds::is_later(installed, ours) {
             gap.changed.clear();
+            gap.columns.clear();
         }
         if let Some(how) = gap.describe() {
             verdict.add(finding(Kind::CrdOutdated, format!("the CRD {name} {how}")));
@@ -73,6 +74,8 @@ struct Gap {
     missing: Vec<String>,
     /// Fields with other types, limits, defaults or rules.
     changed: Vec<String>,
+    /// Missing printer columns. The leader reads one, and without it fetches every policy for each fence.
+    columns: Vec<String>,
 }
 
 impl Gap {
@@ -82,6 +85,9 @@ impl Gap {
                 self.missing.push(format!("its {part}"));
             }
         }
+        let their_columns = columns(theirs);
+        let lacking = (columns(ours).into_iter()).filter(|name| !their_columns.contains(name));
+        (self.columns).extend(lacking.map(|name| format!("the column {name}")));
         let [ours, theirs] = [ours, theirs].map(|it| &it["schema"]["openAPIV3Schema"]);
         self.compare("", ours, theirs);
     }
@@ -112,9 +118,17 @@ impl Gap {
                 "lacks {missing}, so the API server drops or refuses what is written there"
             ));
         }
-        (!self.changed.is_empty())
-            .then(|| format!("has another release's rules for {}", listed(&self.changed)))
+        if !self.changed.is_empty() {
+            let changed = listed(&self.changed);
+            return Some(format!("has another release's rules for {changed}"));
+        }
+        (!self.columns.is_empty()).then(|| format!("lacks {}", listed(&self.columns)))
     }
+}
+
+fn columns(version: &Value) -> Vec<&str> {
+    let columns = (version["additionalPrinterColumns"].as_array().into_iter()).flatten();
+    columns.filter_map(|it| it["name"].as_str()).collect()
 }
 
 fn constraints(schema: &Value) -> Vec<(&String, &Value)> {

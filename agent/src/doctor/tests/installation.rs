@@ -30,6 +30,19 @@ fn a_crd_is_outdated_if_it_lacks_a_field_however_deep() {
 }
 
 #[test]
+fn a_crd_is_outdated_if_it_lacks_a_column() {
+    let facts = Facts::healthy().with(|facts| {
+        let installed = facts.definitions.as_mut().unwrap()[0].1.as_mut().unwrap();
+        let columns = &mut installed.spec.versions[0].additional_printer_columns;
+        columns.as_mut().unwrap().retain(|it| it.name != "Version");
+    });
+    says(
+        &facts.finds(&[Kind::CrdOutdated]),
+        "lacks the column Version",
+    );
+}
+
+#[test]
 fn other_rules_make_a_crd_outdated_unless_it_is_of_a_later_release() {
     let stricter = |spec: &mut Value| spec["levels"]["maxItems"] = json!(1);
     says(
