@@ -83,10 +83,10 @@ tests:
               summary: Fewer than two trusted agents run, so not every node can be fenced.
               runbook: docs/monitoring.md#nodebatontoofewtrustedagents
 
-  - name: a failed member alerts until it is gone
+  - name: a failed member alerts until it is gone, through a failed scrape
     interval: 1m
     input_series:
-      - {series: 'nodebaton_handoff_members{node="a", phase="failed"}', values: 0 1x5 0}
+      - {series: 'nodebaton_handoff_members{node="a", phase="failed"}', values: 0 1 stale 1x3 0}
       - {series: 'nodebaton_handoff_members{node="b", phase="parked"}', values: 1x7}
     alert_rule_test:
       - {eval_time: 2m, alertname: NodebatonHandoffFailed}
@@ -99,13 +99,13 @@ tests:
               runbook: docs/monitoring.md#nodebatonhandofffailed
       - {eval_time: 7m, alertname: NodebatonHandoffFailed}
 
-  - name: a candidate that waits is stuck or paused, never both
+  - name: a candidate that waits is stuck or paused, never both, through a failed scrape
     interval: 1m
     input_series:
-      - {series: 'nodebaton_handoff_members{node="a", phase="candidate"}', values: 1x240}
-      - {series: 'nodebaton_handoff_paused{node="a"}', values: 0x240}
-      - {series: 'nodebaton_handoff_members{node="b", phase="candidate"}', values: 1x240}
-      - {series: 'nodebaton_handoff_paused{node="b"}', values: 1x240}
+      - {series: 'nodebaton_handoff_members{node="a", phase="candidate"}', values: 1x4 stale 1x234}
+      - {series: 'nodebaton_handoff_paused{node="a"}', values: 0x4 stale 0x234}
+      - {series: 'nodebaton_handoff_members{node="b", phase="candidate"}', values: 1x4 stale 1x234}
+      - {series: 'nodebaton_handoff_paused{node="b"}', values: 1x4 stale 1x234}
       - {series: 'nodebaton_handoff_members{node="c", phase="candidate"}', values: 0x240}
       - {series: 'nodebaton_handoff_members{node="c", phase="holding"}', values: 1x240}
       - {series: 'nodebaton_handoff_paused{node="c"}', values: 1x240}

@@ -45,7 +45,8 @@ groups:
   - name: nodebaton-handoff
     rules:
       - alert: NodebatonHandoffFailed
-        expr: max by (node) (nodebaton_handoff_members{phase="failed"}) > 0
+        # These three look back over a failed scrape, which would start `for` again.
+        expr: max by (node) (last_over_time(nodebaton_handoff_members{phase="failed"}[2m])) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -53,8 +54,10 @@ groups:
           runbook: docs/monitoring.md#nodebatonhandofffailed
       - alert: NodebatonHandoffStuck
         expr: |
-          max by (node) (nodebaton_handoff_members{phase=~"candidate|overlapping|starting|handingOver|stopping"}) > 0
-          unless on (node) nodebaton_handoff_paused == 1
+          max by (node) (last_over_time(
+            nodebaton_handoff_members{phase=~"candidate|overlapping|starting|handingOver|stopping"}[2m]
+          )) > 0
+          unless on (node) last_over_time(nodebaton_handoff_paused[2m]) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -62,8 +65,8 @@ groups:
           runbook: docs/monitoring.md#nodebatonhandoffstuck
       - alert: NodebatonHandoffPaused
         expr: |
-          max by (node) (nodebaton_handoff_members{phase="candidate"}) > 0
-          and on (node) nodebaton_handoff_paused == 1
+          max by (node) (last_over_time(nodebaton_handoff_members{phase="candidate"}[2m])) > 0
+          and on (node) last_over_time(nodebaton_handoff_paused[2m]) == 1
         for: 4h
         labels: {severity: info}
         annotations:
