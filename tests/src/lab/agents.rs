@@ -113,16 +113,19 @@ impl Lab {
     }
 
     /// The controller can leave an old pod that was only just ready, until its DaemonSet next changes.
+    pub(crate) fn nudge_daemon_sets(&self, namespace: &str) -> Result<String, String> {
+        let stamp = format!("lab.example/nudged={}", jiff::Timestamp::now());
+        let all = ["annotate", "daemonsets", "--all", "--overwrite"];
+        self.try_kubectl(&[&all[..], &["--namespace", namespace, &stamp]].concat())
+    }
+
     pub(super) fn wait_for_agents(&self) {
         const LIMIT: Duration = Duration::from_secs(240);
         let all = ["daemonsets", "--namespace", AGENT_NAMESPACE];
         let status = [&["rollout", "status", "--timeout=15s"], &all[..]].concat();
         wait::for_value_within(LIMIT, "the agents to roll out", || {
             self.try_kubectl(&status).ok().or_else(|| {
-                let stamp = format!("lab.example/nudged={}", jiff::Timestamp::now());
-                self.kubectl(
-                    &[&["annotate", "--all", "--overwrite"], &all[..], &[&stamp]].concat(),
-                );
+                self.nudge_daemon_sets(AGENT_NAMESPACE).unwrap();
                 None
             })
         });

@@ -58,7 +58,7 @@ fn within(seconds: u64, mut holds: impl FnMut() -> bool) -> bool {
 }
 
 /// Repeats a write until the API server takes it.
-fn insist(mut attempt: impl FnMut() -> Result<String, String>) {
+pub(super) fn insist(mut attempt: impl FnMut() -> Result<String, String>) {
     let start = Instant::now();
     while let Err(error) = attempt() {
         assert!(start.elapsed() < 2 * PATIENCE, "{error}");

@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, fs, time::Instant};
 
 use self::scene::{Complaint, Machine, Scene};
 use super::{
-    faults::{PATIENCE, Soak, pause},
+    faults::{PATIENCE, Soak, insist, pause},
     history::{Process, Reading, act, name, now, role, text},
     judges::CONVERGENCE,
     recorder::{field, status_of},
@@ -19,7 +19,6 @@ use crate::{
 
 /// A life that has been silent for longer is not counted as running.
 const SILENCE: f64 = 5.0;
-/// The DaemonSet controller can miss that a pod has become available, until the DaemonSet changes.
 const NUDGE_EVERY: u64 = 20;
 
 impl Soak<'_> {
@@ -66,8 +65,7 @@ impl Soak<'_> {
             if last_nudge.elapsed().as_secs() >= NUDGE_EVERY {
                 let words = Vec::from_iter(complaints.iter().map(|it| &*it.words));
                 (self.recorder).say(&format!("    not yet: {}", words.join("; ")));
-                let stamp = format!("soak.example/nudged={}", now());
-                self.kubectl(&format!("annotate daemonsets --all --overwrite {stamp}"));
+                insist(|| self.lab.nudge_daemon_sets(self.lab.namespace()));
                 self.cut_back_offs_short(&scene);
                 last_nudge = Instant::now();
             }
