@@ -64,38 +64,6 @@ fn they_survive_a_crash_before_readiness() {
 }
 
 #[test]
-fn more_clients_can_wait_than_the_daemons_backlog_allows() {
-    let port = ports::free();
-    is_kept(
-        &format!("serve(bound(('127.0.0.1', {port})), backlog=1)"),
-        &vec![local(port); 50],
-    );
-}
-
-#[test]
-fn a_daemon_that_crashes_leaves_no_short_backlog_behind() {
-    let (rig, port) = (Rig::default(), ports::free());
-    let _v1 = holder(&rig, "v1", &listen_on(port));
-    let crash = format!("bound(('127.0.0.1', {port})).listen(1); sys.exit(3)");
-    let v2 = keeper(&rig, "v2", &crash);
-    let (v2, _) = ask_in_gap(&rig, "v1", &vec![local(port); 50], || v2.start());
-    logs(&v2, "exited with status 3");
-}
-
-#[test]
-fn a_killed_container_leaves_no_short_backlog_behind() {
-    let (rig, port) = (Rig::default(), ports::free());
-    let program = format!("serve(bound(('127.0.0.1', {port})), backlog=1)");
-    let [_v1, v2] = ["v1", "v2"].map(|id| {
-        let member = serving(rig.member(id).in_container(), id, &program);
-        member.with(&KEEP).start().until(Phase::Holding)
-    });
-    ask_in_gap(&rig, "v1", &vec![local(port); 50], || {
-        v2.process.signal(Signal::SIGKILL)
-    });
-}
-
-#[test]
 fn a_frozen_member_neither_stops_a_start_nor_blocks_a_changed_address() {
     let (rig, port) = (Rig::default(), ports::free());
     let v1 = holder(&rig, "v1", &listen_on(port));

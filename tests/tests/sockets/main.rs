@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod activation;
+mod backlog;
 mod daemons;
 mod handover;
 mod lifetime;
