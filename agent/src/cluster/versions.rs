@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::{CallError, call};
 
+pub(crate) const VERSION_COLUMN: &str = "Version";
 const AS_TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 
 /// An object that exists now.
@@ -58,7 +59,7 @@ impl Table {
         let object = |row| {
             Ok(Listed {
                 name: cell(row, "Name").ok_or_else(|| serde::de::Error::missing_field("Name"))?,
-                version: cell(row, "Version"),
+                version: cell(row, VERSION_COLUMN),
             })
         };
         self.rows.iter().flatten().map(object).collect()

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::Verdict;
 use crate::{
+    cluster::versions::VERSION_COLUMN,
     crds,
     doctor::{
         facts::{Facts, Known, known},
@@ -49,7 +50,7 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
         // A later release's CRD is applied before its agents, and its rules are no fault.
         if crds::is_later(installed, ours) {
             gap.changed.clear();
-            gap.columns.clear();
+            gap.lacks_version_column = false;
         }
         if let Some(how) = gap.describe() {
             verdict.add(finding(Kind::CrdOutdated, format!("the CRD {name} {how}")));
@@ -74,8 +75,8 @@ struct Gap {
     missing: Vec<String>,
     /// Fields with other types, limits, defaults or rules.
     changed: Vec<String>,
-    /// Missing printer columns. The leader reads one, and without it fetches every policy for each fence.
-    columns: Vec<String>,
+    /// The only printer column that the agents read.
+    lacks_version_column: bool,
 }
 
 impl Gap {
@@ -85,9 +86,7 @@ impl Gap {
                 self.missing.push(format!("its {part}"));
             }
         }
-        let their_columns = columns(theirs);
-        let lacking = (columns(ours).into_iter()).filter(|name| !their_columns.contains(name));
-        (self.columns).extend(lacking.map(|name| format!("the column {name}")));
+        self.lacks_version_column |= has_version_column(ours) && !has_version_column(theirs);
         let [ours, theirs] = [ours, theirs].map(|it| &it["schema"]["openAPIV3Schema"]);
         self.compare("", ours, theirs);
     }
@@ -122,13 +121,13 @@ impl Gap {
             let changed = listed(&self.changed);
             return Some(format!("has another release's rules for {changed}"));
         }
-        (!self.columns.is_empty()).then(|| format!("lacks {}", listed(&self.columns)))
+        self.lacks_version_column.then(|| format!("lacks the column {VERSION_COLUMN}, so each fence must wait until every policy has been fetched"))
     }
 }
 
-fn columns(version: &Value) -> Vec<&str> {
-    let columns = (version["additionalPrinterColumns"].as_array().into_iter()).flatten();
-    columns.filter_map(|it| it["name"].as_str()).collect()
+fn has_version_column(version: &Value) -> bool {
+    let mut columns = (version["additionalPrinterColumns"].as_array().into_iter()).flatten();
+    columns.any(|it| it["name"] == VERSION_COLUMN)
 }
 
 fn constraints(schema: &Value) -> Vec<(&String, &Value)> {

@@ -30,16 +30,22 @@ fn a_crd_is_outdated_if_it_lacks_a_field_however_deep() {
 }
 
 #[test]
-fn a_crd_is_outdated_if_it_lacks_a_column() {
-    let facts = Facts::healthy().with(|facts| {
-        let installed = facts.definitions.as_mut().unwrap()[0].1.as_mut().unwrap();
-        let columns = &mut installed.spec.versions[0].additional_printer_columns;
-        columns.as_mut().unwrap().retain(|it| it.name != "Version");
-    });
+fn the_version_column_is_the_only_one_that_a_crd_must_have() {
+    let without = |column: &str, facts: Facts| {
+        facts.with(|facts| {
+            let installed = facts.definitions.as_mut().unwrap()[0].1.as_mut().unwrap();
+            let columns = &mut installed.spec.versions[0].additional_printer_columns;
+            let columns = columns.as_mut().unwrap();
+            columns.remove(columns.iter().position(|it| it.name == column).unwrap());
+        })
+    };
     says(
-        &facts.finds(&[Kind::CrdOutdated]),
+        &without("Version", Facts::healthy()).finds(&[Kind::CrdOutdated]),
         "lacks the column Version",
     );
+    without("Age", Facts::healthy()).passes();
+    let later = with_installed(|spec| spec["novelty"] = json!({"type": "string"}));
+    without("Version", later).passes();
 }
 
 #[test]
