@@ -88,9 +88,11 @@ tests:
     input_series:
       - {series: 'nodebaton_handoff_members{node="a", phase="failed"}', values: 0 1 stale 1x3 0}
       - {series: 'nodebaton_handoff_members{node="b", phase="parked"}', values: 1x7}
+      # A node that goes off soon after is left to NodebatonAgentDown.
+      - {series: 'nodebaton_handoff_members{node="c", phase="failed"}', values: 0 1 stale}
     alert_rule_test:
-      - {eval_time: 2m, alertname: NodebatonHandoffFailed}
-      - eval_time: 3m
+      - {eval_time: 3m, alertname: NodebatonHandoffFailed}
+      - eval_time: 4m
         alertname: NodebatonHandoffFailed
         exp_alerts:
           - exp_labels: {severity: warning, node: a}

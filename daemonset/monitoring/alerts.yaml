@@ -47,7 +47,7 @@ groups:
       - alert: NodebatonHandoffFailed
         # These three look back over a failed scrape, which would start `for` again.
         expr: max by (node) (last_over_time(nodebaton_handoff_members{phase="failed"}[2m])) > 0
-        for: 2m
+        for: 3m
         labels: {severity: warning}
         annotations:
           summary: A daemon on {{ $labels.node }} has failed, and its rollout has stopped there.
