@@ -71,6 +71,23 @@ fn nothing_stops_until_all_of_the_new_pod_has_asked() {
 }
 
 #[test]
+fn dependants_serve_on_until_a_slow_shim_of_the_unit_that_they_need_has_noticed() {
+    let rig = Rig::default();
+    let [old_db, _old_switch, _old_controller] = serving(&rig, "v1");
+    rig.take_journal();
+    old_db.process.freeze();
+    let new = pod(&rig, "v2");
+    new[0].waits_for("asking v1");
+    wait::throughout(A_WHILE, "no hand-off", || rig.journal().is_empty());
+    old_db.process.signal(Signal::SIGCONT);
+    let _new = new.map(|shim| shim.until(Phase::Holding));
+    assert_eq!(
+        rig.take_journal(),
+        format!("{STOP_V1}, {}", START_V1.replace("v1", "v2"))
+    );
+}
+
+#[test]
 fn if_one_unit_does_not_start_the_whole_pod_goes_back() {
     for broken in UNITS {
         let rig = Rig::default();
