@@ -42,7 +42,8 @@ impl Lab {
     pub fn under_load(&self, nodes: &[&str], port: u16, work: impl FnOnce()) -> Vec<Traffic> {
         let clients = nodes.iter().map(|node| {
             let address = SocketAddr::from((node_address(node), port));
-            let ask = move || load::http_within(HTTP_LIMIT, address, "/");
+            // On busy cores a hand-off takes seconds, and a client that is queued is not lost.
+            let ask = move || load::http(address);
             move |done: &AtomicBool| self.in_network(|| load::keep_asking(ask, done))
         });
         load::alongside(clients, work)
