@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use nodebaton_proto::handoff::hook::Hook;
+use nodebaton_proto::handoff::{format::Phase, hook::Hook};
 use stateright::{Checker, Model, Property};
 
 use crate::world::{Container, Event, Release, World};
@@ -64,6 +64,15 @@ impl Model for Node {
             Property::always("H5 and H6", |_, State { world, .. }| {
                 world.progress().next().is_some() || world.clone().judge_recovery().is_ok()
             }),
+            Property::always("H2, only for a cause", |node: &Self, state: &State| {
+                let world = &state.world;
+                let has_cause = state.faults_left < node.faults
+                    || (world.containers.iter()).any(|it| it.release != Release::Good);
+                has_cause
+                    || world.shims().all(|(it, shim)| {
+                        it.pod + 1 < world.created || shim.member.record().phase != Phase::Failed
+                    })
+            }),
             Property::sometimes(
                 "the newest pod starts its daemon",
                 |_, State { world, .. }| {
@@ -78,8 +87,10 @@ impl Model for Node {
 
 /// Starts the pods one by one, up to `settled` of them, and explores from the arrival of the rest.
 fn check(containers: Vec<Container>, settled: usize, faults: u8) {
-    let more = std::env::var("MODEL_MORE_FAULTS").map_or(0, |count| count.parse().unwrap());
-    let faults = faults + more;
+    explore(settle(containers, settled), faults);
+}
+
+fn settle(containers: Vec<Container>, settled: usize) -> World {
     let mut start = World {
         containers,
         ..World::default()
@@ -89,6 +100,12 @@ fn check(containers: Vec<Container>, settled: usize, faults: u8) {
     for _ in 0..settled {
         start = start.after(Event::CreatePod).unwrap().run();
     }
+    start
+}
+
+fn explore(mut start: World, faults: u8) {
+    let more = std::env::var("MODEL_MORE_FAULTS").map_or(0, |count| count.parse().unwrap());
+    let faults = faults + more;
     while let Some(next) = start.after(Event::CreatePod) {
         start = next;
     }
@@ -97,11 +114,12 @@ fn check(containers: Vec<Container>, settled: usize, faults: u8) {
     for (name, path) in checker.discoveries() {
         if name.starts_with('H') {
             let world = path.last_state().world.clone();
+            let described = world.describe();
             let verdict = world.judge().and_then(|()| world.judge_recovery());
             panic!(
                 "{name}: {:?}\n{}",
                 path.into_actions(),
-                verdict.unwrap_err()
+                verdict.err().unwrap_or(described)
             );
         }
     }
@@ -147,8 +165,8 @@ fn state_passes_through_hooks_in_either_mode() {
     }
 }
 
-#[test]
-fn a_pod_of_two_units_goes_back_whole() {
+/// Two pods whose switch needs their database.
+fn pods_of_two_units(new_switch: Release) -> Vec<Container> {
     let pod = |number, release| {
         [
             Container::new(number, "db", Release::Good),
@@ -158,11 +176,19 @@ fn a_pod_of_two_units_goes_back_whole() {
             },
         ]
     };
-    check(
-        [pod(0, Release::Good), pod(1, Release::ExitsAtOnce)].concat(),
-        1,
-        0,
-    );
+    [pod(0, Release::Good), pod(1, new_switch)].concat()
+}
+
+#[test]
+fn a_pod_of_two_units_goes_back_whole() {
+    check(pods_of_two_units(Release::ExitsAtOnce), 1, 0);
+}
+
+#[test]
+fn a_good_pod_arrives_while_a_needed_unit_restarts() {
+    let serving = settle(pods_of_two_units(Release::Good), 1);
+    let crashed = serving.after(Event::CrashDaemon(0)).unwrap().run();
+    explore(crashed.after(Event::StartContainer(0)).unwrap(), 0);
 }
 
 #[test]

@@ -88,6 +88,28 @@ fn dependants_serve_on_until_a_slow_shim_of_the_unit_that_they_need_has_noticed(
 }
 
 #[test]
+fn dependants_serve_on_while_the_unit_that_they_need_restarts() {
+    let rig = Rig::default();
+    let [mut old_db, _old_switch, _old_controller] = serving(&rig, "v1");
+    rig.crash("v1-db");
+    old_db.process.wait();
+    rig.take_journal();
+    rig.touch("v1-db.unready");
+    let _old_db = unit(&rig, "v1", "db").start().until(Phase::Starting);
+    let new = pod(&rig, "v2");
+    new[0].waits_for("asking v1");
+    wait::throughout(A_WHILE, "no hand-off", || {
+        rig.journal().iter().all(|line| line == "start v1-db")
+    });
+    rig.remove("v1-db.unready");
+    let _new = new.map(|shim| shim.until(Phase::Holding));
+    assert_eq!(
+        rig.take_journal(),
+        format!("start v1-db, {STOP_V1}, {}", START_V1.replace("v1", "v2"))
+    );
+}
+
+#[test]
 fn if_one_unit_does_not_start_the_whole_pod_goes_back() {
     for broken in UNITS {
         let rig = Rig::default();

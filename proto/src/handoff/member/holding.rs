@@ -93,10 +93,10 @@ impl Member {
             Some(leading) => candidates
                 .find(|other| other.who.id == leading.who.id)
                 .or(Some(leading)),
-            // The unit that it needs goes first. While that one's holder has yet to notice, this
-            // member would take the hand-over for given up, and the duty straight back.
+            // What the candidate needs goes first. If another pod served that once this member was
+            // parked, it would take the hand-over for given up, and the duty straight back.
             None => candidates
-                .find(|other| roster.permission(other).is_ok() && !roster.is_shut_out(other)),
+                .find(|other| roster.permission(other).is_ok() && roster.holds_needs_of(other)),
         }
     }
 

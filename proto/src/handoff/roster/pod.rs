@@ -27,6 +27,13 @@ impl Roster {
         })
     }
 
+    /// Whether `member`'s own pod has the lock of every unit that it needs.
+    pub(crate) fn holds_needs_of(&self, member: &Record) -> bool {
+        member.needs.iter().all(
+            |unit| matches!(self.lock(unit), Lock::Held(holder) if holder.who.id == member.who.id),
+        )
+    }
+
     /// The shims that need `member` and still run their daemons.
     pub fn running_dependants<'a>(
         &'a self,
