@@ -46,6 +46,35 @@ fn from_a_crash_until_the_next_daemon_starts() {
 }
 
 #[test]
+fn from_a_daemon_that_ends_as_it_starts() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let v1 = holder(&rig, "v1", &listen_on(port));
+    rig.touch("v2.held");
+    let program = format!("{}; sys.exit(3)", never_accepting(port));
+    let v2 = keeper(&rig, "v2", &program).start().until(Phase::Starting);
+    v1.process.freeze();
+    rig.remove("v2.held");
+    v2.reaches(Phase::Failed);
+    all_wait_for("v1", port, || v1.process.signal(Signal::SIGCONT));
+}
+
+#[test]
+fn from_a_crash_while_a_dependant_still_stops() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let pod = |id, program: &str| {
+        let dependant = rig.member(id).unit("client").with(&["--needs=server"]);
+        let server = keeper(&rig, id, program).unit("server");
+        [server.start(), dependant.start()].map(|shim| shim.until(Phase::Holding))
+    };
+    let _v1 = pod("v1", &listen_on(port));
+    let [server, dependant] = pod("v2", &never_accepting(port));
+    dependant.process.freeze();
+    kill(server.process.child(), Signal::SIGKILL).unwrap();
+    server.reaches(Phase::Stopping);
+    all_wait_for("v1", port, || dependant.process.signal(Signal::SIGCONT));
+}
+
+#[test]
 fn while_the_next_daemon_starts_even_after_a_killed_container() {
     let (rig, port) = (Rig::default(), ports::free());
     let program = format!("serve(bound(('127.0.0.1', {port})), backlog=1)");
