@@ -6,6 +6,7 @@ mod coordinator;
 mod fairness;
 mod invariants;
 mod model;
+mod needs;
 mod random;
 mod shim;
 mod world;

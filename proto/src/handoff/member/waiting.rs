@@ -129,7 +129,7 @@ impl Member {
             format!("asking {} to hand over", holder.who.id).into(),
         );
         // A terminating holder has its pod's grace period, and the kubelet keeps that deadline.
-        if holder.leaving {
+        if holder.leaving || seen.roster.are_needs_held_up(&self.record) {
             return None;
         }
         let since = match wait {

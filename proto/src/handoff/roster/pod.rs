@@ -27,11 +27,27 @@ impl Roster {
         })
     }
 
-    /// Whether `member`'s own pod has the lock of every unit that it needs.
-    pub(crate) fn holds_needs_of(&self, member: &Record) -> bool {
-        member.needs.iter().all(
-            |unit| matches!(self.lock(unit), Lock::Held(holder) if holder.who.id == member.who.id),
-        )
+    /// Whether every unit that `member` needs has come to its own pod: that has the lock, or a
+    /// daemon that is ready beside the holder's.
+    pub(crate) fn have_needs_arrived(&self, member: &Record) -> bool {
+        member.needs.iter().all(|unit| {
+            self.of_pod(&member.who.id).any(|needed| {
+                needed.who.unit == *unit
+                    && (needed.overlap == Some(Overlap::Proven)
+                        || matches!(self.lock(unit), Lock::Held(holder) if holder.who == needed.who))
+            })
+        })
+    }
+
+    /// Whether what `member` needs may be held up by a wait that has no deadline here: for a dead
+    /// holder's processes, or for a terminating holder's grace period.
+    pub(crate) fn are_needs_held_up(&self, member: &Record) -> bool {
+        !self.have_needs_arrived(member)
+            && (self.of_pod(&member.who.id)).any(|it| match self.lock(&it.who.unit) {
+                Lock::Free(_) => false,
+                Lock::Held(holder) => holder.leaving,
+                Lock::Abandoned(_) => true,
+            })
     }
 
     /// The shims that need `member` and still run their daemons.
