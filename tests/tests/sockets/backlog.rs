@@ -2,7 +2,7 @@
 
 use nix::sys::signal::{Signal, kill};
 use nodebaton_proto::handoff::format::Phase;
-use nodebaton_tests::{ports, rig::Rig};
+use nodebaton_tests::{ports, rig::Rig, wait};
 
 use crate::support::*;
 
@@ -51,7 +51,8 @@ fn from_a_daemon_that_ends_as_it_starts() {
     let v1 = holder(&rig, "v1", &listen_on(port));
     rig.touch("v2.held");
     let program = format!("{}; sys.exit(3)", never_accepting(port));
-    let v2 = keeper(&rig, "v2", &program).start().until(Phase::Starting);
+    let v2 = keeper(&rig, "v2", &program).start();
+    wait::until("the next daemon to start", || count(&rig, "start v2") > 0);
     v1.process.freeze();
     rig.remove("v2.held");
     v2.reaches(Phase::Failed);
