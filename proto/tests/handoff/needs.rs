@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use fastrand::Rng;
 use nodebaton_proto::handoff::format::Phase;
 
 use crate::world::{Container, Event, Release, World};
@@ -53,27 +54,48 @@ fn every_pod(number: usize, overlaps: bool) -> impl Iterator<Item = [Container; 
         })
 }
 
-#[test]
-fn a_release_may_change_the_needs_in_any_way() {
+/// Takes the steps that `may_happen`, in a random order, until none is left.
+fn shuffle_through(mut world: World, random: &mut Rng, may_happen: fn(&Event) -> bool) -> World {
+    loop {
+        let mut events = Vec::from_iter(world.steps().filter(may_happen));
+        random.shuffle(&mut events);
+        match events.into_iter().find_map(|event| world.after(event)) {
+            Some(next) => world = next,
+            None => return world,
+        }
+        assert_eq!(world.judge(), Ok(()));
+    }
+}
+
+/// Lets `hand_over` act on each pair of pods, from the creation of the second, which must then serve.
+fn for_every_change_of_needs(hand_over: impl Fn(World, &mut Rng) -> World) {
     assert_eq!(every_pod(0, false).count(), 16);
-    let mut random = fastrand::Rng::with_seed(7);
+    let mut random = Rng::with_seed(7);
     for overlaps in [false, true] {
         for old in every_pod(0, overlaps) {
             for new in every_pod(1, overlaps) {
                 let needs = Vec::from_iter(old.iter().chain(&new).map(|it| it.needs));
-                let mut world = node([old.clone(), new].concat());
-                let mut events = vec![Event::CreatePod];
-                while let Some(next) = events.iter().find_map(|event| world.after(*event)) {
-                    world = next;
-                    assert_eq!(world.judge(), Ok(()), "{needs:?}");
-                    events = world.steps().collect();
-                    random.shuffle(&mut events);
-                }
+                let world = node([old.clone(), new].concat());
+                let world = hand_over(world.after(Event::CreatePod).unwrap(), &mut random);
                 let state = world.describe();
                 assert_eq!(serving(&world), "1 a, 1 b, 1 c", "{needs:?} {state}");
             }
         }
     }
+}
+
+#[test]
+fn a_release_may_change_the_needs_in_any_way() {
+    for_every_change_of_needs(|world, random| shuffle_through(world, random, |_| true));
+}
+
+#[test]
+fn a_pause_while_the_first_daemon_stops_leaves_no_unit_behind() {
+    for_every_change_of_needs(|world, random| {
+        let begun = shuffle_through(world, random, |it| !matches!(it, Event::Process(_)));
+        let paused = begun.after(Event::SetPause(true)).unwrap();
+        shuffle_through(paused.after(Event::Agent).unwrap(), random, |_| true)
+    });
 }
 
 #[test]

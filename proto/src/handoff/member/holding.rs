@@ -96,7 +96,7 @@ impl Member {
             // What the candidate needs goes first. If another pod served that once this member was
             // parked, it would take the hand-over for given up, and the duty straight back.
             None => candidates
-                .find(|other| roster.permission(other).is_ok() && roster.have_needs_arrived(other)),
+                .find(|other| roster.permission(other).is_ok() && roster.are_needs_coming(other)),
         }
     }
 

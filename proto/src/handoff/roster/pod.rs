@@ -1,7 +1,7 @@
 //! How the units of one pod bear on each other.
 
 use super::{Lock, Roster, Standing};
-use crate::handoff::format::{Overlap, Phase, Record};
+use crate::handoff::format::{Overlap, Phase, Record, Token};
 
 impl Roster {
     /// The running shims that `member` needs.
@@ -27,22 +27,24 @@ impl Roster {
         })
     }
 
-    /// Whether every unit that `member` needs has come to its own pod: that has the lock, or a
-    /// daemon that is ready beside the holder's.
-    pub(crate) fn have_needs_arrived(&self, member: &Record) -> bool {
-        member.needs.iter().all(|unit| {
-            self.of_pod(&member.who.id).any(|needed| {
-                needed.who.unit == *unit
-                    && (needed.overlap == Some(Overlap::Proven)
-                        || matches!(self.lock(unit), Lock::Held(holder) if holder.who == needed.who))
-            })
+    /// Whether every unit that `member` needs is with its own pod, is being handed to it, or is new.
+    /// Waiting for more would let a pause catch the pod with only some of its units handed over.
+    pub(crate) fn are_needs_coming(&self, member: &Record) -> bool {
+        let is_ours = |token: Option<Token>| {
+            (self.of_pod(&member.who.id)).any(|it| Some(it.who.token) == token)
+        };
+        member.needs.iter().all(|unit| match self.lock(unit) {
+            Lock::Held(holder) if holder.phase == Phase::HandingOver => is_ours(holder.handoff),
+            Lock::Held(holder) => holder.who.id == member.who.id,
+            Lock::Free(baton) => baton.is_none_or(|baton| is_ours(baton.to)),
+            Lock::Abandoned(_) => false,
         })
     }
 
     /// Whether what `member` needs may be held up by a wait that has no deadline here: for a dead
     /// holder's processes, or for a terminating holder's grace period.
     pub(crate) fn are_needs_held_up(&self, member: &Record) -> bool {
-        !self.have_needs_arrived(member)
+        !self.are_needs_coming(member)
             && (self.of_pod(&member.who.id)).any(|it| match self.lock(&it.who.unit) {
                 Lock::Free(_) => false,
                 Lock::Held(holder) => holder.leaving,
