@@ -89,13 +89,16 @@ fn a_release_may_change_the_needs_in_any_way() {
     for_every_change_of_needs(|world, random| shuffle_through(world, random, |_| true));
 }
 
+/// The pause comes when every shim has acted, and no daemon has yet.
+fn pause_midway(world: World, random: &mut Rng) -> World {
+    let begun = shuffle_through(world, random, |it| !matches!(it, Event::Process(_)));
+    let paused = begun.after(Event::SetPause(true)).unwrap();
+    shuffle_through(paused.after(Event::Agent).unwrap(), random, |_| true)
+}
+
 #[test]
 fn a_pause_while_the_first_daemon_stops_leaves_no_unit_behind() {
-    for_every_change_of_needs(|world, random| {
-        let begun = shuffle_through(world, random, |it| !matches!(it, Event::Process(_)));
-        let paused = begun.after(Event::SetPause(true)).unwrap();
-        shuffle_through(paused.after(Event::Agent).unwrap(), random, |_| true)
-    });
+    for_every_change_of_needs(pause_midway);
 }
 
 #[test]
@@ -115,4 +118,22 @@ fn dependants_serve_on_and_a_new_pod_waits_while_a_dead_holders_processes_live()
     assert_eq!(serving(&waiting), "0 switch, 0 controller");
     let done = play(waiting, &[Event::StraysEnd]);
     assert_eq!(serving(&done), "1 db, 1 switch, 1 controller");
+}
+
+#[test]
+fn a_unit_that_an_earlier_release_dropped_counts_as_new() {
+    let first = node(vec![
+        unit(0, "db", None),
+        unit(0, "cache", None),
+        unit(0, "app", None),
+        unit(1, "db", None),
+        unit(1, "app", None),
+        unit(2, "db", None),
+        unit(2, "cache", Some("db")),
+        unit(2, "app", Some("cache")),
+    ]);
+    let second = play(first, &[Event::CreatePod, Event::DeletePod(0)]);
+    let third = second.after(Event::CreatePod).unwrap();
+    let done = pause_midway(third, &mut Rng::with_seed(7));
+    assert_eq!(serving(&done), "2 db, 2 cache, 2 app");
 }

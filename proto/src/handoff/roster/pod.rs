@@ -33,10 +33,16 @@ impl Roster {
         let is_ours = |token: Option<Token>| {
             (self.of_pod(&member.who.id)).any(|it| Some(it.who.token) == token)
         };
+        let is_new = |unit: &String| {
+            (self.members.iter())
+                .filter(|other| other.who.id != member.who.id)
+                .flat_map(|other| self.missing(&other.who.id).chain([other]))
+                .all(|other| other.who.unit != *unit)
+        };
         member.needs.iter().all(|unit| match self.lock(unit) {
             Lock::Held(holder) if holder.phase == Phase::HandingOver => is_ours(holder.handoff),
             Lock::Held(holder) => holder.who.id == member.who.id,
-            Lock::Free(baton) => baton.is_none_or(|baton| is_ours(baton.to)),
+            Lock::Free(baton) => is_ours(baton.and_then(|it| it.to)) || is_new(unit),
             Lock::Abandoned(_) => false,
         })
     }
