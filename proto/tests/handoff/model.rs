@@ -87,20 +87,7 @@ impl Model for Node {
 
 /// Starts the pods one by one, up to `settled` of them, and explores from the arrival of the rest.
 fn check(containers: Vec<Container>, settled: usize, faults: u8) {
-    explore(settle(containers, settled), faults);
-}
-
-fn settle(containers: Vec<Container>, settled: usize) -> World {
-    let mut start = World {
-        containers,
-        ..World::default()
-    }
-    .after(Event::StartAgent)
-    .unwrap();
-    for _ in 0..settled {
-        start = start.after(Event::CreatePod).unwrap().run();
-    }
-    start
+    explore(World::settled(containers, settled), faults);
 }
 
 fn explore(mut start: World, faults: u8) {
@@ -186,7 +173,7 @@ fn a_pod_of_two_units_goes_back_whole() {
 
 #[test]
 fn a_good_pod_arrives_while_a_needed_unit_restarts() {
-    let serving = settle(pods_of_two_units(Release::Good), 1);
+    let serving = World::settled(pods_of_two_units(Release::Good), 1);
     let crashed = serving.after(Event::CrashDaemon(0)).unwrap().run();
     explore(crashed.after(Event::StartContainer(0)).unwrap(), 0);
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use nodebaton_proto::handoff::format::Phase;
+use nodebaton_proto::handoff::{format::Phase, hook::Hook};
 
 use crate::world::{Container, Event, Release, World};
 
@@ -22,20 +22,14 @@ fn play(world: World, events: &[Event]) -> World {
     })
 }
 
-fn node(containers: Vec<Container>) -> World {
-    let empty = World {
-        containers,
-        ..World::default()
-    };
-    play(empty, &[Event::StartAgent, Event::CreatePod])
-}
-
 fn serving(world: &World) -> String {
     let serving = (world.shims())
         .filter(|(_, shim)| shim.member.record().phase == Phase::Holding)
         .map(|(it, _)| format!("{} {}", it.pod, it.unit));
     Vec::from_iter(serving).join(", ")
 }
+
+const AN_HOUR: Event = Event::Pass(Duration::from_secs(3600));
 
 const UNITS: [&str; 3] = ["a", "b", "c"];
 
@@ -75,7 +69,7 @@ fn for_every_change_of_needs(hand_over: impl Fn(World, &mut Rng) -> World) {
         for old in every_pod(0, overlaps) {
             for new in every_pod(1, overlaps) {
                 let needs = Vec::from_iter(old.iter().chain(&new).map(|it| it.needs));
-                let world = node([old.clone(), new].concat());
+                let world = World::settled([old.clone(), new].concat(), 1);
                 let world = hand_over(world.after(Event::CreatePod).unwrap(), &mut random);
                 let state = world.describe();
                 assert_eq!(serving(&world), "1 a, 1 b, 1 c", "{needs:?} {state}");
@@ -110,10 +104,9 @@ fn dependants_serve_on_and_a_new_pod_waits_while_a_dead_holders_processes_live()
             unit(number, "controller", Some("switch")),
         ]
     };
-    let an_hour = Event::Pass(Duration::from_secs(3600));
     let waiting = play(
-        node([pod(0), pod(1)].concat()),
-        &[Event::KillShim(0), Event::CreatePod, an_hour],
+        World::settled([pod(0), pod(1)].concat(), 1),
+        &[Event::KillShim(0), Event::CreatePod, AN_HOUR],
     );
     assert_eq!(serving(&waiting), "0 switch, 0 controller");
     let done = play(waiting, &[Event::StraysEnd]);
@@ -122,18 +115,133 @@ fn dependants_serve_on_and_a_new_pod_waits_while_a_dead_holders_processes_live()
 
 #[test]
 fn a_unit_that_an_earlier_release_dropped_counts_as_new() {
-    let first = node(vec![
-        unit(0, "db", None),
-        unit(0, "cache", None),
-        unit(0, "app", None),
-        unit(1, "db", None),
-        unit(1, "app", None),
-        unit(2, "db", None),
-        unit(2, "cache", Some("db")),
-        unit(2, "app", Some("cache")),
-    ]);
+    let first = World::settled(
+        vec![
+            unit(0, "db", None),
+            unit(0, "cache", None),
+            unit(0, "app", None),
+            unit(1, "db", None),
+            unit(1, "app", None),
+            unit(2, "db", None),
+            unit(2, "cache", Some("db")),
+            unit(2, "app", Some("cache")),
+        ],
+        1,
+    );
     let second = play(first, &[Event::CreatePod, Event::DeletePod(0)]);
     let third = second.after(Event::CreatePod).unwrap();
     let done = pause_midway(third, &mut Rng::with_seed(7));
     assert_eq!(serving(&done), "2 db, 2 cache, 2 app");
+}
+
+#[test]
+fn a_unit_serves_on_while_a_new_one_that_its_successor_needs_cannot_start() {
+    for old_need in [None, Some("db")] {
+        let old = World::settled(
+            vec![
+                unit(0, "db", None),
+                unit(0, "app", old_need),
+                unit(1, "db", None),
+                unit(1, "cache", Some("db")),
+                unit(1, "proxy", Some("cache")),
+                unit(1, "app", Some("proxy")),
+            ],
+            1,
+        );
+        let asking = play(old, &[Event::KillShim(0), Event::CreatePod]);
+        assert_eq!(serving(&asking), "0 app");
+        let done = play(asking, &[AN_HOUR, Event::StraysEnd]);
+        assert_eq!(serving(&done), "1 db, 1 cache, 1 proxy, 1 app");
+    }
+}
+
+#[test]
+fn new_units_that_need_each_other_hang_no_shim() {
+    let old = World::settled(
+        vec![
+            unit(0, "app", None),
+            unit(1, "hen", Some("egg")),
+            unit(1, "egg", Some("hen")),
+            unit(1, "app", Some("hen")),
+        ],
+        1,
+    );
+    let done = play(old, &[Event::CreatePod, AN_HOUR, AN_HOUR]);
+    assert_eq!(serving(&done), "0 app");
+}
+
+#[test]
+fn a_unit_whose_container_is_restarting_does_not_count_as_new() {
+    let mut random = Rng::with_seed(7);
+    let old = World::settled(
+        vec![
+            unit(0, "db", None),
+            unit(0, "app", Some("db")),
+            unit(1, "disk", None),
+            unit(1, "db", Some("disk")),
+            unit(1, "app", Some("db")),
+        ],
+        1,
+    );
+    let without_db = play(old, &[Event::TerminateContainer(0), AN_HOUR]);
+    assert_eq!(serving(&without_db), "0 app");
+    let asking = without_db.after(Event::CreatePod).unwrap();
+    let while_disk_starts = |it: &Event| *it != Event::Process(2);
+    for _ in 0..200 {
+        let asked = shuffle_through(asking.clone(), &mut random, while_disk_starts);
+        let restarted = asked.after(Event::StartContainer(0)).unwrap();
+        let back = shuffle_through(restarted, &mut random, while_disk_starts);
+        let done = shuffle_through(back, &mut random, |_| true);
+        let state = done.describe();
+        assert_eq!(serving(&done), "1 disk, 1 db, 1 app", "{state}");
+    }
+}
+
+#[test]
+fn a_new_pod_waits_out_the_grace_period_of_a_unit_that_it_needs() {
+    let slow_to_drain = Container {
+        release: Release::HookHangs(Hook::Drain),
+        hooks: &[Hook::Drain],
+        ..unit(0, "db", None)
+    };
+    let old = World::settled(
+        vec![
+            slow_to_drain,
+            unit(0, "app", None),
+            unit(1, "db", None),
+            unit(1, "app", Some("db")),
+        ],
+        1,
+    );
+    let waiting = play(
+        old,
+        &[Event::TerminateContainer(0), Event::CreatePod, AN_HOUR],
+    );
+    assert_eq!(serving(&waiting), "0 app");
+    let done = play(waiting, &[Event::KillShim(0), Event::StraysEnd]);
+    assert_eq!(serving(&done), "1 db, 1 app");
+}
+
+#[test]
+fn a_release_may_add_and_drop_units_whatever_their_needs() {
+    let mut random = Rng::with_seed(7);
+    let is_whole = |pod: &[Container]| pod.iter().all(|it| it.needs != Some("c"));
+    for overlaps in [false, true] {
+        let smaller = |number| {
+            every_pod(number, overlaps)
+                .filter(|pod| pod[2].needs.is_none() && is_whole(pod))
+                .map(|pod| pod[..2].to_vec())
+        };
+        let larger = |number| every_pod(number, overlaps).map(Vec::from);
+        let grown = smaller(0).flat_map(|old| larger(1).map(move |new| (old.clone(), new)));
+        let shrunk = larger(0).flat_map(|old| smaller(1).map(move |new| (old.clone(), new)));
+        for (old, new) in grown.chain(shrunk) {
+            let expected = Vec::from_iter(new.iter().map(|it| format!("1 {}", it.unit)));
+            let asking = World::settled([old, new].concat(), 1).after(Event::CreatePod);
+            let done = shuffle_through(asking.unwrap(), &mut random, |_| true);
+            // A dropped unit may serve on until its pod is deleted.
+            let serving = serving(&done).replace("0 c, ", "");
+            assert_eq!(serving, expected.join(", "), "{}", done.describe());
+        }
+    }
 }

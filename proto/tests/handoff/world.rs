@@ -118,6 +118,17 @@ pub(crate) enum Event {
 }
 
 impl World {
+    /// A node with an agent, on which the first `pods` pods have started one by one.
+    pub(crate) fn settled(containers: Vec<Container>, pods: usize) -> Self {
+        let empty = Self {
+            containers,
+            ..Self::default()
+        };
+        (0..pods).fold(empty.after(Event::StartAgent).unwrap(), |world, _| {
+            world.after(Event::CreatePod).unwrap().run()
+        })
+    }
+
     pub(crate) fn shims(&self) -> impl Iterator<Item = (&Container, &Shim)> {
         self.containers
             .iter()

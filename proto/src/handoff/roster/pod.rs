@@ -1,5 +1,7 @@
 //! How the units of one pod bear on each other.
 
+use std::collections::BTreeSet;
+
 use super::{Lock, Roster, Standing};
 use crate::handoff::format::{Overlap, Phase, Record, Token};
 
@@ -27,24 +29,41 @@ impl Roster {
         })
     }
 
-    /// Whether every unit that `member` needs is with its own pod, is being handed to it, or is new.
-    /// Waiting for more would let a pause catch the pod with only some of its units handed over.
+    /// Whether every unit that `member` needs is with its own pod, is being handed to it, or is new
+    /// and has its own needs coming. Waiting for more would let a pause catch the pod with only
+    /// some of its units handed over.
     pub(crate) fn are_needs_coming(&self, member: &Record) -> bool {
-        let is_ours = |token: Option<Token>| {
-            (self.of_pod(&member.who.id)).any(|it| Some(it.who.token) == token)
-        };
-        let is_new = |unit: &String| {
-            (self.members.iter())
-                .filter(|other| other.who.id != member.who.id)
-                .flat_map(|other| self.missing(&other.who.id).chain([other]))
-                .all(|other| other.who.unit != *unit)
-        };
-        member.needs.iter().all(|unit| match self.lock(unit) {
-            Lock::Held(holder) if holder.phase == Phase::HandingOver => is_ours(holder.handoff),
-            Lock::Held(holder) => holder.who.id == member.who.id,
-            Lock::Free(baton) => is_ours(baton.and_then(|it| it.to)) || is_new(unit),
-            Lock::Abandoned(_) => false,
-        })
+        let id = &member.who.id;
+        let is_ours = |token: Option<Token>| self.of_pod(id).any(|it| Some(it.who.token) == token);
+        let mut needs = Vec::from_iter(&member.needs);
+        // Each is followed once, since nothing here rules out a cycle.
+        let mut new_units = BTreeSet::new();
+        while let Some(unit) = needs.pop() {
+            match self.lock(unit) {
+                Lock::Held(holder) if holder.phase == Phase::HandingOver => {
+                    if !is_ours(holder.handoff) {
+                        return false;
+                    }
+                }
+                Lock::Held(holder) if holder.who.id == *id => {}
+                Lock::Free(baton) if is_ours(baton.and_then(|it| it.to)) => {}
+                Lock::Free(_) if new_units.contains(unit) => {}
+                Lock::Free(_) if self.is_new(unit, id) => {
+                    new_units.insert(unit);
+                    let shims = self.of_pod(id).filter(|it| it.who.unit == *unit);
+                    needs.extend(shims.flat_map(|it| &it.needs));
+                }
+                Lock::Held(_) | Lock::Free(_) | Lock::Abandoned(_) => return false,
+            }
+        }
+        true
+    }
+
+    /// Whether no pod but `id` has such a unit, not even one whose container is between two runs.
+    fn is_new(&self, unit: &str, id: &str) -> bool {
+        (self.members.iter().chain(&self.departed))
+            .filter(|other| other.who.unit == unit && other.who.id != id)
+            .all(|other| self.of_pod(&other.who.id).next().is_none())
     }
 
     /// Whether what `member` needs may be held up by a wait that has no deadline here: for a dead
