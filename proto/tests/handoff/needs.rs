@@ -14,14 +14,6 @@ fn unit(pod: usize, name: &'static str, needs: Option<&'static str>) -> Containe
     }
 }
 
-fn play(world: World, events: &[Event]) -> World {
-    events.iter().fold(world, |world, event| {
-        let world = world.after(*event).unwrap().run();
-        assert_eq!(world.judge(), Ok(()));
-        world
-    })
-}
-
 fn serving(world: &World) -> String {
     let serving = (world.shims())
         .filter(|(_, shim)| shim.member.record().phase == Phase::Holding)
@@ -104,12 +96,13 @@ fn dependants_serve_on_and_a_new_pod_waits_while_a_dead_holders_processes_live()
             unit(number, "controller", Some("switch")),
         ]
     };
-    let waiting = play(
-        World::settled([pod(0), pod(1)].concat(), 1),
-        &[Event::KillShim(0), Event::CreatePod, AN_HOUR],
-    );
+    let waiting = World::settled([pod(0), pod(1)].concat(), 1).play(&[
+        Event::KillShim(0),
+        Event::CreatePod,
+        AN_HOUR,
+    ]);
     assert_eq!(serving(&waiting), "0 switch, 0 controller");
-    let done = play(waiting, &[Event::StraysEnd]);
+    let done = waiting.play(&[Event::StraysEnd]);
     assert_eq!(serving(&done), "1 db, 1 switch, 1 controller");
 }
 
@@ -128,7 +121,7 @@ fn a_unit_that_an_earlier_release_dropped_counts_as_new() {
         ],
         1,
     );
-    let second = play(first, &[Event::CreatePod, Event::DeletePod(0)]);
+    let second = first.play(&[Event::CreatePod, Event::DeletePod(0)]);
     let third = second.after(Event::CreatePod).unwrap();
     let done = pause_midway(third, &mut Rng::with_seed(7));
     assert_eq!(serving(&done), "2 db, 2 cache, 2 app");
@@ -148,9 +141,9 @@ fn a_unit_serves_on_while_a_new_one_that_its_successor_needs_cannot_start() {
             ],
             1,
         );
-        let asking = play(old, &[Event::KillShim(0), Event::CreatePod]);
+        let asking = old.play(&[Event::KillShim(0), Event::CreatePod]);
         assert_eq!(serving(&asking), "0 app");
-        let done = play(asking, &[AN_HOUR, Event::StraysEnd]);
+        let done = asking.play(&[AN_HOUR, Event::StraysEnd]);
         assert_eq!(serving(&done), "1 db, 1 cache, 1 proxy, 1 app");
     }
 }
@@ -166,7 +159,7 @@ fn new_units_that_need_each_other_hang_no_shim() {
         ],
         1,
     );
-    let done = play(old, &[Event::CreatePod, AN_HOUR, AN_HOUR]);
+    let done = old.play(&[Event::CreatePod, AN_HOUR, AN_HOUR]);
     assert_eq!(serving(&done), "0 app");
 }
 
@@ -183,7 +176,7 @@ fn a_unit_whose_container_is_restarting_does_not_count_as_new() {
         ],
         1,
     );
-    let without_db = play(old, &[Event::TerminateContainer(0), AN_HOUR]);
+    let without_db = old.play(&[Event::TerminateContainer(0), AN_HOUR]);
     assert_eq!(serving(&without_db), "0 app");
     let asking = without_db.after(Event::CreatePod).unwrap();
     let while_disk_starts = |it: &Event| *it != Event::Process(2);
@@ -213,12 +206,9 @@ fn a_new_pod_waits_out_the_grace_period_of_a_unit_that_it_needs() {
         ],
         1,
     );
-    let waiting = play(
-        old,
-        &[Event::TerminateContainer(0), Event::CreatePod, AN_HOUR],
-    );
+    let waiting = old.play(&[Event::TerminateContainer(0), Event::CreatePod, AN_HOUR]);
     assert_eq!(serving(&waiting), "0 app");
-    let done = play(waiting, &[Event::KillShim(0), Event::StraysEnd]);
+    let done = waiting.play(&[Event::KillShim(0), Event::StraysEnd]);
     assert_eq!(serving(&done), "1 db, 1 app");
 }
 

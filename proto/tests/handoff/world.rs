@@ -124,8 +124,17 @@ impl World {
             containers,
             ..Self::default()
         };
-        (0..pods).fold(empty.after(Event::StartAgent).unwrap(), |world, _| {
-            world.after(Event::CreatePod).unwrap().run()
+        empty
+            .play(&[Event::StartAgent])
+            .play(&vec![Event::CreatePod; pods])
+    }
+
+    /// Lets the world come to rest after each event, and checks the invariants there.
+    pub(crate) fn play(self, events: &[Event]) -> Self {
+        events.iter().fold(self, |world, event| {
+            let world = world.after(*event).unwrap().run();
+            assert_eq!(world.judge(), Ok(()));
+            world
         })
     }
 
