@@ -13,8 +13,8 @@ use nodebaton_tests::{
 use serde_json::{Value, json};
 
 use super::{
-    POLICY, amend, condition, first_job, is_held_back, items, leader_reports, policy_gets_event,
-    status_when,
+    POLICY, amend, automatic_becomes, condition, first_job, is_held_back, items, leader_reports,
+    policy_gets_event, status_when,
 };
 
 #[track_caller]
@@ -83,7 +83,7 @@ fn checks_find_a_wrong_password_and_steer_a_job_to_who_reaches_the_device() {
         status["summary"]["failing"] == 3
     });
     assert_eq!(condition(&status, "DevicesHealthy")["status"], "False");
-    assert_eq!(condition(&status, "AutomaticFencing")["reason"], "Off");
+    automatic_becomes(&lab, "Off");
     assert!(!status.to_string().contains("not-the-password"));
     leader_reports(
         &lab,
