@@ -3,17 +3,20 @@
 
 bmc_port() { echo "623$1"; }
 
-# write_bmc_files DIR ADDRESS PORT COMMAND: the simulator calls COMMAND to read and switch the power.
+# SMBIOS stores a UUID's first three fields with their low byte first, and most BMCs pass those bytes on.
+smbios_bytes() { sed -E 's/^(..)(..)(..)(..)-(..)(..)-(..)(..)-(....)-/\4\3\2\1\6\5\8\7\9/' <<<"$1"; }
+
+# write_bmc_files DIR ADDRESS NUMBER COMMAND: the simulator calls COMMAND to read and switch the power.
 write_bmc_files() {
   mkdir -p "$1/state"
   cat >"$1/lan.conf" <<EOF
 name "bmc"
 set_working_mc 0x20
 startlan 1
-  addr $2 $3
+  addr $2 $(bmc_port "$3")
   priv_limit admin
   allowed_auths_admin md5
-  guid $(printf %032d "$3")
+  guid $(smbios_bytes "$(node_uuid "$3")")
 endlan
 chassis_control "$4"
 user 2 true "admin" "secret" admin 63 md5
@@ -28,7 +31,7 @@ EOF
 
 bmc_start() {
   local dir=$LAB/node-$1/bmc
-  write_bmc_files "$dir" "$HUB_ADDRESS" "$(bmc_port "$1")" "$CALL bmc_chassis $1"
+  write_bmc_files "$dir" "$HUB_ADDRESS" "$1" "$CALL bmc_chassis $1"
   touch "$dir/record"
   detach "bmc-$1" ipmi_sim -n -c "$dir/lan.conf" -f "$dir/commands" -s "$dir/state"
 }

@@ -5,6 +5,9 @@
 node_numbers() { seq "$(<"$LAB/nodes")"; }
 node_address() { echo "10.77.0.1$1"; }
 
+# It looks random, so that no two byte orders agree, but is the same at every boot and in every lab.
+node_uuid() { sha256sum <<<"node-$1" | sed -E 's/^(.{8})(.{4})(.{3})(.{3})(.{12}).*/\1-\2-4\3-9\4-\5/'; }
+
 node_create() {
   local dir=$LAB/node-$1
   mkdir -p "$dir"/{cni,var-lib,var-log,pending-images}
@@ -82,6 +85,7 @@ node_boot() {
   mount --bind "$dir/var-log" /var/log
   mount --bind "$LAB/shared" /srv
   shadow_kernel_settings
+  shadow_system_uuid "$1"
   mount --make-rshared /
 
   await 60 "the network card" ip link show eth0
@@ -111,6 +115,17 @@ shadow_kernel_settings() {
     cat "/proc/sys/${setting/%boot_id/uuid}" >"$copy"
     mount --bind "$copy" "/proc/sys/$setting"
   done
+}
+
+# The kubelet reads it from the DMI class. Some hosts have none, and sysfs takes no new directory, so all classes are replaced.
+shadow_system_uuid() {
+  mkdir /run/sysfs
+  mount -t sysfs sysfs /run/sysfs
+  mount -t tmpfs -o mode=755 tmpfs /sys/class
+  ln -s /run/sysfs/class/* /sys/class/
+  rm -f /sys/class/dmi
+  mkdir -p /sys/class/dmi/id
+  node_uuid "$1" >/sys/class/dmi/id/product_uuid
 }
 
 node_ctr() { ctr --address "$LAB/node-$1/containerd.sock" --namespace k8s.io "${@:2}"; }
