@@ -7,6 +7,7 @@ pub(crate) mod executor;
 mod follow;
 mod history;
 mod import;
+mod init;
 mod node;
 pub(crate) mod order;
 mod params_file;
@@ -25,6 +26,9 @@ use crate::terminal::{Format, block_on, complain, print};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Turn a list of nodes and their BMCs into a Secret and a FencePolicy
+    #[command(after_help = init::HELP)]
+    Init(init::Args),
     /// Power a node off, free its pods, and show each step
     #[command(after_help = order::EXIT_CODES)]
     Node(node::Args),
@@ -61,6 +65,7 @@ impl Command {
     /// Call this before any thread starts: the guard's signal mask has to cover the whole process.
     pub(crate) fn run(self) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Init(args) => return args.run(),
             Self::Node(args) => return block_on(args.run()),
             Self::Check(args) => return block_on(args.run()),
             Self::Confirm(args) => return block_on(args.run()),
