@@ -373,6 +373,65 @@ fn a_parameter_can_be_omitted_or_allowed_on_purpose() {
 }
 
 #[test]
+fn a_parameter_that_far_did_without_can_be_supplied() {
+    let spec = json!({
+        "agent": "fence_redfish",
+        "sharedparameters": {"--ssl-insecure": ""},
+        "nodeparameters": null,
+        "nodeSecretNames": {"a": "a", "b": "b"},
+    });
+    let login = |ip| json!({"--ip": ip, "--username": "ann", "--password": PASSWORD});
+    let mut far = [
+        template("t", spec),
+        secret("a", login("192.0.2.1")),
+        secret("b", login("192.0.2.2")),
+    ];
+    let advice = "systems_uri=/redfish/v1/Systems/1";
+    import(&[], &far).assert_refused(&[&format!("--param {advice}")]);
+    for param in [advice, "--systems-uri=/redfish/v1/Systems/1"] {
+        let all = Imported::from(import(&["--param", param], &far));
+        assert_eq!(
+            all.device()["parameters"],
+            json!({"ssl_insecure": "1", "systems_uri": "/redfish/v1/Systems/1"})
+        );
+    }
+
+    far[2]["stringData"]["--systems-uri"] = "/2".into();
+    let all = Imported::from(import(&["--param", advice, "--show-secrets"], &far));
+    assert_eq!(
+        all.secret(&all.device()["nodes"]["b"])["systems_uri"],
+        "LzI="
+    );
+    assert!(!all.notes.contains("lacks"), "{}", all.notes);
+}
+
+#[test]
+fn a_supplied_parameter_replaces_only_one_that_is_omitted() {
+    let far = [with_shared(
+        json!({"--ip": "192.0.2.1", "--method": "cycle"}),
+    )];
+    import(&[], &far).assert_refused(&["--omit method", "--param method=VALUE"]);
+    import(&["--param", "method=onoff"], &far).assert_refused(&["add --omit method"]);
+    let replace = ["--omit", "method", "--param", "method=onoff"];
+    let all = Imported::from(import(&replace, &far));
+    assert_eq!(all.device()["parameters"]["method"], "onoff");
+
+    for (params, words) in [
+        (&["password=hunter2"][..], "add it to a Secret"),
+        (&["hunter2"], "NAME=VALUE"),
+        (&["cypher=3"], "cypher is no parameter"),
+        (&["cipher="], "needs a value"),
+        (&["cipher=3", "-C=17"], "given twice"),
+        (&["target={{.Node}}"], "a template other than"),
+        (&["ipport=1"], "add --omit ipport"),
+        (&["ipmitool_path=/x"], "chooses a program"),
+    ] {
+        let arguments = Vec::from_iter(params.iter().flat_map(|it| ["--param", it]));
+        import(&arguments, &[template("t", json!({}))]).assert_refused(&[words]);
+    }
+}
+
+#[test]
 fn no_node_ends_up_with_two_policies() {
     let off = json!({"sharedparameters": {"--ip": "192.0.2.1", "--action": "off"}});
     let pair = [template("reboot", json!({})), template("off", off)];

@@ -71,6 +71,9 @@ pub(crate) struct Args {
     /// Leave a parameter out, as in --omit delay (repeatable)
     #[arg(long, value_name = "NAME")]
     omit: Vec<String>,
+    /// Supply a parameter to the nodes that lack it, as in --param cipher=3 (repeatable)
+    #[arg(long = "param", value_name = "NAME=VALUE", allow_hyphen_values = true)]
+    params: Vec<String>,
     /// Carry over a denied parameter that the agents allow (repeatable)
     #[arg(long = "fence-allow-parameter", value_name = "NAME")]
     allowed_parameters: Vec<String>,
@@ -123,6 +126,7 @@ impl Args {
             namespace: &self.namespace,
             nodes: &self.nodes,
             omitted: &self.omit,
+            supplied: &self.params,
             allowed: &self.allowed_parameters,
         };
         let (mut all, mut is_refused) = (Vec::<Converted>::new(), false);

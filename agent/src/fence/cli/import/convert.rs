@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use nodebaton_proto::fence::{
-    protocol::{Action, Metadata},
+    protocol::{Action, Metadata, Refusal},
     record::FenceAction,
 };
 use serde_json::{Map, Value, json};
@@ -31,6 +31,8 @@ pub(super) struct Options<'a> {
     pub(super) namespace: &'a str,
     pub(super) nodes: &'a [String],
     pub(super) omitted: &'a [String],
+    /// Each is `NAME=VALUE`.
+    pub(super) supplied: &'a [String],
     pub(super) allowed: &'a [String],
 }
 
@@ -57,6 +59,7 @@ pub(super) fn convert(
     let translator = Translator {
         metadata,
         omitted: options.omitted,
+        supplied: options.supplied,
     };
     let mut layers = Layers::of(template, input, options.nodes, &translator, findings);
     let converted = Converted {
@@ -149,7 +152,7 @@ impl Converted {
                         ));
                     }
                 }
-                Err(refusal) => drop(refused.entry(refusal.to_string()).or_insert(node)),
+                Err(refusal) => drop(refused.entry(self.explain(&refusal, node)).or_insert(node)),
             }
             if !is_object_name(&self.secret_name(Some(node))) {
                 findings.refuse("a Secret named after the template and a node would have too long a name; shorten the template's");
@@ -160,6 +163,19 @@ impl Converted {
                 Some(_) => refusal,
                 None => format!("for {node}, {refusal}"),
             });
+        }
+    }
+
+    /// The refusal, and the flag that mends it without an edit of FAR's objects.
+    fn explain(&self, refusal: &Refusal, node: &str) -> String {
+        match refusal {
+            Refusal::Invalid { name, .. } if self.layers.sets(name, node) => format!(
+                "{refusal} (--omit {name} leaves it out, and --param {name}=VALUE then supplies another)"
+            ),
+            Refusal::Invalid { name, .. } if name == "systems_uri" => {
+                format!("{refusal}, as in --param {name}=/redfish/v1/Systems/1")
+            }
+            _ => refusal.to_string(),
         }
     }
 

@@ -18,6 +18,7 @@ pub(super) type Values = BTreeMap<String, String>;
 pub(super) struct Translator<'a> {
     pub(super) metadata: &'a Metadata,
     pub(super) omitted: &'a [String],
+    pub(super) supplied: &'a [String],
 }
 
 impl Translator<'_> {
@@ -56,6 +57,38 @@ impl Translator<'_> {
                     "is no flag of the agent that is installed here; mend it, or leave it out with --omit",
                 ));
             }
+        }
+        values
+    }
+
+    /// The parameters of `--param`, which may be named as on standard input or as flags.
+    pub(super) fn supplied(&self, findings: &mut Findings) -> Values {
+        let mut values = Values::new();
+        for param in self.supplied {
+            let Some((name, value)) = param.split_once('=') else {
+                findings.refuse("--param takes NAME=VALUE, as in --param cipher=3");
+                continue;
+            };
+            let known =
+                (self.parameter(name)).or_else(|| self.metadata.parameter(&name.replace('-', "_")));
+            let problem = match (known, respell_template(value)) {
+                (None, _) => {
+                    "is no parameter of this template's agent; mend it, or choose templates with --template"
+                }
+                (Some(known), _) if known.is_credential() => {
+                    "would show a credential to other users of this machine; add it to a Secret of the template"
+                }
+                (Some(known), _) if values.contains_key(&known.name) => "is given twice; keep one",
+                (_, None) => "has a template other than {{.NodeName}}; write that, or none",
+                (Some(known), Some(value)) => match spell(known, &value) {
+                    None => "needs a value; give it one",
+                    Some(value) => {
+                        values.insert(known.name.clone(), value);
+                        continue;
+                    }
+                },
+            };
+            findings.refuse(format!("--param {} {problem}", shown(name)));
         }
         values
     }

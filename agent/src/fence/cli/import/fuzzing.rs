@@ -46,6 +46,7 @@ fn fuzz_imports() {
         namespace: "n",
         nodes: &[],
         omitted: &[],
+        supplied: &[],
         allowed: &[],
     };
     let metadata = metadata();

@@ -63,6 +63,8 @@ impl Layers {
         }
         let mut layers = Self { shared, nodes };
         layers.check_sources(findings);
+        layers.supply(translator.supplied(findings), findings);
+        layers.note_gaps(findings);
         let is_credential = |name: &str| {
             (translator.metadata.parameter(name)).is_some_and(Parameter::is_credential)
         };
@@ -81,6 +83,25 @@ impl Layers {
                 }
             }
         }
+    }
+
+    /// A node's own value stays, since it may be what tells its machine from another's.
+    fn supply(&mut self, supplied: Values, findings: &mut Findings) {
+        for (name, value) in supplied {
+            let all_have_it =
+                !self.nodes.is_empty() && self.nodes.values().all(|own| own.has(&name));
+            if all_have_it || self.shared.has(&name) {
+                findings.refuse(format!(
+                    "--param {name} would have no effect, since the template sets it; add --omit {name} to replace it"
+                ));
+            } else {
+                self.shared.parameters.insert(name, value);
+            }
+        }
+    }
+
+    fn note_gaps(&self, findings: &mut Findings) {
+        let shared = &self.shared;
         let names = BTreeSet::from_iter(self.nodes.values().flat_map(Layer::names));
         for name in names.into_iter().filter(|name| !shared.has(name)) {
             for (node, _) in self.nodes.iter().filter(|(_, own)| !own.has(name)) {
@@ -121,6 +142,10 @@ impl Layers {
         }
         let of_node = |own| take(own).or_else(|| shared.clone());
         self.nodes.values_mut().map(of_node).collect()
+    }
+
+    pub(super) fn sets(&self, name: &str, node: &str) -> bool {
+        self.shared.has(name) || self.nodes.get(node).is_some_and(|own| own.has(name))
     }
 
     pub(super) fn has_template(&self) -> bool {
