@@ -1,8 +1,8 @@
-# Fencing through each node's BMC. See docs/fencing.md.
+# Fencing through each node's BMC, written by hand. `nodebaton fence init` writes the same from a list
+# of nodes; see docs/fence-setup.md, and docs/fencing.md for every field.
 #
-# The last object is an order: applying it REBOOTS node-3. Leave it out to only set fencing up.
-# The addresses and the login are those of scripts/lab. Once the policy is applied, try yours with
-# `nodebaton fence check`, which switches nothing.
+# Applying it switches nothing. The addresses and the login are those of scripts/lab.
+# Try yours with `nodebaton fence check`, and fence a node with `nodebaton fence node NODE`.
 apiVersion: v1
 kind: Secret
 metadata:
@@ -40,13 +40,3 @@ spec:
     # - devices:
     #     - {name: pdu-a, agent: fence_apc_snmp, secretName: pdu-login, parameters: {ip: 10.0.0.8, plug: "{{.NodeName}}"}}
     #     - {name: pdu-b, agent: fence_apc_snmp, secretName: pdu-login, parameters: {ip: 10.0.0.9, plug: "{{.NodeName}}"}}
----
-# Deleting a job cancels it.
-apiVersion: nodebaton.io/v1alpha1
-kind: FenceJob
-metadata:
-  name: node-3
-  namespace: nodebaton
-spec: # all optional
-  nodeName: node-3 # default: the job's name
-  deadline: 5m # for proving the node off

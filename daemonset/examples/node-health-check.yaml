@@ -1,5 +1,5 @@
 # Node Health Check decides when a worker has failed, and nodebaton fences it.
-# It needs Node Health Check installed, and a FencePolicy that covers the workers, as in fencing.yaml.
+# It needs Node Health Check 0.10 or later, and a FencePolicy that covers the workers; see docs/fence-setup.md.
 apiVersion: nodebaton.io/v1alpha1
 kind: FenceJobTemplate
 metadata:
@@ -23,7 +23,9 @@ spec:
   selector:
     matchExpressions:
       - {key: node-role.kubernetes.io/control-plane, operator: DoesNotExist}
-  minHealthy: 51%
+  # It is rounded up, so one worker may always be fenced, but never most of several.
+  # The usual `minHealthy: 51%` would fence nothing with one or two workers.
+  maxUnhealthy: 33%
   unhealthyConditions:
     - {type: Ready, status: "False", duration: 60s}
     - {type: Ready, status: Unknown, duration: 60s}

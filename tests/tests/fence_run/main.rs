@@ -6,7 +6,9 @@
 mod actions;
 mod catalog;
 mod containment;
+mod examples;
 mod import;
+mod init;
 mod ipmi;
 mod params_file;
 mod redfish;

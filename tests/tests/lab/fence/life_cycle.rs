@@ -40,7 +40,7 @@ fn the_example_fences_an_unplugged_node_whose_volume_is_slow_to_detach() {
     lab.unplug(WORKER);
     let example = programs::repository().join("daemonset/examples/fencing.yaml");
     lab.apply(&fs::read_to_string(example).unwrap());
-    let job = Job::named(&lab, WORKER);
+    let job = Job::create(&lab, WORKER, Value::Null);
     let waiting = job.reaches("AwaitingDetach");
     let id = text(&waiting["id"]);
     assert_eq!(waiting["executor"], executor);
