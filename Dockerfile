@@ -24,7 +24,7 @@ FROM ${FENCE_BASE} AS fence
 # Beside the agents, the programs that they run to reach BMCs, PDUs and hypervisors.
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-      ca-certificates fence-agents ipmitool openssh-client snmp telnet \
+      ca-certificates fence-agents gnutls-bin ipmitool openssh-client snmp telnet \
  && apt-get clean \
  && rm -rf /var/lib/apt/lists/*
 COPY --from=programs /nodebaton /nodebaton-shim /usr/local/bin/
