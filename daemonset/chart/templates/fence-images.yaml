@@ -36,9 +36,14 @@ template:
     restartPolicy: Never
     terminationGracePeriodSeconds: 2
     {{- include "nodebaton.pod" . | nindent 4 }}
-    # Not the taints of a node that is unhealthy, cordoned or being fenced.
+    # The control-plane taints of each distribution, but not those of a node that is unhealthy, cordoned or being fenced.
     tolerations:
       - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+      - {key: node-role.kubernetes.io/controlplane, operator: Exists}
+      - {key: node-role.kubernetes.io/master, operator: Exists}
+      - {key: node-role.kubernetes.io/etcd, operator: Exists}
+      - {key: node-role.kubernetes.io/arbiter, operator: Exists}
+      - {key: CriticalAddonsOnly, operator: Exists}
       - {key: node.kubernetes.io/network-unavailable, operator: Exists}
       {{- range $jobs.tolerations }}
       - {{ toJson . }}
