@@ -52,9 +52,16 @@ pub(crate) enum Command {
     /// List the installed fence agents, or describe one
     Agents(agents::Args),
     #[command(hide = true)]
-    Guard { program: PathBuf },
+    Guard {
+        program: PathBuf,
+        arguments: Vec<String>,
+    },
     #[command(hide = true)]
-    Exec { guard: i32, program: PathBuf },
+    Exec {
+        guard: i32,
+        program: PathBuf,
+        arguments: Vec<String>,
+    },
     #[command(hide = true)]
     CopyRunner { to: PathBuf },
     #[command(hide = true)]
@@ -79,8 +86,12 @@ impl Command {
                 let stop = CancellationToken::new();
                 until_done(&stop, args.run(stop.cancelled()))?.0?;
             }
-            Self::Guard { program } => guard::guard(&program)?,
-            Self::Exec { guard, program } => guard::exec(guard, &program)
+            Self::Guard { program, arguments } => guard::guard(&program, &arguments)?,
+            Self::Exec {
+                guard,
+                program,
+                arguments,
+            } => guard::exec(guard, &program, &arguments)
                 .with_context(|| format!("cannot run {}", program.display()))?,
         }
         Ok(ExitCode::SUCCESS)

@@ -21,8 +21,8 @@ use tokio::sync::watch;
 use self::mailbox::{Fault, Mailbox};
 pub(super) use self::monitor::monitor;
 use super::{
-    remote::{self, Call, Reply, Subject},
-    runner::{Limits, Outcome},
+    remote::{self, Call, Order, Reply, Subject},
+    runner::{self, Limits, Outcome},
 };
 use crate::clock;
 
@@ -40,6 +40,7 @@ pub(super) fn load(
     executor: &str,
     subject: Subject,
 ) -> Result<Plug, String> {
+    runner::check_name(&subject.agent).map_err(|refusal| refusal.to_string())?;
     if (subject.settings.iter()).any(|settings| settings.secret_name.is_some()) {
         return Err(format!(
             "no Secret is sent to executor {executor}; remove secretName, and put the login in that host's configuration"
@@ -61,7 +62,16 @@ fn choice(settings: &[Settings]) -> Choice {
 
 impl Plug {
     pub(super) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
-        let order = self.subject.order(action);
+        self.carry_out(self.subject.order(action), limits).await
+    }
+
+    /// As [`runner::Device::identify`], but the elapsed time is that of the whole order.
+    pub(super) async fn identify(&self, limits: &Limits) -> Outcome {
+        self.carry_out(self.subject.order_to_identify(), limits)
+            .await
+    }
+
+    async fn carry_out(&self, order: Order, limits: &Limits) -> Outcome {
         let (calls, latest_call) = watch::channel(None);
         let (replies, latest_reply) = watch::channel(None);
         let mut posting = Posting {

@@ -20,8 +20,8 @@ use tokio::sync::watch;
 use self::{batch::Batch, template::Template};
 use super::{
     device::{fingerprint, locked},
-    remote::{self, Subject},
-    runner::{Ending, Limits, Outcome},
+    remote::{self, Order, Subject},
+    runner::{self, Ending, Limits, Outcome},
 };
 use crate::{clock, cluster::CallError, daemon::Context};
 
@@ -49,6 +49,9 @@ pub(super) async fn load(
     subject: Subject,
     revision: &str,
 ) -> Result<Result<Plug, String>, CallError> {
+    if let Err(refusal) = runner::check_name(&subject.agent) {
+        return Ok(Err(refusal.to_string()));
+    }
     Ok(Template::read(context, image).await?.map(|template| {
         Plug(Arc::new(Shared {
             context: context.clone(),
@@ -63,6 +66,17 @@ pub(super) async fn load(
 impl Plug {
     /// The timeout includes the start of the Job's pod.
     pub(super) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
+        self.carry_out(|subject| subject.order(action), limits)
+            .await
+    }
+
+    /// As [`runner::Device::identify`], but the elapsed time is that of the whole order.
+    pub(super) async fn identify(&self, limits: &Limits) -> Outcome {
+        self.carry_out(Subject::order_to_identify, limits).await
+    }
+
+    /// A Job that replaces another gets a new order.
+    async fn carry_out(&self, order: impl Fn(&Subject) -> Order, limits: &Limits) -> Outcome {
         let start = clock::now();
         let left = || Limits {
             timeout: (start + limits.timeout).since(clock::now()),
@@ -70,11 +84,12 @@ impl Plug {
         };
         let mut may_replace = true;
         let outcome = loop {
+            let order = order(&self.0.subject);
             let batch = match self.batch(&left()).await {
                 Ok(batch) => batch,
-                Err(why) => break remote::not_started(action, why),
+                Err(why) => break remote::not_started(order.action, why),
             };
-            let outcome = self.run_in(&batch, action, &left()).await;
+            let outcome = self.run_in(&batch, order, &left()).await;
             if outcome.ending == Ending::Done && limits.claim.is_some() {
                 *locked(&self.0.kept) = Some(batch);
                 break outcome;
@@ -109,11 +124,10 @@ impl Plug {
         Batch::create_or_adopt(context, &job, limits).await
     }
 
-    async fn run_in(&self, batch: &Batch, action: Action, limits: &Limits) -> Outcome {
+    async fn run_in(&self, batch: &Batch, order: Order, limits: &Limits) -> Outcome {
         let (calls, to_send) = watch::channel(None);
         let (received, replies) = watch::channel(None);
         let (progress, last_progress) = watch::channel("has no pod; see its Events".to_owned());
-        let order = self.0.subject.order(action);
         let (id, mut heard) = (order.id.clone(), replies.clone());
         let is_ours =
             |reply: &Option<remote::Reply>| reply.as_ref().is_some_and(|it| it.order == id);

@@ -45,6 +45,9 @@ pub(super) struct Order {
     v: u32,
     pub(super) id: String,
     pub(super) action: Action,
+    /// Whether a status run also reads the system UUID. Older runners ignore it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    identify: bool,
     #[serde(flatten)]
     pub(super) subject: Subject,
 }
@@ -75,6 +78,10 @@ pub(super) struct Answer {
     may_have_acted: bool,
     stdout: String,
     stderr: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    system_uuid: Option<[u8; 16]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    uuid_problem: Option<String>,
 }
 
 impl Subject {
@@ -83,7 +90,16 @@ impl Subject {
             v: VERSION,
             id: unguessable(),
             action,
+            identify: false,
             subject: self.clone(),
+        }
+    }
+
+    /// For [`Device::identify`](super::runner::Device::identify).
+    pub(super) fn order_to_identify(&self) -> Order {
+        Order {
+            identify: true,
+            ..self.order(Action::Status)
         }
     }
 }
@@ -110,6 +126,8 @@ impl Answer {
             may_have_acted: outcome.may_have_acted,
             stdout: end_of(&outcome.stdout),
             stderr: end_of(&outcome.stderr),
+            system_uuid: outcome.system_uuid,
+            uuid_problem: outcome.uuid_problem.clone(),
         }
     }
 }
@@ -128,6 +146,8 @@ fn without_output(action: Action, ending: Ending, may_have_acted: bool) -> Outco
         elapsed: std::time::Duration::ZERO,
         stdout: String::new(),
         stderr: String::new(),
+        system_uuid: None,
+        uuid_problem: None,
     }
 }
 

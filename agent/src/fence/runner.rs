@@ -12,7 +12,9 @@ mod children;
 pub(super) mod guard;
 mod metadata;
 mod outcome;
+mod python;
 mod supervisor;
+mod system_uuid;
 
 use std::{
     collections::BTreeMap,
@@ -22,13 +24,14 @@ use std::{
 };
 
 use nodebaton_proto::{
-    fence::protocol::{Action, Checked, Metadata, Parameters, Redactor, Refusal},
+    fence::protocol::{Action, Checked, FalseOff, Metadata, Parameters, Redactor, Refusal},
     time::Moment,
 };
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::outcome::{Ending, Outcome};
+use crate::clock;
 
 pub(super) const DEFAULT_AGENT_DIR: &str = "/usr/sbin";
 /// For the calls that do not use the device. They take a tenth of a second on an idle machine.
@@ -62,6 +65,16 @@ pub(crate) struct Limits {
     /// When the right to act expires, on [`crate::clock::now`]. Each new value replaces the last,
     /// but none revives a run that has expired.
     pub(crate) claim: Option<watch::Receiver<Moment>>,
+}
+
+impl Limits {
+    /// For a further process of a run that began at `start`.
+    fn rest(&self, start: Moment, at_most: Duration) -> Self {
+        Self {
+            timeout: (start + self.timeout).since(clock::now()).min(at_most),
+            ..self.clone()
+        }
+    }
 }
 
 /// Why a device cannot be used.
@@ -108,8 +121,9 @@ impl Config {
         catalog::list(&self.agent_dir)
     }
 
-    /// Checks that `agent` takes these parameters and offers the actions in `needs`, without
-    /// using the device. `ask_agent` has the agent look at them too. Dropping the future cancels it.
+    /// For a policy. Checks that `agent` stops a machine, takes these parameters and offers the
+    /// actions in `needs`, without using the device. `ask_agent` has the agent look at the
+    /// parameters too. Dropping the future cancels it.
     pub(crate) async fn device(
         &self,
         agent: &str,
@@ -122,12 +136,21 @@ impl Config {
             cancel: CancellationToken::new(),
             claim: None,
         };
-        let device = match ask_agent {
-            true => self.load(agent, parameters, needs, &limits).await,
-            false => (self.metadata(agent, &limits).await)
-                .and_then(|metadata| Ok(self.checked(agent, &metadata, parameters, needs)?)),
-        };
-        device.map_err(|failure| failure.error)
+        check_name(agent)?;
+        let metadata = self.metadata(agent, &limits).await;
+        let metadata = metadata.map_err(|failure| failure.error)?;
+        // Before the parameters, since mending those would be of no use.
+        if let Some(why) = FalseOff::of_agent(agent, &metadata) {
+            return Err(why.refusal(agent).into());
+        }
+        let device = self.checked(agent, metadata, parameters, needs)?;
+        if let Some(why) = device.false_off() {
+            return Err(why.refusal(agent).into());
+        }
+        if ask_agent {
+            (device.validate(&limits).await).map_err(|failure| failure.error)?;
+        }
+        Ok(device)
     }
 
     pub(super) async fn load(
@@ -138,18 +161,15 @@ impl Config {
         limits: &Limits,
     ) -> Result<Device, LoadFailure> {
         let metadata = self.metadata(agent, limits).await?;
-        let device = self.checked(agent, &metadata, parameters, needs)?;
-        // Only the agent knows what it requires: the marks in its metadata are often wrong.
-        if metadata.offers("validate-all") {
-            device.validate(limits).await?;
-        }
+        let device = self.checked(agent, metadata, parameters, needs)?;
+        device.validate(limits).await?;
         Ok(device)
     }
 
     fn checked(
         &self,
         agent: &str,
-        metadata: &Metadata,
+        metadata: Metadata,
         parameters: &Parameters,
         needs: &[Action],
     ) -> Result<Device, Refusal> {
@@ -157,8 +177,10 @@ impl Config {
             return Err(Refusal::NoSuchAction(*missing));
         }
         Ok(Device {
+            agent: agent.into(),
             program: self.agent_dir.join(agent),
-            parameters: Arc::new(parameters.check(metadata, &self.allowed_parameters)?),
+            parameters: Arc::new(parameters.check(&metadata, &self.allowed_parameters)?),
+            metadata: Arc::new(metadata),
         })
     }
 
@@ -174,8 +196,8 @@ impl Config {
         if let Some((_, metadata)) = known.filter(|(then, _)| Some(*then) == changed) {
             return Ok(metadata);
         }
-        let input = "action=metadata\n".to_owned();
-        let run = supervisor::run(&program, input, limits, METADATA_LIMIT).await;
+        let input = "action=metadata\n".into();
+        let run = supervisor::run(&program, &[], input, limits, METADATA_LIMIT).await;
         if run.ending != Ending::Done {
             return Err(Outcome::new("metadata", run, &Redactor::default()).into());
         }
@@ -188,24 +210,44 @@ impl Config {
     }
 }
 
+/// Refuses an agent that no policy may use, as far as its name tells. A runner elsewhere may be of
+/// a release that would run it.
+pub(super) fn check_name(agent: &str) -> Result<(), Refusal> {
+    FalseOff::by_name(agent).map_or(Ok(()), |why| Err(why.refusal(agent)))
+}
+
 /// An agent together with parameters that it accepts.
 #[derive(Clone, Debug)]
 pub(crate) struct Device {
+    agent: String,
     program: PathBuf,
+    metadata: Arc<Metadata>,
     parameters: Arc<Checked>,
 }
 
 impl Device {
     /// Runs the agent once. Dropping the future kills it too, and it is reaped in the background.
     pub(crate) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
-        let input = self.parameters.input(action);
-        let run = supervisor::run(&self.program, input, limits, OUTPUT_LIMIT).await;
+        let input = self.parameters.input(action).into();
+        let run = supervisor::run(&self.program, &[], input, limits, OUTPUT_LIMIT).await;
         Outcome::of_action(action, run, self.parameters.redactor())
     }
 
+    pub(super) fn offers(&self, action: Action) -> bool {
+        self.metadata.offers(action.as_str())
+    }
+
+    pub(super) fn false_off(&self) -> Option<FalseOff> {
+        FalseOff::of_device(&self.agent, &self.metadata, &self.parameters)
+    }
+
+    /// Only the agent knows what it requires: the marks in its metadata are often wrong.
     async fn validate(&self, limits: &Limits) -> Result<(), LoadFailure> {
-        let input = self.parameters.validation_input();
-        let run = supervisor::run(&self.program, input, limits, OUTPUT_LIMIT).await;
+        if !self.metadata.offers("validate-all") {
+            return Ok(());
+        }
+        let input = self.parameters.validation_input().into();
+        let run = supervisor::run(&self.program, &[], input, limits, OUTPUT_LIMIT).await;
         let outcome = Outcome::new("validate-all", run, self.parameters.redactor());
         match outcome.ending {
             Ending::Done => Ok(()),

@@ -8,10 +8,12 @@
 
 mod address;
 mod metadata;
+mod off;
 mod output;
 mod parameters;
 mod refusal;
 mod rules;
+mod system_uuid;
 
 use std::fmt;
 
@@ -20,10 +22,12 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     address::{Address, is_part_of_address},
     metadata::{Kind, Metadata, Parameter},
+    off::{FalseOff, calls_suspended_off},
     output::{Capture, Redactor},
     parameters::{Checked, Parameters},
     refusal::Refusal,
     rules::Restriction,
+    system_uuid::{UuidError, UuidQuery, parse_system_uuid, reads_system_uuid},
 };
 
 /// What one run of an agent does. There is no reboot, because an agent reports a reboot as a

@@ -281,7 +281,7 @@ impl Claim {
             _guard: Server(guard.stdin(OwnedFd::from(theirs)).spawn().unwrap()),
         };
         let deadline = json!({"timeout": now() + Duration::from_secs(300), "claim": expiry});
-        claim.send(json!({"input": "action=off\n", "deadline": deadline}));
+        claim.send(json!({"input": b"action=off\n", "deadline": deadline}));
         claim
     }
 

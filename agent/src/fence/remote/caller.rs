@@ -2,7 +2,13 @@
 
 use std::{pin::pin, time::Duration};
 
-use nodebaton_proto::fence::{protocol::Action, remote::Grantor};
+use nodebaton_proto::{
+    fence::{
+        protocol::{Action, reads_system_uuid},
+        remote::Grantor,
+    },
+    text::one_line,
+};
 use tokio::sync::watch;
 
 use super::{Answer, Call, Order, Reply, without_output};
@@ -13,6 +19,8 @@ use crate::{
 
 /// After a runner's right has ended: for its guard to kill, and for its answer to arrive.
 const LAST_WORD: Duration = Duration::from_secs(2);
+const LONGEST_UUID_PROBLEM: usize = 512;
+const OLD_RUNNER: &str = "its runner is too old to read the system UUID; finish the upgrade";
 
 /// Returns only when the fence agent cannot act any more. If the future is dropped, that is so when
 /// the claim expires. The timeout includes the wait for the runner.
@@ -44,7 +52,7 @@ pub(in crate::fence) async fn call(
         match reply.map(|reply| (reply.ask, reply.answer)) {
             Some((_, Some(answer))) => {
                 let was_granted = grantor.may_act_until().is_some();
-                break believe(order.action, answer, was_granted, stopped);
+                break believe(&order, answer, was_granted, stopped);
             }
             Some((ask, None)) if stopped.is_none() && last_ask.as_ref() != Some(&ask) => {
                 let claim = limits.claim.as_ref().map(|claim| *claim.borrow());
@@ -96,7 +104,7 @@ pub(in crate::fence) async fn call(
 }
 
 /// An interruption is not held against a device, so one that we did not cause must count as a failure.
-fn believe(action: Action, answer: Answer, was_granted: bool, stopped: Option<Ending>) -> Outcome {
+fn believe(order: &Order, answer: Answer, was_granted: bool, stopped: Option<Ending>) -> Outcome {
     let broken = |why: &str| Ending::Broken(why.into());
     let ending = match answer.ending {
         Ending::Cancelled => stopped.unwrap_or_else(|| broken("its runner was told to stop")),
@@ -107,8 +115,14 @@ fn believe(action: Action, answer: Answer, was_granted: bool, stopped: Option<En
         _ if !was_granted => broken("its runner answered without a grant"),
         ending => ending,
     };
+    let action = order.action;
     let is_reading = action == Action::Status && ending == Ending::Done;
+    let expects_uuid = is_reading && order.identify && reads_system_uuid(&order.subject.agent);
+    let problem = answer.uuid_problem.as_deref().unwrap_or(OLD_RUNNER);
     Outcome {
+        system_uuid: answer.system_uuid.filter(|_| expects_uuid),
+        uuid_problem: (expects_uuid && answer.system_uuid.is_none())
+            .then(|| one_line(problem, LONGEST_UUID_PROBLEM)),
         power: answer.power.filter(|_| is_reading),
         stdout: answer.stdout,
         stderr: answer.stderr,
@@ -121,6 +135,7 @@ mod tests {
     use std::future::pending;
 
     use nodebaton_proto::fence::{protocol::Power, remote::Ask};
+    use serde_json::json;
     use tokio_util::sync::CancellationToken;
 
     use super::{super::Subject, *};
@@ -206,6 +221,37 @@ mod tests {
             })
             .await;
             assert_eq!((outcome.power, outcome.may_have_acted), (power, is_granted));
+        }
+    }
+
+    #[test]
+    fn a_uuid_is_optional_in_both_directions_and_believed_only_of_a_granted_run() {
+        let subject = json!({"policy": "p", "device": "d", "node": "n", "agent": "fence_redfish",
+            "needs": [], "settings": []});
+        let subject: Subject = serde_json::from_value(subject).unwrap();
+        let (plain, order) = (subject.order(Action::Status), subject.order_to_identify());
+        assert_eq!(json!(plain).get("identify"), None);
+        for order in [&plain, &order] {
+            assert_eq!(*order, serde_json::from_value(json!(order)).unwrap());
+        }
+
+        let old = json!({"ending": "Done", "power": "on", "mayHaveActed": true, "stdout": "", "stderr": ""});
+        let old: Answer = serde_json::from_value(old).unwrap();
+        let new = Answer {
+            system_uuid: Some([7; 16]),
+            ..old.clone()
+        };
+        for (answer, was_granted, expected) in [
+            (&old, true, (Some(Power::On), None, Some(OLD_RUNNER))),
+            (&new, true, (Some(Power::On), Some([7; 16]), None)),
+            (&new, false, (None, None, None)),
+        ] {
+            let sent = serde_json::from_value(json!(answer)).unwrap();
+            let got = believe(&order, sent, was_granted, None);
+            assert_eq!(
+                (got.power, got.system_uuid, got.uuid_problem.as_deref()),
+                expected
+            );
         }
     }
 

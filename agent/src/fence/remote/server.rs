@@ -2,6 +2,7 @@
 
 use nodebaton_proto::fence::{
     ledger::{CLAIM_TERM, RENEW_EVERY},
+    protocol::Action,
     remote::{Ask, Permit, Right},
 };
 use tokio::sync::watch;
@@ -111,7 +112,12 @@ async fn act(
         cancel: cancel.clone(),
         claim: Some(claim),
     };
-    let mut run = std::pin::pin!(device.run(order.action, &limits));
+    let mut run = std::pin::pin!(async {
+        match order.action {
+            Action::Status if order.identify => device.identify(&limits).await,
+            action => device.run(action, &limits).await,
+        }
+    });
     let mut outcome = loop {
         tokio::select! {
             outcome = &mut run => break outcome,

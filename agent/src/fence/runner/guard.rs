@@ -41,7 +41,7 @@ use crate::clock;
 #[derive(Deserialize, Serialize)]
 pub(super) struct Order {
     /// The agent's standard input.
-    pub(super) input: String,
+    pub(super) input: Vec<u8>,
     pub(super) deadline: Deadline,
 }
 
@@ -89,10 +89,10 @@ pub(super) fn own_program() -> Command {
 }
 
 /// The guard's whole life.
-pub(in crate::fence) fn guard(program: &Path) -> io::Result<()> {
+pub(in crate::fence) fn guard(program: &Path, arguments: &[String]) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut agent = None;
-    let end = watch(program, &socket, &mut agent);
+    let end = watch(program, arguments, &socket, &mut agent);
     // The group first, so that its members cannot act on seeing each other die.
     if let Some(agent) = &mut agent
         && let Ok(None) = agent.try_wait()
@@ -109,7 +109,12 @@ pub(in crate::fence) fn guard(program: &Path) -> io::Result<()> {
     (&socket).write_all(&serde_json::to_vec(&report)?)
 }
 
-fn watch(program: &Path, socket: &UnixStream, agent: &mut Option<Child>) -> io::Result<End> {
+fn watch(
+    program: &Path,
+    arguments: &[String],
+    socket: &UnixStream,
+    agent: &mut Option<Child>,
+) -> io::Result<End> {
     // Out of reach of the terminal: Ctrl-Z must not freeze the guard together with its caller.
     setsid()?;
     prctl::set_name(c"fence-guard")?;
@@ -152,7 +157,7 @@ fn watch(program: &Path, socket: &UnixStream, agent: &mut Option<Child>) -> io::
             return Ok(End::Stopped);
         }
         if agent.is_none() && deadline.passed().is_none() {
-            *agent = Some(start(program, &input)?);
+            *agent = Some(start(program, arguments, &input)?);
         }
 
         let at = deadline.at().since(Moment::default());
@@ -189,16 +194,17 @@ fn read_renewals(
     }
 }
 
-fn start(program: &Path, input: &str) -> io::Result<Child> {
+fn start(program: &Path, arguments: &[String], input: &[u8]) -> io::Result<Child> {
     // The input is complete before the agent exists. If we died while feeding it, it would read
     // parameters and no action, and reboot the machine.
     let (stdin, mut feed) = io::pipe()?;
     fcntl(&feed, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    feed.write_all(input.as_bytes())?;
+    feed.write_all(input)?;
     drop(feed);
     own_program()
         .args(["fence", "exec", &getpid().to_string(), "--"])
         .arg(program)
+        .args(arguments)
         .stdin(stdin)
         .process_group(0)
         .spawn()
@@ -223,11 +229,11 @@ fn pid_of(child: &Child) -> Pid {
 
 /// Becomes the agent, after asking the kernel to kill it when `guard` dies. That is what is left
 /// when a guard and its caller are both gone. Returns only if it fails.
-pub(in crate::fence) fn exec(guard: i32, program: &Path) -> io::Result<()> {
+pub(in crate::fence) fn exec(guard: i32, program: &Path, arguments: &[String]) -> io::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     if getppid() != Pid::from_raw(guard) {
         return Err(io::Error::other("the guard is gone"));
     }
     SigSet::empty().thread_set_mask()?;
-    Err(Command::new(program).exec())
+    Err(Command::new(program).args(arguments).exec())
 }

@@ -46,10 +46,15 @@ pub(super) fn parse(output: &Capture) -> Result<Metadata, Unreadable> {
     };
     let current = listed.iter().filter(|node| !is_replaced(node));
     let actions = elements(root, "action").filter_map(|node| attribute(node, "name"));
+    let unfences = |action: Node| {
+        let is_marked = |mark| matches!(action.attribute(mark), Some("1" | "true"));
+        action.attribute("name") == Some("on") && (is_marked("automatic") || is_marked("on_target"))
+    };
     Ok(Metadata {
         description: attribute(root, "shortdesc").unwrap_or_else(|| description(root)),
         parameters: current.map(|node| parameter(*node)).collect(),
         actions: actions.collect(),
+        is_fabric: elements(root, "action").any(unfences),
     })
 }
 

@@ -26,6 +26,10 @@ pub(crate) struct Outcome {
     /// Redacted and bounded, like `stderr`.
     pub(crate) stdout: String,
     pub(crate) stderr: String,
+    /// Set only by `identify`, with the bytes in the order in which the BMC gave them.
+    pub(crate) system_uuid: Option<[u8; 16]>,
+    /// One redacted line on why `identify` got no UUID from a device that should have one.
+    pub(crate) uuid_problem: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -70,6 +74,8 @@ impl Outcome {
             elapsed: run.elapsed,
             stdout: redactor.text(&run.stdout),
             stderr: redactor.text(&run.stderr),
+            system_uuid: None,
+            uuid_problem: None,
         }
     }
 

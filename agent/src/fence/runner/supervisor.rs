@@ -66,13 +66,15 @@ pub(super) struct Run {
 
 pub(super) async fn run(
     program: &Path,
-    input: String,
+    arguments: &[String],
+    input: Vec<u8>,
     limits: &Limits,
     stdout_limit: usize,
 ) -> Run {
     run_under(
         guard::own_program().into(),
         program,
+        arguments,
         input,
         limits,
         stdout_limit,
@@ -83,7 +85,8 @@ pub(super) async fn run(
 async fn run_under(
     guard: Command,
     program: &Path,
-    input: String,
+    arguments: &[String],
+    input: Vec<u8>,
     limits: &Limits,
     stdout_limit: usize,
 ) -> Run {
@@ -101,7 +104,7 @@ async fn run_under(
     if limits.cancel.is_cancelled() {
         return without_output(Ending::Cancelled, false);
     }
-    let guard = match Guard::start(guard, program) {
+    let guard = match Guard::start(guard, program, arguments) {
         Ok(guard) => guard,
         Err(error) => {
             let why = format!("its guard process did not start: {error}");
@@ -123,7 +126,7 @@ struct Guard {
 }
 
 impl Guard {
-    fn start(mut command: Command, program: &Path) -> io::Result<Self> {
+    fn start(mut command: Command, program: &Path, arguments: &[String]) -> io::Result<Self> {
         children::adopt_orphans()?;
         // If we were started with SIGCHLD ignored, a handler keeps the guard from inheriting that
         // and losing the agent's exit code.
@@ -138,6 +141,7 @@ impl Guard {
         let process = command
             .args(["fence", "guard", "--"])
             .arg(program)
+            .args(arguments)
             .env_clear()
             .envs(ENVIRONMENT)
             .envs(inherited.into_iter().flatten())
@@ -159,7 +163,7 @@ impl Guard {
     async fn supervise(
         mut self,
         start: Moment,
-        input: String,
+        input: Vec<u8>,
         limits: Limits,
         stdout_limit: usize,
     ) -> Run {
@@ -193,7 +197,7 @@ impl Guard {
     async fn see_to_the_end(
         &mut self,
         start: Moment,
-        input: String,
+        input: Vec<u8>,
         mut limits: Limits,
     ) -> (Ending, bool) {
         let own_end = self.instruct(start, input, &mut limits).await;
@@ -229,7 +233,12 @@ impl Guard {
     }
 
     /// Keeps the guard informed until it exits, or until we see a reason to stop, which is returned.
-    async fn instruct(&mut self, start: Moment, input: String, limits: &mut Limits) -> Option<End> {
+    async fn instruct(
+        &mut self,
+        start: Moment,
+        input: Vec<u8>,
+        limits: &mut Limits,
+    ) -> Option<End> {
         let mut deadline = Deadline {
             timeout: start + limits.timeout,
             claim: limits
@@ -331,7 +340,7 @@ mod tests {
             cancel: CancellationToken::new(),
             claim: Some(claim),
         };
-        run_under(guard, notes, String::new(), &limits, OUTPUT_LIMIT).await
+        run_under(guard, notes, &[], Vec::new(), &limits, OUTPUT_LIMIT).await
     }
 
     async fn until(what: &str, holds: impl Fn() -> bool) {

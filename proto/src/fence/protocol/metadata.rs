@@ -11,6 +11,8 @@ pub struct Metadata {
     pub parameters: Vec<Parameter>,
     /// The names of the actions that it offers.
     pub actions: Vec<String>,
+    /// Whether it marks `on` as `automatic` or `on_target`, as agents do that open a port again.
+    pub is_fabric: bool,
 }
 
 /// One parameter of an agent.

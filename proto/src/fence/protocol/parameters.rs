@@ -96,6 +96,9 @@ impl Parameters {
         let lines = values.iter().map(|(name, value)| line(name, value));
         Ok(Checked {
             lines: lines.collect(),
+            values: (values.into_iter())
+                .map(|(name, value)| (name.to_owned(), value))
+                .collect(),
             redactor,
         })
     }
@@ -112,6 +115,7 @@ impl fmt::Debug for Parameters {
 #[derive(Clone)]
 pub struct Checked {
     lines: String,
+    values: BTreeMap<String, String>,
     redactor: Redactor,
 }
 
@@ -125,6 +129,16 @@ impl Checked {
     /// The input that has the agent check the parameters without using its device.
     pub fn validation_input(&self) -> String {
         format!("{}action=validate-all\n", self.lines)
+    }
+
+    /// The value that the agent will use: the given one, or else its default. It may be secret.
+    pub fn effective<'a>(&'a self, metadata: &'a Metadata, name: &str) -> Option<&'a str> {
+        let known = metadata.parameter(name)?;
+        let value = self.values.get(&known.name).or(known.default.as_ref())?;
+        match known.kind {
+            Kind::Boolean => (boolean(value) == Some(true)).then_some("1"),
+            _ => Some(value),
+        }
     }
 
     /// Hides the secret ones among these parameters.

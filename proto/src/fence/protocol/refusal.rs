@@ -1,6 +1,6 @@
 //! Why an agent is not run.
 
-use super::Action;
+use super::{Action, FalseOff};
 
 /// A mistake in a device's configuration. The message never holds a parameter's value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,6 +20,17 @@ pub enum Refusal {
     /// The agent lacks an action that is needed.
     #[error("the agent has no {0} action, which this needs; use another agent")]
     NoSuchAction(Action),
+    /// Pods would be freed while their machine may run.
+    #[error(
+        "{agent} {why}, so its \"off\" cannot free a node's pods; use an agent that switches the \
+         power through a BMC, a PDU or a hypervisor, such as fence_ipmilan or fence_redfish"
+    )]
+    FalseOff {
+        /// Its name.
+        agent: String,
+        /// What it does instead.
+        why: FalseOff,
+    },
     /// A name that is not shown, since it may be a value in the wrong place.
     #[error("a parameter's name must be 1 to 64 letters, digits, dots, - and _")]
     MalformedName,
