@@ -11,9 +11,9 @@ fn off_is_confirmed_and_reboot_is_separate_steps() {
     for (action, printed, steps) in [
         ("status", "on", "status"),
         ("monitor", "ok", "monitor"),
-        ("on", "on", "on"),
+        ("on", "on", "on status"),
         ("off", "off", "off status"),
-        ("reboot", "on", "status off status on"),
+        ("reboot", "on", "status off status on status"),
     ] {
         let agent = Script::new(SWITCH);
         agent.run(action, &[]).prints(printed);
@@ -33,16 +33,6 @@ fn exit_code_2_alone_is_no_proof_of_off() {
     agent
         .run("status", &[])
         .exits(1, "exit code 2: python3: cannot open file");
-}
-
-#[test]
-fn a_reboot_whose_off_fails_still_powers_on() {
-    let agent = Script::new(&format!("{SWITCH}\n[ $action != off ]"));
-    agent
-        .run("reboot", &[])
-        .exits(1, "the reboot is not proven");
-    assert_eq!(agent.actions(), "status off on");
-    assert!(!agent.path("off").exists());
 }
 
 #[test]

@@ -10,14 +10,21 @@ use crate::support::{Ran, Server, fence_run, finish, run, run_with_input, start,
 /// It ends with a space and is enclosed in quotes, both of which an agent would strip.
 const PASSWORD: &str = r#""hunter2 é'" "#;
 
-struct Bmc {
+pub(crate) const GUID: &str = "0123456789abcdef0123456789abcdef";
+
+pub(crate) struct Bmc {
     _simulator: Server,
     dir: TempDir,
-    port: u16,
+    pub(crate) port: u16,
 }
 
 impl Bmc {
-    fn start() -> Self {
+    pub(crate) fn start() -> Self {
+        Self::with_lan("")
+    }
+
+    /// With one more line in the settings of its LAN channel.
+    pub(crate) fn with_lan(setting: &str) -> Self {
         let dir = TempDir::new().unwrap();
         let home = dir.path().display();
         let port = UdpSocket::bind("127.0.0.1:0")
@@ -40,7 +47,8 @@ startlan 1
   addr 127.0.0.1 {port}
   priv_limit admin
   allowed_auths_admin md5
-  guid 0123456789abcdef0123456789abcdef
+  guid {GUID}
+  {setting}
 endlan
 chassis_control "{home}/chassis 0x20"
 user 2 true "admin" "hunter2" admin 10 md5
@@ -68,18 +76,18 @@ user 2 true "admin" "hunter2" admin 10 md5
         run(&mut ipmilan(self.port, action, params))
     }
 
-    fn set(&self, file: &str, text: &str) {
+    pub(crate) fn set(&self, file: &str, text: &str) {
         fs::write(self.dir.path().join(file), text).unwrap();
     }
 
     /// Each power command that arrived: 0 for off, 1 for on.
-    fn switched(&self) -> String {
+    pub(crate) fn switched(&self) -> String {
         let text = fs::read_to_string(self.dir.path().join("switched"));
         text.unwrap_or_default().replace('\n', "")
     }
 }
 
-fn ipmilan(port: u16, action: &str, params: &[&str]) -> Command {
+pub(crate) fn ipmilan(port: u16, action: &str, params: &[&str]) -> Command {
     let port = format!("ipport={port}");
     let usual = [
         "ip=127.0.0.1",
@@ -114,8 +122,8 @@ fn a_reboot_does_not_wake_a_machine_that_is_off() {
 fn a_reboot_that_leaves_the_machine_off_is_a_failure() {
     let bmc = Bmc::start();
     bmc.set("ignore-1", "");
-    bmc.run("reboot", &["power_timeout=2", "retry_on=0"])
-        .exits(1, "may be left off");
+    let mut reboot = ipmilan(bmc.port, "reboot", &["power_timeout=2", "retry_on=0"]);
+    run(reboot.args(["--timeout", "12s"])).exits(1, "may be left off");
 }
 
 #[test]

@@ -11,6 +11,8 @@ mod import;
 mod init;
 mod ipmi;
 mod params_file;
+mod reboot;
 mod redfish;
 mod support;
 mod sushy;
+mod system_uuid;

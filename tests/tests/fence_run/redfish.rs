@@ -12,22 +12,26 @@ use tempfile::TempDir;
 
 use crate::support::{Server, fence_run, run, start};
 
-const FIRST: &str = "systems_uri=/redfish/v1/Systems/one";
+pub(crate) const FIRST: &str = "systems_uri=/redfish/v1/Systems/one";
 
-struct Bmc {
+pub(crate) struct Bmc {
     _server: Server,
     dir: TempDir,
-    port: u16,
+    pub(crate) port: u16,
 }
 
 impl Bmc {
-    fn start() -> Self {
+    pub(crate) fn start() -> Self {
+        Self::on("127.0.0.1")
+    }
+
+    pub(crate) fn on(address: &str) -> Self {
         let dir = TempDir::new().unwrap();
         make_certificate(dir.path());
         let mut python = Command::new("python3");
         let mut server = start(
             python
-                .args(["-c", include_str!("redfish.py")])
+                .args(["-c", include_str!("redfish.py"), address])
                 .current_dir(&dir),
         );
         let mut port = String::new();
@@ -41,21 +45,30 @@ impl Bmc {
         }
     }
 
-    fn trusted(&self, action: &str, params: &[&str]) -> Command {
+    pub(crate) fn trusted(&self, action: &str, params: &[&str]) -> Command {
         let mut command = redfish(self.port, action, params);
         command.env("REQUESTS_CA_BUNDLE", self.dir.path().join("cert.pem"));
         command
     }
 
-    fn systems_off(&self) -> [bool; 2] {
+    pub(crate) fn set(&self, file: &str, text: &str) {
+        fs::write(self.dir.path().join(file), text).unwrap();
+    }
+
+    /// The type of each reset that it carried out, one on a line.
+    pub(crate) fn resets(&self) -> String {
+        fs::read_to_string(self.dir.path().join("resets")).unwrap_or_default()
+    }
+
+    pub(crate) fn systems_off(&self) -> [bool; 2] {
         ["one.off", "two.off"].map(|mark| self.dir.path().join(mark).exists())
     }
 }
 
-/// Writes `cert.pem` and `key.pem` for 127.0.0.1.
+/// Writes `cert.pem` and `key.pem` for loopback.
 pub(crate) fn make_certificate(dir: &Path) {
     let certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bmc \
-        -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem";
+        -addext subjectAltName=IP:127.0.0.1,IP:::1 -keyout key.pem -out cert.pem";
     run(Command::new("openssl")
         .args(certificate.split(' '))
         .current_dir(dir))
@@ -88,7 +101,7 @@ fn the_system_must_be_named_and_only_it_is_switched() {
 #[test]
 fn a_reset_that_the_bmc_forbids_is_a_failure_though_status_works() {
     let bmc = Bmc::start();
-    fs::write(bmc.dir.path().join("forbidden"), "").unwrap();
+    bmc.set("forbidden", "");
     run(&mut bmc.trusted("status", &[FIRST])).prints("on");
     let ran = run(&mut bmc.trusted("off", &[FIRST, "power_timeout=1"]));
     ran.exits(1, "Timed out waiting to power OFF");

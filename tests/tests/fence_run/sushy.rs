@@ -13,6 +13,7 @@ use tempfile::TempDir;
 use crate::{
     redfish::{make_certificate, redfish},
     support::{Server, run},
+    system_uuid::identify,
 };
 
 const SYSTEMS: [&str; 2] = [
@@ -48,13 +49,19 @@ fn one_of_two_systems_is_switched_off_and_on() {
         TcpStream::connect(("127.0.0.1", port)).is_ok()
     });
 
-    let act = |action, system: &str| {
+    let command = |action, system: &str| {
         let uri = format!("systems_uri=/redfish/v1/Systems/{system}");
         // The emulator takes up to 11 s over each change.
         let mut command = redfish(port, action, &[&uri, "power_timeout=60"]);
         command.env("REQUESTS_CA_BUNDLE", dir.path().join("cert.pem"));
-        run(command.args(["--timeout", "2m"]))
+        command.args(["--timeout", "2m"]);
+        command
     };
+    let act = |action, system| run(&mut command(action, system));
+    for system in SYSTEMS {
+        let (_, uuid, problem) = identify(&mut command("status", system));
+        assert_eq!(uuid, system.replace('-', ""), "{problem}");
+    }
     let [first, second] = SYSTEMS;
     act("off", first).prints("off");
     act("status", first).prints("off");

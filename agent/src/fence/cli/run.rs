@@ -1,5 +1,7 @@
 //! `nodebaton fence run`.
 
+mod sequence;
+
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use nodebaton_proto::{
@@ -11,9 +13,10 @@ use serde::Serialize;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use self::sequence::Sequence;
 use super::{Format, complain, params_file, print, until_done};
 use crate::fence::runner::{
-    Config, DEFAULT_AGENT_DIR, Device, Ending, Limits, LoadError, LoadFailure, Outcome,
+    Config, DEFAULT_AGENT_DIR, Ending, Limits, LoadError, LoadFailure, Outcome,
 };
 
 pub(super) const EXIT_CODES: &str =
@@ -55,6 +58,10 @@ pub(crate) struct Args {
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: Format,
 
+    // Reads the status as a device check does, so that this can be tested with no cluster.
+    #[arg(long, hide = true)]
+    identify: bool,
+
     // Taken only because clap's own complaint would print them, and they may be a password.
     #[arg(hide = true)]
     strays: Vec<String>,
@@ -73,9 +80,9 @@ enum Request {
     Status,
     /// Power off, and confirm it
     Off,
-    /// Power on
+    /// Power on, and confirm it
     On,
-    /// Power a running machine off, confirm it, and power it on
+    /// Power a running machine off, and on again, and confirm both
     Reboot,
     /// Check that the device answers
     Monitor,
@@ -159,16 +166,30 @@ impl Args {
         };
         let loading = config.load(&self.agent, parameters, self.action.needs(), &limits);
         let device = loading.await.map_err(|failure| unquoted(failure, file))?;
+        if let Some(why) = device.false_off() {
+            let caveat = format!("{} {why}", self.agent);
+            match self.action {
+                Request::Reboot if why.is_fabric() => {
+                    return Err(Failure::refused(format!(
+                        "{caveat}, so it cannot reboot; use --action off and --action on"
+                    )));
+                }
+                _ => complain(&format!(
+                    "{caveat}; its \"off\" is no proof that a machine has stopped"
+                )),
+            }
+        }
         let mut sequence = Sequence {
             device,
             limits,
             steps,
         };
         match self.action {
+            Request::Status if self.identify => sequence.identify().await,
             Request::Status => sequence.step(Action::Status).await,
             Request::Monitor => sequence.step(Action::Monitor).await,
-            Request::Off => sequence.off().await,
-            Request::On => sequence.on().await,
+            Request::Off => sequence.switch(Power::Off).await,
+            Request::On => sequence.switch(Power::On).await,
             Request::Reboot => sequence.reboot().await,
         }
     }
@@ -179,7 +200,7 @@ impl Args {
         steps: &[(Action, Outcome)],
     ) -> std::io::Result<()> {
         let steps = steps.iter().map(|(action, outcome)| {
-            json!({
+            let mut step = json!({
                 "action": action,
                 "ending": outcome.ending.label(),
                 "power": outcome.power,
@@ -187,7 +208,13 @@ impl Args {
                 "summary": outcome.summary(),
                 "stdout": outcome.stdout,
                 "stderr": outcome.stderr,
-            })
+            });
+            if self.identify {
+                let hex = |uuid| format!("{:032x}", u128::from_be_bytes(uuid));
+                step["systemUuid"] = json!(outcome.system_uuid.map(hex));
+                step["uuidProblem"] = json!(outcome.uuid_problem);
+            }
+            step
         });
         let failure = result.as_ref().err();
         let report = json!({
@@ -237,66 +264,6 @@ fn unquoted(failure: LoadFailure, file: &[params_file::Entry]) -> Failure {
         ));
     }
     failure.into()
-}
-
-/// The runs of the agent that make up one request.
-struct Sequence<'a> {
-    device: Device,
-    limits: Limits,
-    steps: &'a mut Vec<(Action, Outcome)>,
-}
-
-impl Sequence<'_> {
-    async fn reboot(&mut self) -> Result<Option<Power>, Failure> {
-        if self.step(Action::Status).await? == Some(Power::Off) {
-            return Err(Failure::refused(
-                "the machine is off, perhaps on purpose, and stays off; start it with --action on",
-            ));
-        }
-        let off = self.off().await;
-        // Also after a failure: the machine was running, and the command may have reached it.
-        match (off, self.on().await) {
-            (Ok(_), Ok(power)) => Ok(power),
-            (Err(failure), Ok(_)) => {
-                Err(failure.and("the power is on, but the reboot is not proven"))
-            }
-            (Err(failure), Err(_)) | (Ok(_), Err(failure)) => {
-                Err(failure.and("the machine may be left off; start it with --action on"))
-            }
-        }
-    }
-
-    async fn off(&mut self) -> Result<Option<Power>, Failure> {
-        let unknown = |failure: Failure| failure.and("the power state is unknown");
-        self.step(Action::Off).await.map_err(unknown)?;
-        match self.step(Action::Status).await.map_err(unknown)? {
-            Some(Power::Off) => Ok(Some(Power::Off)),
-            _ => Err(Failure {
-                result: Unsuccessful::Failed,
-                message: "the agent reported off as done, but status says that the power is on"
-                    .into(),
-            }),
-        }
-    }
-
-    async fn on(&mut self) -> Result<Option<Power>, Failure> {
-        self.step(Action::On).await.map(|_| Some(Power::On))
-    }
-
-    async fn step(&mut self, action: Action) -> Result<Option<Power>, Failure> {
-        let outcome = self.device.run(action, &self.limits).await;
-        let result = match &outcome.ending {
-            Ending::Done => Ok(outcome.power),
-            ending => Err(Failure {
-                result: ending.into(),
-                message: outcome.summary(),
-            }),
-        };
-        if outcome.may_have_acted {
-            self.steps.push((action, outcome));
-        }
-        result
-    }
 }
 
 pub(super) struct Failure {
