@@ -31,6 +31,9 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='DevicesHealthy')].reason
       name: Devices
       type: string
+    - jsonPath: .status.conditions[?(@.type=='DevicesVerified')].reason
+      name: Identity
+      type: string
     - jsonPath: .status.conditions[?(@.type=='AutomaticFencing')].reason
       name: Automatic
       type: string
@@ -94,7 +97,7 @@ spec:
                 nullable: true
                 properties:
                   enabled:
-                    description: "Without checks no device is seen on, so there is no fast path. Default: true."
+                    description: "Without checks a BMC is verified only by a job that uses it, and the fast path cannot use it. Default: true."
                     nullable: true
                     type: boolean
                   interval:
@@ -396,8 +399,12 @@ spec:
                     device:
                       description: The device's name in the policy.
                       type: string
+                    identity:
+                      default: Unverified
+                      description: Verified, Unverified or Mismatch.
+                      type: string
                     message:
-                      description: What went wrong, with secrets removed.
+                      description: What went wrong, or why the device is not verified, with secrets removed.
                       nullable: true
                       type: string
                     millis:
@@ -426,8 +433,8 @@ spec:
                 type: array
               conditions:
                 description: >-
-                  DevicesHealthy, and AutomaticFencing, whose reason says why it is off or has
-                  stopped.
+                  DevicesHealthy, DevicesVerified, and AutomaticFencing, whose reason says why it
+                  is off or has stopped.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -499,16 +506,68 @@ spec:
                   type: object
                 maxItems: 32
                 type: array
+              identities:
+                description: The agents' notes on whose each device is.
+                properties:
+                  byJob:
+                    description: Those that a power cycle or an administrator has verified.
+                    type: string
+                  byUuid:
+                    description: The devices that report their Node's system UUID.
+                    type: string
+                  mismatches:
+                    description: Those that were found to be another machine's.
+                    items:
+                      description: A device that is another machine's.
+                      properties:
+                        cause:
+                          description: Uuid, OffWhileAlive or Job.
+                          type: string
+                        key:
+                          description: The device's digest.
+                          type: string
+                        message:
+                          description: What was seen, and what to mend.
+                          type: string
+                      required:
+                      - cause
+                      - key
+                      - message
+                      type: object
+                    maxItems: 256
+                    type: array
+                  powerCycles:
+                    description: Those that are verified if their node reports a new boot id in time.
+                    items:
+                      description: A power cycle whose node has yet to boot.
+                      properties:
+                        at:
+                          description: When the power was on again.
+                          format: date-time
+                          type: string
+                        bootID:
+                          description: Its boot id before the power cycle.
+                          type: string
+                        key:
+                          description: The device's digest.
+                          type: string
+                        node:
+                          description: The Node.
+                          type: string
+                      required:
+                      - at
+                      - bootID
+                      - key
+                      - node
+                      type: object
+                    maxItems: 64
+                    type: array
+                type: object
               probeRequest:
                 description: >-
                   The last value of the annotation nodebaton.io/probe-requested after which every
                   device has been checked.
                 nullable: true
-                type: string
-              seenOn:
-                description: >-
-                  A digest for each device that was seen on while its node was alive, for the
-                  next leader.
                 type: string
               summary:
                 description: The leader's checks, counted.
@@ -522,12 +581,22 @@ spec:
                     description: Those whose result is a problem.
                     format: int32
                     type: integer
+                  mismatched:
+                    default: 0
+                    description: Those that are known to be another machine's.
+                    format: int32
+                    type: integer
                   seenOn:
                     description: Those that the fast path can use.
                     format: int32
                     type: integer
                   total:
                     description: All of them.
+                    format: int32
+                    type: integer
+                  verified:
+                    default: 0
+                    description: Those that are verified to be their node's.
                     format: int32
                     type: integer
                 required:
@@ -572,6 +641,9 @@ spec:
       type: string
     - jsonPath: .status.reason
       name: Reason
+      type: string
+    - jsonPath: .status.power
+      name: Power
       type: string
     - jsonPath: .status.executor
       name: Executor
@@ -640,6 +712,13 @@ spec:
                     self != '' &&
                     self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                     duration('24h')
+              level:
+                description: "The index in the policy's `levels` of the only level to use. Default: each in turn."
+                format: int32
+                maximum: 8.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               nodeName:
                 description: "The Node to fence. Default: the annotation remediation.medik8s.io/node-name, else the job's name."
                 maxLength: 253
@@ -654,6 +733,12 @@ spec:
                 description: "If true, the job fences nothing: it switches the node on. `nodebaton fence release --power-on` writes it."
                 nullable: true
                 type: boolean
+              vouchedBy:
+                description: "If set, the job fences nothing: it records that this user vouches for the node's devices. `nodebaton fence verify --vouch` writes it."
+                maxLength: 512
+                minLength: 1
+                nullable: true
+                type: string
             type: object
             x-kubernetes-validations:
             - message: >-
@@ -668,12 +753,19 @@ spec:
                 has(self.powerOnIfOff) == has(oldSelf.powerOnIfOff) && (!has(oldSelf.powerOnIfOff) ||
                 (has(self.powerOnIfOff) && self.powerOnIfOff == oldSelf.powerOnIfOff)) &&
                 has(self.release) == has(oldSelf.release) && (!has(oldSelf.release) || (has(self.release)
-                && self.release == oldSelf.release)) && (!has(oldSelf.confirmedOff) ||
-                (has(self.confirmedOff) && self.confirmedOff == oldSelf.confirmedOff))
+                && self.release == oldSelf.release)) && has(self.level) == has(oldSelf.level) &&
+                (!has(oldSelf.level) || (has(self.level) && self.level == oldSelf.level)) &&
+                has(self.vouchedBy) == has(oldSelf.vouchedBy) && (!has(oldSelf.vouchedBy) ||
+                (has(self.vouchedBy) && self.vouchedBy == oldSelf.vouchedBy)) &&
+                (!has(oldSelf.confirmedOff) || (has(self.confirmedOff) && self.confirmedOff == oldSelf.confirmedOff))
             - message: >-
                 a release only switches the node on; remove action, powerOnIfOff and
                 confirmedOff
               rule: "!has(self.release) || !self.release || !(has(self.action) || has(self.powerOnIfOff) || has(self.confirmedOff))"
+            - message: >-
+                a job with vouchedBy switches nothing; remove action, powerOnIfOff,
+                confirmedOff and release
+              rule: "!has(self.vouchedBy) || !(has(self.action) || has(self.powerOnIfOff) || has(self.confirmedOff) || has(self.release))"
             - message: powerOnIfOff is for a Reboot; remove it, or change action
               rule: "!has(self.powerOnIfOff) || !self.powerOnIfOff || !has(self.action) || self.action == 'Reboot'"
           status:
@@ -797,6 +889,16 @@ spec:
                 items:
                   description: What one device has said during a job.
                   properties:
+                    identity:
+                      description: >-
+                        Verified or Unverified, as it was when it first answered; Mismatch if this job
+                        showed that.
+                      nullable: true
+                      type: string
+                    key:
+                      description: A digest of the Node and the device's address at that time.
+                      nullable: true
+                      type: string
                     name:
                       description: The device's name in the policy.
                       type: string
@@ -839,12 +941,12 @@ spec:
                 nullable: true
                 properties:
                   bootID:
-                    description: The boot during which the devices were seen on.
+                    description: The boot that the node was in.
                     type: string
                   devices:
-                    description: The devices of one level. Each was seen on while the Lease was fresh.
+                    description: The devices of one level. Each is verified, and said off.
                     items:
-                      description: A device that was seen on while its node was alive.
+                      description: A verified device that told the leader that its node is off.
                       properties:
                         name:
                           description: The device's name in the policy.
@@ -889,6 +991,18 @@ spec:
                 format: int32
                 nullable: true
                 type: integer
+              lostEmptyDirs:
+                description: The released pods whose emptyDir data is lost, as NAMESPACE/NAME.
+                items:
+                  type: string
+                maxItems: 110
+                type: array
+              lostPods:
+                description: The released pods that no controller will replace, as NAMESPACE/NAME.
+                items:
+                  type: string
+                maxItems: 110
+                type: array
               message:
                 default: ""
                 description: The reason in words.
@@ -896,8 +1010,8 @@ spec:
                 type: string
               neverSeenOn:
                 description: |-
-                  Devices that the leader never saw on while the node was alive. If one is found off, it may be
-                  another machine's, and its level fails.
+                  Devices that said off while the node was alive. If one is found off, it may be another
+                  machine's, and its level fails.
                 items:
                   type: string
                 maxItems: 32
@@ -916,6 +1030,10 @@ spec:
                 type: string
               policy:
                 description: The FencePolicy that covers the Node.
+                nullable: true
+                type: string
+              power:
+                description: "What the job did to the power, once it has ended: Untouched, FoundOff, SwitchedOff, Cycled, SwitchedOn or Unknown."
                 nullable: true
                 type: string
               powerOnIfOff:
@@ -1911,17 +2029,22 @@ spec:
   variables:
     - name: confirms
       expression: has(object.spec.confirmedOff) && (oldObject == null || !has(oldObject.spec.confirmedOff))
+    - name: vouches
+      expression: has(object.spec.vouchedBy) && oldObject == null
     - name: requester
       expression: object.metadata.?annotations[?'nodebaton.io/requested-by'].orValue('')
   validations:
     - expression: "!variables.confirms || object.spec.confirmedOff.by == request.userInfo.username"
       message: spec.confirmedOff.by must be your own name, as `kubectl auth whoami` shows it
       reason: Forbidden
-    # A wrong confirmation costs data, which the right to switch a node off does not.
+    - expression: "!variables.vouches || object.spec.vouchedBy == request.userInfo.username"
+      message: spec.vouchedBy must be your own name, as `kubectl auth whoami` shows it
+      reason: Forbidden
+    # A wrong word costs data, which the right to switch a node off does not.
     - expression: >-
-        !variables.confirms ||
+        !(variables.confirms || variables.vouches) ||
         authorizer.group('nodebaton.io').resource('fencejobs').namespace(request.namespace).check('confirm').allowed()
-      message: confirming that a node is off takes the verb `confirm` on fencejobs; add it to one of your roles
+      message: confirming that a node is off, or vouching for its devices, takes the verb `confirm` on fencejobs; add it to one of your roles
       reason: Forbidden
     - expression: >-
         oldObject == null ? variables.requester in ['', request.userInfo.username] :

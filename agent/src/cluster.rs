@@ -7,6 +7,7 @@ pub(crate) mod ledger;
 pub(crate) mod mock;
 pub(crate) mod nodes;
 pub(crate) mod own_node;
+pub(crate) mod system_uuids;
 pub(crate) mod versions;
 pub(crate) mod watch;
 

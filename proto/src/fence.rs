@@ -17,6 +17,7 @@ pub mod facts;
 pub mod guards;
 #[doc(hidden)]
 pub mod history;
+pub mod identity;
 #[doc(hidden)]
 pub mod ledger;
 #[doc(hidden)]

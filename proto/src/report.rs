@@ -25,12 +25,16 @@ pub struct AgentReport {
     /// Whether it is trusted and has fence agents to run.
     pub can_fence: bool,
     /// Rises when objects gain a field that an older agent would do harm by ignoring. From 1 on, it
-    /// knows a FenceJob's `release` and `confirmedOff`.
+    /// knows a FenceJob's `release` and `confirmedOff`; from 2 on, its `level` and `vouchedBy`, and
+    /// whether a device is verified.
     #[serde(default)]
     pub api_level: u32,
 }
 
 impl AgentReport {
+    /// This release's `api_level`.
+    pub const API_LEVEL: u32 = 2;
+
     /// A report in the current format.
     pub fn new(
         version: &str,
@@ -44,7 +48,7 @@ impl AgentReport {
             boot_time,
             trusted,
             can_fence,
-            api_level: 1,
+            api_level: Self::API_LEVEL,
         }
     }
 }

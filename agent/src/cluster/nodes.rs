@@ -10,7 +10,7 @@ use std::{
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, runtime::watcher};
 use nodebaton_proto::{
-    fence::{facts, quorum::Role},
+    fence::{facts, identity::SystemUuid, quorum::Role},
     maintenance::marks::Marks,
     names::AGENT_ANNOTATION,
     report::AgentReport,
@@ -62,6 +62,7 @@ pub(crate) struct NodeSummary {
     pub(crate) can_fence: bool,
     /// What its agent reports as its `apiLevel`.
     pub(crate) api_level: u32,
+    pub(crate) system_uuid: Option<SystemUuid>,
 }
 
 type Label = Arc<(String, String)>;
@@ -121,6 +122,7 @@ fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
         maintenance: Marks::of(&node),
         cordoned: is_cordoned(&node),
         api_level: agent.as_ref().map_or(0, |agent| agent.api_level),
+        system_uuid: super::system_uuids::of(&node),
         can_fence: agent.is_some_and(|agent| agent.can_fence),
         labels: pool.share(node.metadata.labels.unwrap_or_default()),
     }

@@ -1,6 +1,7 @@
 //! Device checks. The leader asks every device for its status now and then. Two peers that it names
 //! ask the devices of its own node, and those that it cannot reach.
 
+mod identity;
 mod report;
 mod round;
 
@@ -11,21 +12,30 @@ use std::{
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use nodebaton_proto::fence::{checks::CheckResult, protocol::Power, resources::FencePolicy};
+use nodebaton_proto::fence::{
+    checks::CheckResult,
+    identity::{DeviceKey, Observation, SystemUuid},
+    protocol::Power,
+    resources::FencePolicy,
+};
 use tokio::sync::Notify;
 
 pub(super) use self::report::Metrics;
 use self::round::{Errand, Reading, Round};
 use super::{
-    device::{self, Loader, locked},
+    device::{self, Loader, Request, locked},
     duty::Duty,
     policies,
     trouble::Trouble,
 };
 use crate::{
     clock,
-    cluster::nodes::{Nodes, Pace},
+    cluster::{
+        CallError,
+        nodes::{Nodes, Pace},
+    },
 };
 
 /// Each is a Python process of up to 35 MB.
@@ -181,7 +191,7 @@ impl Checker<'_> {
         if duty.books().ledger.user_of(&loaded.key).is_some() {
             return Ok(Reading::Postponed(POSTPONEMENT));
         }
-        let Some(outcome) = loaded.probe(loaded.timeout).await else {
+        let Some(outcome) = loaded.probe(Request::Identify, loaded.timeout).await else {
             return Ok(Reading::Postponed(POSTPONEMENT));
         };
         let result = match outcome.power {
@@ -190,8 +200,18 @@ impl Checker<'_> {
             None => CheckResult::Failed,
         };
         self.metrics.ran(result, Some(outcome.elapsed));
+        let key = loaded.identity_key(&node.uid().unwrap_or_default());
+        let uuid = match outcome.system_uuid {
+            Some(uuid) => Some(
+                self.compare_uuid(policy, key, &node, SystemUuid(uuid))
+                    .await?,
+            ),
+            None => None,
+        };
         Ok(Reading::Answer(round::Answer {
-            node_uid: node.uid().unwrap_or_default(),
+            key,
+            uuid,
+            uuid_problem: outcome.uuid_problem.clone(),
             heartbeat: duty.objects.heartbeat(name).await?,
             message: result.is_problem().then(|| outcome.summary()),
             elapsed: outcome.elapsed,
@@ -199,5 +219,28 @@ impl Checker<'_> {
             outlet: loaded.outlet,
             result,
         }))
+    }
+
+    async fn compare_uuid(
+        &self,
+        policy: &FencePolicy,
+        key: DeviceKey,
+        node: &Node,
+        reported: SystemUuid,
+    ) -> Result<Observation, CallError> {
+        if let Some(nodes) = &self.nodes {
+            let nodes = nodes.borrow();
+            let all = (nodes.iter().flatten())
+                .filter_map(|(name, node)| Some((name.as_str(), node.system_uuid?)));
+            return Ok(reported.observed_for(&node.name_any(), all));
+        }
+        let was_verified = (policy.status.iter()).any(|it| it.identities.is_verified_by_uuid(key));
+        device::compare_uuid(
+            &self.duty.context.clients.calls,
+            node,
+            reported,
+            was_verified,
+        )
+        .await
     }
 }

@@ -14,6 +14,7 @@ mod params_file;
 mod release;
 mod run;
 pub(crate) mod site;
+mod verify;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -35,6 +36,9 @@ pub(crate) enum Command {
     /// Have the agents probe every device, and show the results
     #[command(after_help = check::EXIT_CODES)]
     Check(check::Args),
+    /// Prove that a node's devices switch that node, by a power cycle or on your word
+    #[command(after_help = verify::EXIT_CODES)]
+    Verify(verify::Args),
     /// Vouch that a node is off, so that its pods are freed with no device
     #[command(after_help = order::EXIT_CODES)]
     Confirm(confirm::Args),
@@ -75,6 +79,7 @@ impl Command {
             Self::Init(args) => return args.run(),
             Self::Node(args) => return block_on(args.run()),
             Self::Check(args) => return block_on(args.run()),
+            Self::Verify(args) => return block_on(args.run()),
             Self::Confirm(args) => return block_on(args.run()),
             Self::Release(args) => return block_on(args.run()),
             Self::History(args) => return block_on(args.run()),

@@ -3,6 +3,7 @@
 
 mod clash;
 mod turns;
+mod uuid;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +15,8 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, ResourceExt};
 use nodebaton_proto::fence::{
     execution::{DeviceRules, Level, MOST_DEVICES},
-    protocol::{Action, Parameters, Power},
+    identity::DeviceKey,
+    protocol::{Action, Parameters, Power, calls_suspended_off},
     record::{FenceAction, Operation, RunResult},
     resources::{Device, FencePolicy, Settings},
 };
@@ -22,6 +24,7 @@ use ring::digest;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+pub(super) use self::uuid::compare_uuid;
 use super::{
     duty::Duty,
     external, image,
@@ -58,7 +61,17 @@ pub(super) struct Loaded {
     /// Changes with the agent, its image, the node's parameters and the versions of its Secrets.
     pub(super) revision: String,
     pub(super) timeout: Duration,
+    /// Changes with the machine that the parameters lead to, but not with the login.
+    machine: String,
     agent: Agent,
+}
+
+/// What one run is to do.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Request {
+    Act(Action),
+    /// Read the power state, and then the system UUID if the device is a BMC.
+    Identify,
 }
 
 #[derive(Clone, Debug)]
@@ -118,6 +131,8 @@ impl<'a> Loader<'a> {
         Ok(Ok(Loaded {
             key: fingerprint(&address.device()),
             outlet: fingerprint(&address.outlet()),
+            // Two executors may each have a network of their own, with the same addresses.
+            machine: fingerprint(&(address.machine() + device.executor().unwrap_or_default())),
             revision,
             timeout: device.timeout(),
             agent,
@@ -198,31 +213,39 @@ impl<'a> Loader<'a> {
 }
 
 impl Loaded {
-    /// Runs the agent for a job, which must hold the device in the ledger. A probe makes way.
-    pub(super) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
-        let queue = turns::Queue::of(&self.key);
-        let _turn = queue.jump().await;
-        self.agent.run(action, limits).await
+    /// The name under which the policy's status remembers whose this plug is.
+    pub(super) fn identity_key(&self, node_uid: &str) -> DeviceKey {
+        DeviceKey::new(node_uid, &self.machine)
     }
 
-    /// Reads the power state when the device is free. `None` if a job has needed it meanwhile.
-    pub(super) async fn probe(&self, timeout: Duration) -> Option<Outcome> {
+    /// Runs the agent for a job, which must hold the device in the ledger. A probe makes way.
+    pub(super) async fn run(&self, request: Request, limits: &Limits) -> Outcome {
+        let queue = turns::Queue::of(&self.key);
+        let _turn = queue.jump().await;
+        self.agent.run(request, limits).await
+    }
+
+    /// Asks the device when it is free. `None` if a job has needed it meanwhile.
+    pub(super) async fn probe(&self, request: Request, timeout: Duration) -> Option<Outcome> {
         let limits = Limits {
             timeout,
             cancel: CancellationToken::new(),
             claim: None,
         };
-        let run = self.agent.run(Action::Status, &limits);
+        let run = self.agent.run(request, &limits);
         (turns::Queue::of(&self.key).unless_needed(run, &limits.cancel)).await
     }
 }
 
 impl Agent {
-    async fn run(&self, action: Action, limits: &Limits) -> Outcome {
-        match self {
-            Self::Local(device) => device.run(action, limits).await,
-            Self::Image(plug) => plug.run(action, limits).await,
-            Self::External(plug) => plug.run(action, limits).await,
+    async fn run(&self, request: Request, limits: &Limits) -> Outcome {
+        match (self, request) {
+            (Self::Local(device), Request::Act(action)) => device.run(action, limits).await,
+            (Self::Image(plug), Request::Act(action)) => plug.run(action, limits).await,
+            (Self::External(plug), Request::Act(action)) => plug.run(action, limits).await,
+            (Self::Local(device), Request::Identify) => device.identify(limits).await,
+            (Self::Image(plug), Request::Identify) => plug.identify(limits).await,
+            (Self::External(plug), Request::Identify) => plug.identify(limits).await,
         }
     }
 }
@@ -243,16 +266,21 @@ fn subject(
     })
 }
 
-/// The levels that cover a node, or what to mend.
-pub(super) fn plan(policy: &FencePolicy, node: &str) -> Result<Vec<Level>, String> {
+/// The levels that cover a node, or `only` that one; or what to mend.
+pub(super) fn plan(
+    policy: &FencePolicy,
+    node: &str,
+    only: Option<u8>,
+) -> Result<Vec<Level>, String> {
     let rules = |device: &Device| DeviceRules {
         name: device.name.clone(),
         timeout: device.timeout(),
         attempts: device.attempts(),
         interval: device.interval(),
+        calls_suspended_off: calls_suspended_off(&device.agent),
     };
     let levels: Vec<_> = ((0..).zip(&policy.spec.levels))
-        .filter(|(_, level)| level.covers(node))
+        .filter(|(index, level)| level.covers(node) && only.is_none_or(|only| only == *index))
         .map(|(index, level)| Level {
             index,
             devices: level.devices.iter().map(rules).collect(),
@@ -261,6 +289,9 @@ pub(super) fn plan(policy: &FencePolicy, node: &str) -> Result<Vec<Level>, Strin
     let count: usize = levels.iter().map(|level| level.devices.len()).sum();
     let what = match count {
         1..=MOST_DEVICES => return Ok(levels),
+        0 if only.is_some() => format!(
+            "the level in the job's spec does not exist or does not have {node} in all of its devices; name another"
+        ),
         0 => format!("no level has {node} in all of its devices; add it under `nodes`"),
         _ => format!("this agent takes at most {MOST_DEVICES} devices; finish the upgrade"),
     };

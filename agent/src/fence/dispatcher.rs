@@ -8,11 +8,14 @@ use kube::ResourceExt;
 use nodebaton_proto::fence::{
     admission::{Admission, Case, Step, Vetting, without_ledger},
     facts::Terms,
+    identity::Identity,
     ledger::MOST_ENTRIES,
     record::{Reason, job_id},
     resources::{FenceJob, FencePolicy},
     taints::Vigil,
 };
+
+use nodebaton_proto::report::AgentReport;
 
 use super::{
     duty::{Duty, OpenJob},
@@ -73,8 +76,8 @@ struct Executor {
     name: String,
     /// It has missed a renewal, or a job is waiting to fence it.
     is_last_resort: bool,
-    /// Its agent would take a release, a confirmation or an automatic job for a plain order to fence.
-    ignores_terms: bool,
+    /// Its agent is of an earlier release, which knows neither all of a job's terms nor whose a device is.
+    is_outdated: bool,
 }
 
 /// The leader comes first, being the one agent that is known to be alive.
@@ -89,7 +92,8 @@ fn executors(lookout: &Lookout, own: Option<&str>, open: &[OpenJob]) -> Vec<Exec
         .filter(|name| note(name).is_none_or(|note| note.facts.taints.mark.is_none()))
         .map(|name| Executor {
             name: name.into(),
-            ignores_terms: Some(name) != own && note(name).is_some_and(|note| note.api_level == 0),
+            is_outdated: Some(name) != own
+                && note(name).is_some_and(|note| note.api_level < AgentReport::API_LEVEL),
             is_last_resort: open.iter().any(|job| job.node == name)
                 || (Some(name) != own && lookout.sentry().is_in_doubt(name, now())),
         })
@@ -107,11 +111,16 @@ fn best_first(
     terms: &Terms,
 ) -> Vec<String> {
     let status = policy.and_then(|policy| policy.status.as_ref());
-    let is_plain = *terms == Terms::default();
-    let mut ranked = Vec::from_iter(executors.iter().filter(|it| is_plain || !it.ignores_terms));
+    // In an upgrade such an agent may be the only one left, and a person's order must still work.
+    let is_by_hand = !terms.is_unattended() && terms.vouched_by.is_none() && terms.level.is_none();
+    let has_mismatch = (status.iter().flat_map(|status| &status.checks))
+        .any(|check| check.node == node && check.identity == Identity::Mismatch);
+    let suits_any = is_by_hand && !has_mismatch;
+    let mut ranked = Vec::from_iter(executors.iter().filter(|it| suits_any || !it.is_outdated));
     ranked.sort_by_cached_key(|it| {
         (
             it.is_last_resort,
+            it.is_outdated,
             status.map(|status| status.rank(node, &it.name)),
         )
     });
@@ -320,18 +329,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_agent_of_the_first_release_gets_only_plain_jobs() {
-        let executors = [("old", true), ("new", false)].map(|(name, ignores_terms)| Executor {
+    fn an_agent_of_an_earlier_release_comes_last_and_gets_only_jobs_by_hand() {
+        let executors = [("old", true), ("new", false)].map(|(name, is_outdated)| Executor {
             name: name.into(),
             is_last_resort: false,
-            ignores_terms,
+            is_outdated,
         });
         let named = |terms| best_first(&executors, None, "target", &terms);
-        assert_eq!(named(Terms::default()), ["old", "new"]);
-        let release = Terms {
-            release: true,
+        assert_eq!(named(Terms::default()), ["new", "old"]);
+        let automatic = Terms {
+            automatic: true,
             ..Terms::default()
         };
-        assert_eq!(named(release), ["new"]);
+        assert_eq!(named(automatic), ["new"]);
     }
 }

@@ -1,6 +1,7 @@
 //! One turn at one job: take it up, keep the claim alive, and carry out [`Execution`]'s orders.
 
 mod devices;
+mod identity;
 
 use std::time::Duration;
 
@@ -272,7 +273,7 @@ impl Turn<'_> {
                 let node = node.expect("taints are only ordered for a Node in the view");
                 duty.objects.set_taints(node, &taints).await?;
             }
-            Order::LoadPlan => self.load_plan(work, &facts.record).await?,
+            Order::LoadPlan => self.load_plan(work, facts).await?,
             Order::LoadDevice(name) => {
                 let left = Duration::try_from(facts.deadline.duration_since(Timestamp::now()));
                 tokio::select! {
@@ -295,8 +296,19 @@ impl Turn<'_> {
                         false => std::future::pending().await,
                     }
                 };
-                let device = (device.as_str(), work.devices.get(&device));
-                (self.run_agent(&mut work.execution, device, (operation, timeout), stop)).await;
+                (self.run_agent(work, (&device, node), (operation, timeout), stop)).await;
+            }
+            Order::ListLeases => {
+                let leases = duty.objects.heartbeats().await?;
+                work.execution.listed_leases(leases, clock::now());
+            }
+            Order::Report(findings) => {
+                self.report(&facts.record, &findings).await?;
+                work.execution.reported();
+            }
+            Order::ListPods => {
+                let losses = release::losses(client, target).await?;
+                work.execution.will_lose(losses.pods, losses.empty_dirs);
             }
             Order::DeletePods => {
                 work.volumes = Volumes::default();

@@ -1,6 +1,6 @@
 //! Direct reads of jobs, Nodes and their Leases, and writes that hold only if those are unchanged.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::{
@@ -9,7 +9,7 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, ResourceExt,
-    api::{Patch, PatchParams, PostParams},
+    api::{ListParams, Patch, PatchParams, PostParams},
 };
 use nodebaton_proto::{
     fence::{
@@ -64,6 +64,13 @@ impl Objects {
     pub(super) async fn heartbeat(&self, node: &str) -> Result<Heartbeat, CallError> {
         let lease = call(self.heartbeats.get_opt(node)).await?;
         Ok(lease.map(heartbeat_of).unwrap_or_default())
+    }
+
+    /// Of every node.
+    pub(super) async fn heartbeats(&self) -> Result<BTreeMap<String, Heartbeat>, CallError> {
+        let pick = |lease: Lease| Some((lease.name_any(), heartbeat_of(lease)));
+        let all = crate::contents::list(&self.heartbeats, ListParams::default(), pick).await?;
+        Ok(all.into_iter().collect())
     }
 
     pub(super) async fn store(&self, read: &FenceJob, record: &Record) -> Result<(), Trouble> {

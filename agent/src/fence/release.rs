@@ -30,8 +30,6 @@ pub(super) async fn delete_pods(
     id: &str,
     may_act: &(dyn Fn() -> bool + Sync),
 ) -> Result<bool, CallError> {
-    // A finalizer can keep a deleted pod's object about; that is its owner's business.
-    let must_go = |pod: &Pod| !stays(pod) && pod.metadata.deletion_grace_period_seconds != Some(0);
     let pods = pods_on(client, node, |pod| must_go(&pod).then_some(pod.metadata)).await?;
     let deletions: Vec<_> = (pods.into_iter())
         .map(|pod| delete_pod(client, pod, id, may_act))
@@ -64,6 +62,46 @@ async fn delete_pod(
     call(pods.delete_opt(&name, &options)).await?;
     tracing::info!(id, pod = format!("{namespace}/{name}"), "released a pod");
     Ok(true)
+}
+
+/// What deleting a node's pods destroys for good. Each pod is named as `NAMESPACE/NAME`.
+#[derive(Default)]
+pub(super) struct Losses {
+    /// Those that no controller will replace.
+    pub(super) pods: Vec<String>,
+    /// Those that keep data in an emptyDir on the node's disk.
+    pub(super) empty_dirs: Vec<String>,
+}
+
+pub(super) async fn losses(client: &Client, node: &str) -> Result<Losses, CallError> {
+    let mut losses = Losses::default();
+    for pod in pods_on(client, node, |pod| must_go(&pod).then_some(pod)).await? {
+        losses.add(&pod);
+    }
+    Ok(losses)
+}
+
+impl Losses {
+    fn add(&mut self, pod: &Pod) {
+        let phase = pod.status.as_ref().and_then(|it| it.phase.as_deref());
+        if matches!(phase, Some("Succeeded" | "Failed")) {
+            return;
+        }
+        let name = format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+        let volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
+        let mut empty_dirs = volumes.filter_map(|volume| volume.empty_dir.as_ref());
+        if empty_dirs.any(|it| it.medium.as_deref().is_none_or(str::is_empty)) {
+            self.empty_dirs.push(name.clone());
+        }
+        if !(pod.owner_references().iter()).any(|owner| owner.controller == Some(true)) {
+            self.pods.push(name);
+        }
+    }
+}
+
+/// A finalizer can keep a deleted pod's object about; that is its owner's business.
+fn must_go(pod: &Pod) -> bool {
+    !stays(pod) && pod.metadata.deletion_grace_period_seconds != Some(0)
 }
 
 /// The attachments that a job waits for. They cannot be selected by node, so the cluster's are listed

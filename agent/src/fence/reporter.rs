@@ -187,8 +187,8 @@ impl Reporter {
         record: &Record,
     ) -> Result<(), Trouble> {
         let before = job.facts();
-        // Switching a node on is no fence, and must not hide the last one.
-        let node = node.filter(|node| node.uid() == record.node_uid && !before.terms.release);
+        // A job that only switches a node on, or vouches for it, must not hide the last fence.
+        let node = node.filter(|node| node.uid() == record.node_uid && before.terms.is_fence());
         let report = json!(FenceReport::new(&before.name, record));
         // First, because nobody comes back to a job that is stored as ended.
         if let Some(node) = node
@@ -233,7 +233,7 @@ impl Reporter {
         let took = now.duration_since(job.created_at).as_secs_f64();
         (self.job_seconds.with_label_values(&phase)).observe(took.max(0.0));
         // An agent that resumes a job may end it before its counters are first scraped.
-        if !job.terms.release {
+        if job.terms.is_fence() {
             (self.last_ended.with_label_values(&phase)).set(now.as_second());
         }
     }

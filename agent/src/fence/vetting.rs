@@ -5,10 +5,11 @@ use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use kube::{Api, ResourceExt};
 use nodebaton_proto::fence::{
     admission::Vetting,
-    checks::{CheckResult, SeenOn, Token},
-    guards::{EXCLUDE_LABEL, Situation, Target, Trigger},
+    checks::CheckResult,
+    guards::{EXCLUDE_LABEL, Obstacle, Situation, Target, Trigger},
+    identity::Identity,
     quorum::Role,
-    record::FenceAction,
+    record::{FenceAction, Reason},
     resources::{Device, FenceJob, FencePolicy, Origin},
 };
 use nodebaton_proto::maintenance::lease;
@@ -56,8 +57,7 @@ impl Subject<'_> {
         let never_seen_on = match trigger {
             _ if overridden => Vec::new(),
             Trigger::PoweredOff => Vec::new(),
-            Trigger::ByHand => self.contradicted(),
-            Trigger::Unhealthy | Trigger::NodeHealthCheck => self.never_seen_on().await?,
+            _ => self.contradicted(),
         };
         let evidence = locked(&self.lookout.evidence).get(&name).cloned();
         Ok(Vetting {
@@ -122,13 +122,13 @@ impl Subject<'_> {
         })
     }
 
-    /// Those of `devices` that were seen on, with their present settings, while the node was alive.
-    pub(super) async fn seen_on<'d>(
+    /// Those of `devices` that are verified to be the node's, at their present address.
+    pub(super) async fn verified<'d>(
         &self,
         devices: impl IntoIterator<Item = &'d Device>,
     ) -> Result<Vec<(&'d Device, Loaded)>, Trouble> {
         let name = self.node.name_any();
-        let seen_on = SeenOn::parse(self.policy.status.as_ref().map_or("", |it| &it.seen_on));
+        let identities = self.policy.status.as_ref().map(|it| &it.identities);
         let loader = Loader::new(self.duty);
         let (uid, mut found) = (self.node.uid().unwrap_or_default(), Vec::new());
         for device in devices {
@@ -139,7 +139,8 @@ impl Subject<'_> {
                 loaded => loaded?,
             };
             if let Ok(loaded) = loaded
-                && (seen_on.0).contains(&Token::new(&uid, &device.name, &loaded.revision))
+                && identities
+                    .is_some_and(|it| it.of(loaded.identity_key(&uid)) == Identity::Verified)
             {
                 found.push((device, loaded));
             }
@@ -147,16 +148,22 @@ impl Subject<'_> {
         Ok(found)
     }
 
-    async fn never_seen_on(&self) -> Result<Vec<String>, Trouble> {
-        // Whoever turns the checks off vouches for the addresses.
+    /// Objects if an automatic job would find no level that it may use (F7).
+    pub(super) async fn check_verified(&self) -> Result<Option<Obstacle>, Trouble> {
+        // Without checks, only the job itself can read a BMC's UUID.
         if self.policy.spec.check_interval().is_none() {
-            return Ok(self.contradicted());
+            return Ok(None);
         }
-        let devices = self.policy.spec.devices_of(&self.node.name_any());
-        let seen = self.seen_on(devices.clone()).await?;
-        let unseen =
-            (devices.iter()).filter(|device| seen.iter().all(|(it, _)| it.name != device.name));
-        Ok(unseen.map(|device| device.name.clone()).collect())
+        let name = self.node.name_any();
+        for level in (self.policy.spec.levels.iter()).filter(|level| level.covers(&name)) {
+            if self.verified(&level.devices).await?.len() == level.devices.len() {
+                return Ok(None);
+            }
+        }
+        let message = format!(
+            "no level of {name} is verified to switch that node; `nodebaton fence check {name}` says why"
+        );
+        Ok(Some((Reason::Unverified, message)))
     }
 
     /// The devices that a check has caught saying off while the node was alive.

@@ -5,6 +5,7 @@ mod advise;
 mod change;
 mod dry_run;
 mod follow;
+mod hold;
 mod list;
 mod start;
 mod values;
@@ -15,6 +16,7 @@ use anyhow::anyhow;
 use kube::{Api, api::ListParams};
 use nodebaton_proto::{maintenance::resource::NodeMaintenance, text::one_line};
 
+pub(crate) use self::hold::Hold;
 use crate::{
     cluster::CallError,
     contents,

@@ -20,17 +20,22 @@ spec:
   variables:
     - name: confirms
       expression: has(object.spec.confirmedOff) && (oldObject == null || !has(oldObject.spec.confirmedOff))
+    - name: vouches
+      expression: has(object.spec.vouchedBy) && oldObject == null
     - name: requester
       expression: object.metadata.?annotations[?'nodebaton.io/requested-by'].orValue('')
   validations:
     - expression: "!variables.confirms || object.spec.confirmedOff.by == request.userInfo.username"
       message: spec.confirmedOff.by must be your own name, as `kubectl auth whoami` shows it
       reason: Forbidden
-    # A wrong confirmation costs data, which the right to switch a node off does not.
+    - expression: "!variables.vouches || object.spec.vouchedBy == request.userInfo.username"
+      message: spec.vouchedBy must be your own name, as `kubectl auth whoami` shows it
+      reason: Forbidden
+    # A wrong word costs data, which the right to switch a node off does not.
     - expression: >-
-        !variables.confirms ||
+        !(variables.confirms || variables.vouches) ||
         authorizer.group('nodebaton.io').resource('fencejobs').namespace(request.namespace).check('confirm').allowed()
-      message: confirming that a node is off takes the verb `confirm` on fencejobs; add it to one of your roles
+      message: confirming that a node is off, or vouching for its devices, takes the verb `confirm` on fencejobs; add it to one of your roles
       reason: Forbidden
     - expression: >-
         oldObject == null ? variables.requester in ['', request.userInfo.username] :

@@ -67,7 +67,7 @@ impl Vetting {
     pub fn is_needed(ledger: &Ledger, job: &Job) -> bool {
         job.record.phase == Phase::Pending
             && ledger.entry(&job.uid).is_none()
-            && !job.terms.release
+            && job.terms.is_fence()
             && job.terms.confirmation.is_none()
     }
 
@@ -243,7 +243,7 @@ impl Admission {
             };
             record.policy = policy.map(|policy| policy.name.clone());
             let usual = policy.map_or(FenceAction::PowerOff, |policy| policy.action);
-            record.action = Some(job.action.unwrap_or(usual)).filter(|_| !job.terms.release);
+            record.action = Some(job.action.unwrap_or(usual)).filter(|_| job.terms.is_fence());
         }
         let mut entry = match case.ledger.entry(&job.uid) {
             Some(entry) => entry.clone(),

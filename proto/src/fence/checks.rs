@@ -1,6 +1,6 @@
 //! Device checks: what a run of status probes says about a device, and when to probe again.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -9,8 +9,6 @@ use super::facts::Heartbeat;
 
 /// One renewal may have been in flight when the power went, so it takes two to contradict a device.
 const RENEWALS_THAT_CONTRADICT: u8 = 2;
-/// 260 KB of a policy's status: four devices for each of 5,000 nodes.
-const MOST_SEEN_ON: usize = 20_000;
 
 /// What a check found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,46 +117,5 @@ impl Series {
                 _ => backoff.min(interval).max(heartbeat.patience()),
             },
         }
-    }
-}
-
-/// Stands for one Node, one device and one revision of its settings.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Token(u64);
-
-impl Token {
-    /// 48 bits of FNV-1a. It is stored, so it must be the same in every release.
-    pub fn new(node_uid: &str, device: &str, revision: &str) -> Self {
-        let bytes = [node_uid, device, revision]
-            .into_iter()
-            .flat_map(|part| part.bytes().chain([0]));
-        let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
-            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-        });
-        Self((hash >> 48) ^ (hash & 0xffff_ffff_ffff))
-    }
-}
-
-/// The devices that were seen on while their node's Lease was fresh.
-#[doc(hidden)]
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct SeenOn(pub BTreeSet<Token>);
-
-impl SeenOn {
-    /// Reads the stored text. What cannot be read has not been seen.
-    pub fn parse(text: &str) -> Self {
-        let tokens = text.split(' ').map(|word| u64::from_str_radix(word, 16));
-        Self(tokens.flatten().map(Token).collect())
-    }
-
-    /// The text to store.
-    pub fn text(&self) -> String {
-        let words = self
-            .0
-            .iter()
-            .take(MOST_SEEN_ON)
-            .map(|token| format!("{:012x}", token.0));
-        words.collect::<Vec<_>>().join(" ")
     }
 }

@@ -8,21 +8,29 @@
 //! - **F4** Whatever was learnt is stored before the next effect. A device that has said "off" is
 //!   never switched off again, and none is switched on before the job's ending is stored, so a job
 //!   cycles the power at most once.
+//! - **F7** A job that no person ordered uses only verified devices, and none uses a device that is
+//!   known to be another machine's. One that takes another node down puts the power back.
 
 mod approach;
 mod levels;
 mod order;
+mod other_nodes;
 mod power_on;
 mod proof;
+mod slow_stop;
 mod switch;
+mod verification;
 mod wind_down;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 
-pub use self::order::{DeviceRules, Level, Order, View};
-use self::switch::{Intent, Switch};
+pub use self::order::{DeviceIdentity, DeviceRules, Finding, Level, Order, View};
+use self::{
+    other_nodes::OtherNodes,
+    switch::{Intent, Switch},
+};
 use super::{
     facts::Now,
     ledger::Claim,
@@ -60,6 +68,13 @@ pub struct Execution {
     heard: bool,
     /// Whether the Lease has been read since the node was said to be off.
     listening: bool,
+    /// How the job ends if the machine that it is waiting for has not stopped by the deadline.
+    failure_to_stop: Option<Ending>,
+    other_nodes: OtherNodes,
+    /// Whether this turn has named the pods that their release destroys.
+    has_listed_pods: bool,
+    /// Whether this turn has told the policy what the job found out about its devices.
+    has_reported: bool,
     release: Release,
 }
 
@@ -91,6 +106,10 @@ impl Execution {
             heartbeat: Unchanged::default(),
             heard: false,
             listening: false,
+            failure_to_stop: None,
+            other_nodes: OtherNodes::default(),
+            has_listed_pods: false,
+            has_reported: false,
             release: Release::Pods,
         }
     }
@@ -161,8 +180,12 @@ impl Execution {
             // Switching the old machine on could start a second kubelet under the one name.
             return self.finish(&Ending::node_gone(&self.record), now);
         }
-        if view.job.terms.release {
-            return match self.bring_back(view, now) {
+        if !view.job.terms.is_fence() {
+            let next = match &view.job.terms.vouched_by {
+                Some(user) => self.vouch(user, view),
+                None => self.bring_back(view, now),
+            };
+            return match next {
                 Ok(order) => Some(order),
                 Err(ending) => self.finish(&ending, now),
             };

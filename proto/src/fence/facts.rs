@@ -55,6 +55,12 @@ pub struct Job {
 pub struct Terms {
     /// The leader made it for an unhealthy node, which is left alone if it recovers in time.
     pub automatic: bool,
+    /// Node Health Check made it.
+    pub health_check: bool,
+    /// It is no fence, and only records that this user vouches for the node's devices.
+    pub vouched_by: Option<String>,
+    /// The index of the only level that it may use.
+    pub level: Option<u8>,
     /// A Reboot also switches on a node that was off before the job.
     pub power_on_if_off: bool,
     /// It is no fence, and only switches the node on.
@@ -63,6 +69,18 @@ pub struct Terms {
     pub timed_out: bool,
     /// An administrator says that the node is off.
     pub confirmation: Option<Confirmation>,
+}
+
+impl Terms {
+    /// Whether the job is to prove its node off.
+    pub fn is_fence(&self) -> bool {
+        !self.release && self.vouched_by.is_none()
+    }
+
+    /// Whether no person ordered the job, so that it may use only verified devices (F7).
+    pub fn is_unattended(&self) -> bool {
+        self.automatic || self.health_check
+    }
 }
 
 /// An administrator's word that a node is off, and the signs of life that they saw then.
@@ -88,7 +106,7 @@ impl Job {
         if self.record.ending.is_some() {
             return failed_loads >= LOADS_BEFORE_LEAVING_OFF;
         }
-        (!is_in_last_level || self.terms.release) && failed_loads >= LOADS_BEFORE_GOING_ON
+        (!is_in_last_level || !self.terms.is_fence()) && failed_loads >= LOADS_BEFORE_GOING_ON
     }
 
     /// How the job ends, if it has been told to stop.
@@ -106,7 +124,7 @@ impl Job {
     /// How the job ends, if its deadline has passed.
     pub(super) fn overdue(&self, record: &Record, wall: Timestamp) -> Option<Ending> {
         (record.proved_at.is_none() && wall >= self.deadline)
-            .then(|| Ending::overdue(record, self.terms.release))
+            .then(|| Ending::overdue(record, &self.terms))
     }
 }
 
@@ -142,6 +160,19 @@ impl Heartbeat {
     /// A kubelet renews four times in a Lease's duration, so this is two missed renewals.
     pub(super) fn telling_silence(self) -> Duration {
         (self.duration.unwrap_or(Self::USUAL_DURATION) / 2).max(Self::SHORTEST_SILENCE)
+    }
+
+    /// For how long a renewal says that the node is alive.
+    pub(super) fn validity(self) -> Duration {
+        self.duration
+            .unwrap_or(Self::USUAL_DURATION)
+            .max(Self::SHORTEST_SILENCE)
+    }
+
+    /// A healthy kubelet takes up to 45 s to give up a connection to an API server that has died.
+    /// This is the node controller's 50 s.
+    pub(super) fn longest_stall(self) -> Duration {
+        (self.validity() * 5 / 4).max(2 * Self::SHORTEST_SILENCE)
     }
 
     pub(super) fn looks_old(self, wall: Timestamp) -> bool {

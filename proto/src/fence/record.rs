@@ -3,6 +3,7 @@
 
 mod attempt;
 mod ending;
+mod power;
 mod reason;
 
 use std::fmt;
@@ -13,14 +14,18 @@ use serde::{Deserialize, Serialize};
 pub use self::{
     attempt::{Attempt, Operation, RunResult},
     ending::Ending,
+    power::PowerEffect,
     reason::Reason,
 };
+use super::identity::{DeviceKey, Identity};
 use crate::text::one_line;
 
 /// The longest `message` of a job, in bytes.
 pub const LONGEST_MESSAGE: usize = 1024;
 /// The most entries in a job's `attempts`.
 pub const MOST_ATTEMPTS_KEPT: usize = 64;
+/// The most entries in each of a job's lists of pods.
+pub const MOST_PODS_NAMED: usize = 110;
 
 /// How a fence job stands.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +78,18 @@ pub struct Record {
     /// When the job ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
+    /// What the job did to the power, once it has ended: Untouched, FoundOff, SwitchedOff, Cycled, SwitchedOn or Unknown.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "crd", schemars(with = "Option<String>"))]
+    pub power: Option<PowerEffect>,
+    /// The released pods that no controller will replace, as NAMESPACE/NAME.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "crd", schemars(length(max = MOST_PODS_NAMED)))]
+    pub lost_pods: Vec<String>,
+    /// The released pods whose emptyDir data is lost, as NAMESPACE/NAME.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[cfg_attr(feature = "crd", schemars(length(max = MOST_PODS_NAMED)))]
+    pub lost_empty_dirs: Vec<String>,
     /// The index in the policy's `levels` of the level in use, once the job has gone past the first.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "crd", schemars(with = "Option<i32>"))]
@@ -83,8 +100,8 @@ pub struct Record {
     /// Why the leader holds that a device's "off" is proof at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<Evidence>,
-    /// Devices that the leader never saw on while the node was alive. If one is found off, it may be
-    /// another machine's, and its level fails.
+    /// Devices that said off while the node was alive. If one is found off, it may be another
+    /// machine's, and its level fails.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[cfg_attr(feature = "crd", schemars(length(max = 32)))]
     pub never_seen_on: Vec<String>,
@@ -137,7 +154,15 @@ impl Record {
 
     /// Only an executor can end such a job.
     pub(super) fn owes_power_on(&self) -> bool {
-        self.action == Some(FenceAction::Reboot) && (self.may_have_switched_off() || self.wakes())
+        match self.action {
+            Some(FenceAction::Reboot) => self.may_have_switched_off() || self.wakes(),
+            _ => self.may_have_switched_off() && self.has_found_mismatch(),
+        }
+    }
+
+    /// Whether the job has found out that it was switching another machine.
+    pub(super) fn has_found_mismatch(&self) -> bool {
+        (self.devices.iter()).any(|device| device.identity == Some(Identity::Mismatch))
     }
 
     /// Whether the devices that were off before the job are to be switched on too.
@@ -156,6 +181,7 @@ impl Record {
         self.finished_at = Some(wall);
         self.ending = None;
         self.close_open_attempts();
+        self.power = Some(self.power_effect());
     }
 }
 
@@ -213,6 +239,14 @@ pub struct DeviceRecord {
     pub was_on: bool,
     /// Whether it has said "off". From then on it is never switched off again.
     pub seen_off: bool,
+    /// Verified or Unverified, as it was when it first answered; Mismatch if this job showed that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "crd", schemars(with = "Option<String>"))]
+    pub identity: Option<Identity>,
+    /// A digest of the Node and the device's address at that time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "crd", schemars(with = "Option<String>"))]
+    pub(crate) key: Option<DeviceKey>,
 }
 
 /// The node's signs of life at the time it was proved off. A change in either voids the proof.
@@ -236,12 +270,12 @@ pub struct Proof {
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Evidence {
-    /// The boot during which the devices were seen on.
+    /// The boot that the node was in.
     #[serde(rename = "bootID")]
     pub boot_id: String,
     /// The last renewal of the node's Lease, by the node's clock.
     pub lease_renewed_at: Timestamp,
-    /// The devices of one level. Each was seen on while the Lease was fresh.
+    /// The devices of one level. Each is verified, and said off.
     #[cfg_attr(feature = "crd", schemars(length(max = 8)))]
     pub devices: Vec<Witness>,
 }
@@ -257,7 +291,7 @@ impl Evidence {
     }
 }
 
-/// A device that was seen on while its node was alive.
+/// A verified device that told the leader that its node is off.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "crd", derive(schemars::JsonSchema))]
 #[non_exhaustive]

@@ -4,7 +4,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::record::{FenceAction, Phase, Reason, Record};
+use super::record::{FenceAction, Phase, PowerEffect, Reason, Record};
 use crate::{report::VERSION, text::one_line};
 
 const LONGEST_MESSAGE: usize = 256;
@@ -35,6 +35,9 @@ pub struct FenceReport {
     /// When it ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub finished_at: Option<Timestamp>,
+    /// What it did to the power, once it has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub power: Option<PowerEffect>,
     /// Why it ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
@@ -56,6 +59,7 @@ impl FenceReport {
             executor: record.executor.clone(),
             started_at: record.started_at,
             finished_at: record.finished_at,
+            power: record.power,
             reason: ended.then_some(record.reason),
             message: ended.then(|| one_line(&record.message, LONGEST_MESSAGE)),
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nodebaton_proto::fence::checks::{
     CheckResult::{self, Failed, Invalid, Off, OffWhileAlive, On},
-    Finding, SeenOn, Series, Token,
+    Finding, Series,
 };
 
 use crate::machine::{SECOND, at, heartbeat};
@@ -79,21 +79,4 @@ fn a_wrong_password_is_tried_ever_more_rarely() {
         .collect();
     assert_eq!(pauses[..7], [11, 23, 46, 92, 184, 368, 600]);
     assert_eq!(pauses[39], 600);
-}
-
-#[test]
-fn what_was_seen_on_is_stored_for_one_node_device_and_revision() {
-    let token = Token::new("uid", "bmc", "1");
-    let text = SeenOn([token].into()).text();
-    assert_eq!(text, "19006824caac", "another release would not know it");
-    let stored = SeenOn::parse(&format!("damaged {text}"));
-    assert!(stored.0.contains(&token));
-    for [uid, device, revision] in [
-        ["other", "bmc", "1"],
-        ["uid", "pdu", "1"],
-        ["uid", "bmc", "2"],
-        ["uidb", "mc", "1"],
-    ] {
-        assert!(!stored.0.contains(&Token::new(uid, device, revision)));
-    }
 }

@@ -59,11 +59,11 @@ impl World {
 #[test]
 fn a_lost_node_is_released_at_once_and_rebooted_after_its_volumes_are_free() {
     let mut world = World::with_lost(WORKER);
-    world.machine(WORKER).attached_for = 600 * SECOND;
+    world.machine(WORKER).attached_for = 280 * SECOND;
     let job = world.order(WORKER, Reboot, DEADLINE);
     world.run(5 * SECOND);
     assert!(!world.machine(WORKER).has_pods);
-    world.run(590 * SECOND);
+    world.run(270 * SECOND);
     assert_eq!(world.record(&job).reason, Reason::AwaitingDetach);
     assert!(world.record(&job).message.contains("csi-1"));
     assert_eq!(world.history(&job).commands, [Off]);

@@ -280,7 +280,8 @@ proptest! {
         } else if record.action == Some(Reboot) {
             prop_assert!(machine.device(BMC).1, "{record:#?}");
         }
-        if record.action == Some(PowerOff) || target.was_off {
+        let was_another_machine = record.reason == Reason::NodeStillAlive;
+        if (record.action == Some(PowerOff) && !was_another_machine) || target.was_off {
             prop_assert!(!history.commands.contains(&On));
         }
         if !history.commands.is_empty() && !machine.runs_workloads(now) {

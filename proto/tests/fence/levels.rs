@@ -226,7 +226,7 @@ fn devices_that_take_longer_to_answer_than_an_answer_keeps_still_agree() {
 fn a_full_list_of_attempts_forgets_no_device_that_is_owed_a_power_on() {
     let mut world = World::with_lost(WORKER);
     world.cluster.levels = vec![OUTLETS.into()];
-    world.machine(WORKER).attached_for = 400 * SECOND;
+    world.machine(WORKER).attached_for = 200 * SECOND;
     let job = world.order(WORKER, Reboot, DEADLINE);
     world.reach(&job, Reason::AwaitingDetach);
     world.amend(&job, |job| {
@@ -260,7 +260,7 @@ fn a_job_that_the_first_release_left_in_flight_is_resumed_in_its_format() {
     let added = (ended.as_object().unwrap().keys()).filter(|key| stored.get(key).is_none());
     assert_eq!(
         Vec::from_iter(added),
-        ["finishedAt", "proof", "provedAt", "releasedAt"]
+        ["finishedAt", "power", "proof", "provedAt", "releasedAt"]
     );
 }
 

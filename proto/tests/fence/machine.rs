@@ -25,6 +25,11 @@ pub(crate) enum Bmc {
     Stuck,
     /// Obeys this much later, and never says so.
     Late(Tick),
+    /// The machine takes this long to stop. Meanwhile it says "on", or fails every action.
+    Slow {
+        takes: Tick,
+        fails: bool,
+    },
     /// The address is that of another machine, which is on or off.
     Mistyped {
         on: bool,
@@ -53,6 +58,9 @@ pub(crate) struct Machine {
     /// What its kubelet reports.
     pub(crate) is_healthy: bool,
     pub(crate) has_pods: bool,
+    /// Those of them that no controller will replace.
+    pub(crate) bare_pods: Vec<String>,
+    pub(crate) stops_at: Option<Tick>,
     /// How long the volumes take to detach once they may.
     pub(crate) attached_for: Tick,
     pub(crate) on_since: Option<Tick>,
@@ -86,6 +94,8 @@ impl Machine {
             plugged: true,
             is_healthy: true,
             has_pods: true,
+            bare_pods: Vec::new(),
+            stops_at: None,
             attached_for: SECOND,
             on_since: Some(0),
             renewal_in_flight: None,
@@ -138,7 +148,10 @@ impl Machine {
         match (behaviour, outlet_number(device)) {
             (Bmc::Silent | Bmc::Stuck, _) => {}
             (_, Some(number)) => self.switch_outlet(number, on, now),
-            (Bmc::Working | Bmc::Late(_), None) => self.switch(on, now),
+            (Bmc::Slow { takes, .. }, None) if before && !on => {
+                self.stops_at.get_or_insert(now + takes);
+            }
+            (Bmc::Working | Bmc::Late(_) | Bmc::Slow { .. }, None) => self.switch(on, now),
             (Bmc::Mistyped { .. }, None) => self.bmc = Bmc::Mistyped { on },
         }
         before != self.device(device).1
@@ -158,6 +171,9 @@ impl Machine {
     }
 
     pub(crate) fn tick(&mut self, now: Tick) {
+        if self.stops_at.take_if(|at| *at <= now).is_some() {
+            self.switch(false, now);
+        }
         let speaks =
             self.plugged && self.runs_workloads(now) && now >= self.last_heard + RENEW_EVERY;
         if speaks || self.late_renewal_at == Some(now) {

@@ -1,5 +1,5 @@
-//! The fencing machines in a simulated cluster, on a virtual clock. The simulation checks F1, F2 and
-//! F4 at every effect, so each test here checks them too.
+//! The fencing machines in a simulated cluster, on a virtual clock. The simulation checks F1, F2, F4
+//! and F7 at every effect, so each test here checks them too.
 
 #![allow(clippy::unwrap_used)]
 
@@ -7,9 +7,11 @@ mod admission;
 mod agent;
 mod endings;
 mod faults;
+mod identity;
 mod levels;
 mod machine;
 mod model;
+mod stopping;
 mod terms;
 mod turn;
 mod world;

@@ -194,7 +194,7 @@ fn evidence_neither_switches_a_node_off_nor_outlives_a_renewal() {
 }
 
 #[test]
-fn a_spare_that_was_never_seen_on_proves_nothing_of_a_silent_node() {
+fn a_device_that_said_off_of_a_live_node_proves_nothing_once_that_is_silent() {
     for has_pdu in [false, true] {
         let mut world = World::with_pdu(Bmc::Mistyped { on: false });
         world.cluster.levels.truncate(1 + usize::from(has_pdu));
@@ -208,7 +208,7 @@ fn a_spare_that_was_never_seen_on_proves_nothing_of_a_silent_node() {
             assert_eq!(world.machine(WORKER).bmc, Bmc::Mistyped { on: false });
         } else {
             world.assert_ends(&job, Phase::Failed, Reason::DeviceFailed);
-            assert!(world.record(&job).message.contains("never seen on"));
+            assert!(world.record(&job).message.contains("was alive too"));
             world.assert_untouched(&job);
         }
     }

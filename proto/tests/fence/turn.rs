@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nodebaton_proto::{
     fence::{
-        execution::{DeviceRules, Execution, Level, Order, View},
+        execution::{DeviceIdentity, DeviceRules, Execution, Level, Order, View},
         facts::Now,
         ledger::{Claim, Ledger, RENEW_EVERY},
         record::{Operation, RunResult},
@@ -15,7 +15,7 @@ use nodebaton_proto::{
 use crate::{
     agent::Read,
     machine::{BMC, Bmc},
-    world::{Cluster, Command, SECOND, Tick, span, wall},
+    world::{Cluster, Command, SECOND, Tick, key, span, wall},
 };
 
 /// How long a fence agent takes to send its command, and again to see its effect.
@@ -169,6 +169,8 @@ impl Turn {
             Order::LoadDevice(device) => {
                 let mistake = cluster.mistake.clone().filter(|_| device == BMC);
                 (self.execution).loaded(&device, mistake.map_or(Ok(REVISION.into()), Err));
+                let identity = DeviceIdentity::new(&cluster.identities, key(&read.target, &device));
+                self.execution.identified(&device, identity);
             }
             Order::RenewClaim => self.renew_now = true,
             // The runner and the pod deleter look at the claim once more.
@@ -189,6 +191,23 @@ impl Turn {
                     cancellable,
                     result: None,
                 });
+            }
+            Order::ListLeases => {
+                let leases =
+                    (cluster.machines.iter()).map(|(name, it)| (name.clone(), it.heartbeat));
+                self.execution.listed_leases(leases.collect(), now.moment);
+            }
+            Order::Report(findings) => {
+                for it in findings {
+                    (cluster.identities).observe(&read.target, it.key, &it.observation);
+                }
+                self.execution.reported();
+            }
+            Order::ListPods => {
+                let machine = &cluster.machines[&read.target];
+                let pods = machine.bare_pods.iter().filter(|_| machine.has_pods);
+                self.execution
+                    .will_lose(pods.cloned().collect(), Vec::new());
             }
             Order::DeletePods => {
                 cluster.delete_pods(&self.uid, &read.target);
@@ -232,7 +251,9 @@ impl Turn {
             .jobs
             .get(&self.uid)
             .is_none_or(|job| job.value.is_halted() || job.value.terms.confirmation.is_some());
-        let (bmc, on) = cluster.machines[&run.target].device(&run.device);
+        let machine = &cluster.machines[cluster.wired_to(&run.target, &run.device)];
+        let (bmc, on) = machine.device(&run.device);
+        let fails = machine.stops_at.is_some() && matches!(bmc, Bmc::Slow { fails: true, .. });
         if !self.claim.unwrap().holds(now.moment) || (run.cancellable && cancelled) {
             run.result = Some(RunResult::Interrupted);
         } else if span(age) >= run.timeout {
@@ -241,6 +262,8 @@ impl Turn {
                 _ => RunResult::TimedOut,
             });
         } else if bmc == Bmc::Silent || blind_to.contains(&run.device.as_str()) {
+        } else if fails {
+            run.result = Some(RunResult::Failed);
         } else if run.operation == Operation::Status {
             let answer = if on { RunResult::On } else { RunResult::Off };
             run.result = (age == cluster.answer_time).then_some(answer);
@@ -278,6 +301,7 @@ fn plan(cluster: &Cluster) -> Vec<Level> {
         timeout: span(10 * SECOND),
         attempts: ATTEMPTS,
         interval: span(cluster.interval),
+        calls_suspended_off: cluster.calls_suspended_off,
     };
     let most = match cluster.flaw {
         Some(Flaw::SkipsTheLastDeviceOfALevel) => 1,

@@ -6,6 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use nodebaton_proto::fence::{
     admission::Policy,
     facts::{Job, Terms},
+    identity::{DeviceKey, Identities, Identity, Observation},
     ledger::Ledger,
     record::{FenceAction, Operation, Phase, Record},
     taints::{Stage, Taints},
@@ -13,7 +14,7 @@ use nodebaton_proto::fence::{
 
 use crate::{
     agent::Agent,
-    machine::{BMC, Machine},
+    machine::{BMC, Machine, OUTLETS},
     turn::{AGENT_STEP, Flaw},
 };
 
@@ -29,6 +30,20 @@ pub(crate) fn span(ticks: Tick) -> Duration {
 
 pub(crate) fn wall(now: Tick) -> Timestamp {
     Timestamp::UNIX_EPOCH + SignedDuration::try_from(span(now)).unwrap()
+}
+
+pub(crate) fn key(node: &str, device: &str) -> DeviceKey {
+    DeviceKey::new(node, device)
+}
+
+fn all_verified() -> Identities {
+    let mut identities = Identities::default();
+    for node in NODES {
+        for device in [BMC, OUTLETS[0], OUTLETS[1]] {
+            identities.observe(node, key(node, device), &Observation::Vouched);
+        }
+    }
+    identities
 }
 
 #[derive(Clone, Debug)]
@@ -87,6 +102,10 @@ pub(crate) struct Cluster {
     pub(crate) commands: Vec<Command>,
     /// The devices of each level.
     pub(crate) levels: Vec<Vec<&'static str>>,
+    pub(crate) identities: Identities,
+    /// Two nodes that each have the other's BMC in the policy.
+    pub(crate) swapped: Option<[&'static str; 2]>,
+    pub(crate) calls_suspended_off: bool,
     pub(crate) interval: Tick,
     /// How long a status run takes.
     pub(crate) answer_time: Tick,
@@ -127,6 +146,9 @@ impl World {
                 histories: BTreeMap::new(),
                 commands: Vec::new(),
                 levels: vec![vec![BMC]],
+                identities: all_verified(),
+                swapped: None,
+                calls_suspended_off: false,
                 interval: 2 * SECOND,
                 answer_time: AGENT_STEP,
                 writes: 0,
@@ -246,16 +268,17 @@ impl Cluster {
     pub(crate) fn tick(&mut self) {
         self.now += 1;
         let now = self.now;
-        for command in self
+        let landed = self
             .commands
-            .extract_if(.., |command| command.lands_at <= now)
-        {
+            .extract_if(.., |command| command.lands_at <= now);
+        for command in Vec::from_iter(landed) {
             assert_eq!(
                 self.last_claims[&command.target].last(),
                 Some(&command.claim),
                 "F2: a command landed after a successor had begun"
             );
-            let machine = self.machines.get_mut(&command.target).unwrap();
+            let wired = self.wired_to(&command.target, &command.device);
+            let machine = self.machines.get_mut(wired).unwrap();
             if machine.obey(&command.device, command.operation, now) {
                 let history = self.histories.get_mut(&command.uid).unwrap();
                 history.switches.push(command.operation);
@@ -264,6 +287,14 @@ impl Cluster {
         self.machines
             .values_mut()
             .for_each(|machine| machine.tick(now));
+    }
+
+    /// The machine that a node's device really switches.
+    pub(crate) fn wired_to<'a>(&self, node: &'a str, device: &str) -> &'a str {
+        match self.swapped.filter(|_| device == BMC) {
+            Some([one, other] | [other, one]) if one == node => other,
+            _ => node,
+        }
     }
 
     pub(crate) fn edit_job(&mut self, uid: &str, read: Option<u64>, change: impl FnOnce(&mut Job)) {
@@ -397,6 +428,16 @@ impl Cluster {
             );
         }
         if operation == Operation::Off {
+            let identity = self.identities.of(key(&history.record.node_name, device));
+            let is_unattended = self
+                .jobs
+                .get(uid)
+                .is_some_and(|it| it.value.terms.is_unattended());
+            assert!(
+                identity == Identity::Verified
+                    || (identity == Identity::Unverified && !is_unattended),
+                "F7: a device that is {identity:?} was switched"
+            );
             assert!(
                 !history.commands.contains(&Operation::On),
                 "F4: a second power cycle"

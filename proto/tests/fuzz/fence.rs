@@ -1,7 +1,7 @@
 //! What fence agents print and are told, and what is stored of fences.
 
 use nodebaton_proto::fence::{
-    checks::SeenOn,
+    identity::Identities,
     ledger::Ledger,
     protocol::{self, Action, Capture, Kind, Metadata, Parameter, Parameters, Power, Verdict},
     rules::Limit,
@@ -137,8 +137,10 @@ fn fuzz_taints_limits_and_devices_seen_on() {
         other => other.is_ok_and(|limit| limit.of(usize::MAX) >= limit.of(0)),
     });
     fuzz::text(500, &["00000000002a 9b61f5d6159e"], |text| {
-        let stored = SeenOn::parse(text).text();
-        assert_eq!(SeenOn::parse(&stored).text(), stored);
+        let stored: Identities =
+            serde_json::from_value(serde_json::json!({"byUuid": text})).unwrap();
+        let again = serde_json::from_value::<Identities>(serde_json::json!(stored)).unwrap();
+        assert_eq!(again, stored);
         !stored.is_empty()
     });
 }

@@ -13,14 +13,14 @@ use serde_json::{Value, json};
 
 const POLICY: [&str; 4] = ["fencepolicy", "rack", "-n", AGENT_NAMESPACE];
 
-/// The lab's policy, with every device seen on and no guard in the way.
+/// The lab's policy, with every device verified and no guard in the way.
 pub(crate) fn arm(lab: &Lab, automatic: Value) {
     let mut policy = policy("rack", json!({}));
     policy["spec"]["automatic"] = automatic;
     policy["spec"]["guards"] = json!({"apiGrace": "1s", "stormCooldown": "1s"});
     apply_with_login(lab, &policy);
-    status_when(lab, "all devices to be seen on", |status| {
-        status["summary"]["seenOn"] == 3
+    status_when(lab, "all devices to be verified", |status| {
+        status["summary"]["verified"] == 3
     });
     automatic_becomes(lab, "Active");
 }

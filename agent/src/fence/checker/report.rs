@@ -1,11 +1,12 @@
 //! Puts the results of device checks into the policies' status, Events, logs and metrics.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use nodebaton_proto::fence::{
-    checks::{CheckResult, SeenOn},
+    checks::CheckResult,
+    identity::Identities,
     resources::{CheckSummary, DeviceCheck, FencePolicy, FencePolicyStatus},
 };
 use prometheus::{Histogram, IntCounterVec, IntGaugeVec, histogram_opts, opts};
@@ -28,6 +29,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 
 pub(in crate::fence) struct Metrics {
     devices: IntGaugeVec,
+    identities: IntGaugeVec,
     runs: IntCounterVec,
     seconds: Histogram,
 }
@@ -41,6 +43,13 @@ impl Metrics {
                     "Nodes by the result of this agent's last check of their device."
                 ),
                 &["policy", "device", "result"],
+            )),
+            identities: board.metric(IntGaugeVec::new(
+                opts!(
+                    "nodebaton_fence_device_identities",
+                    "Checked pairs of node and device, by whether the device is known to be the node's. Leader only."
+                ),
+                &["policy", "identity", "automatic"],
             )),
             runs: board.metric(IntCounterVec::new(
                 opts!("nodebaton_fence_device_checks_total", "Checks of devices."),
@@ -71,13 +80,24 @@ impl Metrics {
         }
     }
 
-    fn show<'a>(&self, rounds: impl Iterator<Item = &'a Round>) {
+    fn show<'a>(&self, rounds: impl Iterator<Item = &'a Round>, is_leader: bool) {
         self.devices.reset();
+        self.identities.reset();
+        let none = Identities::default();
         let mut rounds = Vec::from_iter(rounds.map(|round| (round.policy.name_any(), round)));
         rounds.sort_by(|a, b| a.0.cmp(&b.0));
         for (place, (name, round)) in rounds.iter().enumerate() {
             let policy = policy_label(place, name);
+            let identities = (round.policy.status.as_ref()).map_or(&none, |it| &it.identities);
+            let automatic = round.policy.spec.automatic.is_some().to_string();
             for ((_, device), plug) in &round.plugs {
+                if is_leader && plug.check.is_some() {
+                    let identity = plug.identity(identities).as_str();
+                    (self
+                        .identities
+                        .with_label_values(&[policy, identity, &automatic]))
+                    .inc();
+                }
                 let device = if policy == OTHER_POLICIES {
                     policy
                 } else {
@@ -99,7 +119,8 @@ impl Checker<'_> {
     pub(super) async fn publish(&self) {
         loop {
             self.news.notified().await;
-            self.metrics.show(locked(&self.rounds).values());
+            self.metrics
+                .show(locked(&self.rounds).values(), self.nodes.is_some());
             let uids: Vec<String> = locked(&self.rounds).keys().cloned().collect();
             let mut pause = PAUSE;
             for uid in uids {
@@ -111,12 +132,12 @@ impl Checker<'_> {
 
     /// Returns how much longer to rest for it.
     async fn publish_round(&self, uid: &str) -> Option<Duration> {
-        let (policy, sightings, size) = {
+        let (policy, written, size) = {
             let rounds = locked(&self.rounds);
             let round = rounds.get(uid)?;
             (
                 round.policy.clone(),
-                round.sightings.clone(),
+                round.observations.len(),
                 round.plugs.len(),
             )
         };
@@ -128,8 +149,8 @@ impl Checker<'_> {
         match self.duty.policies.report(&policy, change).await {
             Ok(()) => {
                 let mut rounds = locked(&self.rounds);
-                (rounds.get_mut(uid)?.sightings)
-                    .retain(|token, seen| sightings.get(token) != Some(seen));
+                let observations = &mut rounds.get_mut(uid)?.observations;
+                observations.drain(..written.min(observations.len()));
             }
             Err(error) if policies::warn_of(&error, &policy) => {
                 self.news.notify_one();
@@ -142,20 +163,19 @@ impl Checker<'_> {
     }
 
     fn fill_in(&self, round: &Round, status: &mut FencePolicyStatus) {
-        let mut seen_on = SeenOn::parse(&status.seen_on);
-        for (token, seen) in &round.sightings {
-            match seen {
-                true => seen_on.0.insert(*token),
-                false => seen_on.0.remove(token),
-            };
-        }
-        if self.nodes.is_some() {
+        round.record_observations(&mut status.identities);
+        if let Some(nodes) = &self.nodes {
             status.checkers = self.checkers(&status.checkers);
-            sum_up(round, status, &mut seen_on);
+            let nodes = nodes.borrow();
+            let boot_of = |name: &str| Some(nodes.as_ref()?.get(name)?.facts.boot_id.as_str());
+            let boot_time = round.policy.spec.rules().boot_time;
+            (status.identities).observe_boots(boot_of, boot_time, Timestamp::now());
+            sum_up(round, status);
         }
-        status.seen_on = seen_on.text();
-        let own = round.plugs.values().filter_map(|plug| plug.check.as_ref());
-        status.set_checks(&self.duty.context.node_name, own);
+        let own =
+            (round.plugs.values()).filter_map(|plug| plug.identified_check(&status.identities));
+        let own = Vec::from_iter(own);
+        status.set_checks(&self.duty.context.node_name, own.iter());
     }
 
     /// This node, and peers that can run fence agents. Those that check already go on.
@@ -210,22 +230,15 @@ impl Checker<'_> {
 }
 
 /// What only the leader can say, since it checks every device.
-fn sum_up(round: &Round, status: &mut FencePolicyStatus, seen_on: &mut SeenOn) {
+fn sum_up(round: &Round, status: &mut FencePolicyStatus) {
     let plugs = || round.plugs.values();
     let checks = || plugs().filter_map(|plug| plug.check.as_ref());
     let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
-    let tokens: BTreeSet<_> = plugs().filter_map(|plug| plug.token).collect();
     let mut summary = CheckSummary::default();
     summary.total = count(round.plugs.len());
     summary.checked = count(checks().count());
     summary.failing = count(checks().filter(|check| check.result.is_problem()).count());
-    summary.seen_on = count(seen_on.0.intersection(&tokens).count());
-    // Until then a digest may be of a device that this leader has yet to come to, or cannot load
-    // just now. For a node that is off by now it could never be had again.
-    let is_overgrown = seen_on.0.len() > 2 * round.plugs.len();
-    if tokens.len() == round.plugs.len() || (summary.checked == summary.total && is_overgrown) {
-        seen_on.0.retain(|token| tokens.contains(token));
-    }
+    round.sum_up_identities(status, &mut summary);
     if plugs().all(|plug| !plug.is_requested) {
         status.probe_request.clone_from(&round.request);
     }

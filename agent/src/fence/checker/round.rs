@@ -10,8 +10,9 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use nodebaton_proto::{
     fence::{
-        checks::{CheckResult, Series, Token},
+        checks::{CheckResult, Series},
         facts::Heartbeat,
+        identity::{DeviceKey, Observation},
         resources::{DeviceCheck, FencePolicy},
     },
     time::Moment,
@@ -30,8 +31,8 @@ pub(super) struct Round {
     pub(super) plugs: BTreeMap<(String, String), Plug>,
     /// The last request for fresh results.
     pub(super) request: Option<String>,
-    /// What is still to be added to the devices that were seen on, or taken from them.
-    pub(super) sightings: BTreeMap<Token, bool>,
+    /// What is still to be written to the policy's status, oldest first, each with its node.
+    pub(super) observations: Vec<(String, DeviceKey, Observation)>,
 }
 
 /// One device, for one node.
@@ -46,7 +47,12 @@ pub(super) struct Plug {
     outlet: Option<String>,
     /// Whether the request is waiting for it.
     pub(super) is_requested: bool,
-    pub(super) token: Option<Token>,
+    /// Of the settings with which it was last asked.
+    revision: Option<String>,
+    pub(super) key: Option<DeviceKey>,
+    /// What its UUID last said, or why there was none.
+    pub(super) uuid: Option<Observation>,
+    pub(super) uuid_problem: Option<String>,
     pub(super) check: Option<DeviceCheck>,
 }
 
@@ -72,7 +78,9 @@ pub(super) struct Answer {
     pub(super) result: CheckResult,
     pub(super) message: Option<String>,
     pub(super) elapsed: Duration,
-    pub(super) node_uid: String,
+    pub(super) key: DeviceKey,
+    pub(super) uuid: Option<Observation>,
+    pub(super) uuid_problem: Option<String>,
     pub(super) revision: String,
     pub(super) outlet: String,
     /// Read after the device.
@@ -85,7 +93,7 @@ impl Round {
             request: (policy.status.as_ref()).and_then(|status| status.probe_request.clone()),
             policy,
             plugs: BTreeMap::new(),
-            sightings: BTreeMap::new(),
+            observations: Vec::new(),
         }
     }
 
@@ -182,19 +190,27 @@ impl Round {
                 None,
             )
         };
-        let (read, mut message, elapsed, heartbeat, token) = match reading {
+        let mut observed = Vec::new();
+        let (read, mut message, elapsed, heartbeat, revision) = match reading {
             Reading::Answer(answer) => {
-                let token = Token::new(&answer.node_uid, &errand.device, &answer.revision);
+                if plug.key.replace(answer.key) != Some(answer.key) || answer.uuid.is_some() {
+                    plug.uuid.clone_from(&answer.uuid);
+                }
+                plug.uuid_problem = answer.uuid_problem;
+                observed.extend(answer.uuid);
                 plug.outlet = Some(answer.outlet);
                 (
                     answer.result,
                     answer.message,
                     answer.elapsed,
                     answer.heartbeat,
-                    Some(token),
+                    Some(answer.revision),
                 )
             }
-            Reading::Invalid(mistake) => unasked(CheckResult::Invalid, mistake),
+            Reading::Invalid(mistake) => {
+                plug.key = None;
+                unasked(CheckResult::Invalid, mistake)
+            }
             Reading::AgentFailed(why) => {
                 plug.false_starts = false_starts.saturating_add(1);
                 if false_starts < MOST_EARLY_RETRIES {
@@ -212,14 +228,14 @@ impl Round {
                 return None;
             }
         };
-        let is_new_revision = std::mem::replace(&mut plug.token, token) != token;
+        let is_new_revision = plug.revision != revision;
         if is_new_revision {
+            plug.revision = revision;
             plug.series = Series::default();
         }
         let read = twin.as_ref().map_or(read, |_| CheckResult::Invalid);
         let finding = plug.series.note(read, heartbeat, wall, longest_pause);
-        self.sightings
-            .extend(token.zip(finding.seen_on.or(twin.as_ref().map(|_| false))));
+        observed.extend((finding.seen_on == Some(true)).then_some(Observation::OnWhileAlive));
         if let Some(twin) = twin {
             message = Some(format!(
                 "{node} and {twin} have the same address and plug; give each its own"
@@ -254,9 +270,38 @@ impl Round {
         if !is_known || is_new_revision || errand.request.is_some() {
             plug.check = Some(check.clone());
         }
+        if let Some(key) = plug.key {
+            observed
+                .into_iter()
+                .for_each(|it| self.observe(node, key, it));
+        }
+        if finding.result == CheckResult::OffWhileAlive {
+            self.observe_off_levels(node);
+        }
         let concerns_a_problem =
             finding.result.is_problem() || was.is_some_and(CheckResult::is_problem);
         (was != Some(finding.result) && concerns_a_problem).then_some(check)
+    }
+
+    fn observe(&mut self, node: &str, key: DeviceKey, observation: Observation) {
+        // The status may be unwritable for days, and each later check says it all again.
+        if self.observations.len() <= 4 * self.plugs.len() {
+            self.observations.push((node.into(), key, observation));
+        }
+    }
+
+    /// One of two supplies may be off while a node runs, but not a whole level.
+    fn observe_off_levels(&mut self, node: &str) {
+        for level in &self.policy.clone().spec.levels {
+            let keys = level.devices.iter().map(|device| {
+                let plug = self.plugs.get(&(node.into(), device.name.clone()))?;
+                let result = plug.check.as_ref()?.result;
+                plug.key.filter(|_| result == CheckResult::OffWhileAlive)
+            });
+            for key in keys.collect::<Option<Vec<_>>>().unwrap_or_default() {
+                self.observe(node, key, Observation::OffWhileAlive);
+            }
+        }
     }
 
     /// Another node on the same outlet. It is checked again, so that both are reported.

@@ -11,7 +11,10 @@ use kube::{
     api::{ListParams, Patch, PatchParams},
 };
 use nodebaton_proto::{
-    fence::resources::{DeviceCheck, FencePolicy},
+    fence::{
+        identity::Identity,
+        resources::{DeviceCheck, FencePolicy},
+    },
     text::one_line,
 };
 use serde::Serialize;
@@ -31,7 +34,8 @@ use crate::{
 };
 
 pub(super) const EXIT_CODES: &str = "\
-Exits 0 when every device answers well, 1 when one does not, and 3 when results are missing.";
+Exits 0 when every device answers well, and 3 when results are missing. Exits 1 when a device does not
+answer well, is another machine's, or is unverified under a policy that fences automatically.";
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
 /// The leader answers for itself alone. A peer that is down never does.
@@ -67,6 +71,8 @@ struct Report<'a> {
     unused_policies: Vec<String>,
     uncovered_nodes: Vec<String>,
     nodes_with_several_policies: Vec<String>,
+    /// Nodes with a device that automatic fencing would need, and may not use.
+    unverified_nodes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -212,6 +218,21 @@ impl<'a> Report<'a> {
         if summary.is_some_and(|it| it.total == 0) {
             self.unused_policies.push(policy.name_any());
         }
+        if let Some(status) = policy
+            .status
+            .as_ref()
+            .filter(|_| policy.spec.automatic.is_some())
+        {
+            let nodes = match &args.node {
+                Some(node) => BTreeSet::from([node]),
+                None => checks.iter().map(|check| &check.node).collect(),
+            };
+            let is_unverified = |node: &&String| {
+                (policy.spec.devices_of(node).iter())
+                    .any(|device| status.identity(node, &device.name) == Identity::Unverified)
+            };
+            (self.unverified_nodes).extend(nodes.into_iter().filter(is_unverified).cloned());
+        }
         let listed = BTreeSet::from_iter(checks.iter().map(|check| (&check.node, &check.device)));
         self.not_listed += summary.map_or(0, |it| it.checked.saturating_sub(listed.len() as u32));
         let is_wanted = |check: &&DeviceCheck| args.node.iter().all(|node| *node == check.node);
@@ -229,7 +250,7 @@ impl<'a> Report<'a> {
 
     fn table(&self, now: Timestamp) -> String {
         let mut table = Table::new([
-            "NODE", "POLICY", "DEVICE", "FROM", "RESULT", "TOOK", "SINCE", "MESSAGE",
+            "NODE", "POLICY", "DEVICE", "FROM", "RESULT", "IDENTITY", "TOOK", "SINCE", "MESSAGE",
         ]);
         for row in &self.checks {
             let Row { policy, check, .. } = row;
@@ -240,6 +261,7 @@ impl<'a> Report<'a> {
                 &check.device,
                 &format!("{}{}", check.checker, through.unwrap_or_default()),
                 &format!("{:?}", check.result),
+                &check.identity.as_str().into(),
                 &format!("{:.1}s", f64::from(check.millis) / 1000.0),
                 &age(Duration::try_from(now.duration_since(check.since)).unwrap_or_default()),
                 &check.message.clone().unwrap_or_default(),
@@ -263,6 +285,10 @@ impl<'a> Report<'a> {
             ("no node is covered by the policies", &self.unused_policies),
             ("no policy covers", &self.uncovered_nodes),
             (
+                "automatic fencing uses no unverified device; run `nodebaton fence verify NODE` for",
+                &self.unverified_nodes,
+            ),
+            (
                 "more than one policy covers",
                 &self.nodes_with_several_policies,
             ),
@@ -278,7 +304,10 @@ impl<'a> Report<'a> {
     }
 
     fn exit_code(&self) -> ExitCode {
-        let has_problem = self.checks.iter().any(|row| row.check.result.is_problem());
+        let has_problem = !self.unverified_nodes.is_empty()
+            || (self.checks.iter()).any(|row| {
+                row.check.result.is_problem() || row.check.identity == Identity::Mismatch
+            });
         if !self.unfinished.is_empty() {
             UNKNOWN.into()
         } else if has_problem

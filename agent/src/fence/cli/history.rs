@@ -5,7 +5,7 @@ use std::{process::ExitCode, time::Duration};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use nodebaton_proto::fence::{
-    record::Phase,
+    record::{Phase, PowerEffect},
     resources::{FenceJob, Origin},
 };
 use serde::Serialize;
@@ -35,6 +35,7 @@ struct Entry {
     node: String,
     job: String,
     action: Option<String>,
+    power: Option<PowerEffect>,
     origin: Origin,
     requested_by: Option<String>,
     confirmed_by: Option<String>,
@@ -71,9 +72,11 @@ impl Entry {
         Self {
             node: record.node_name,
             job: facts.name,
-            action: match job.is_release() {
-                true => Some("PowerOn".into()),
-                false => (record.action.or(facts.action)).map(|action| format!("{action:?}")),
+            power: record.power,
+            action: match (job.is_release(), &job.spec.vouched_by) {
+                (true, _) => Some("PowerOn".into()),
+                (_, Some(_)) => Some("Vouch".into()),
+                _ => (record.action.or(facts.action)).map(|action| format!("{action:?}")),
             },
             origin: job.origin(),
             requested_by: job.annotations().get(FenceJob::REQUESTED_BY).cloned(),
@@ -96,6 +99,7 @@ fn table(entries: &[Entry], now: Timestamp) -> String {
         "ACTION",
         "PHASE",
         "REASON",
+        "POWER",
         "TOOK",
         "ORIGIN",
         "BY",
@@ -112,6 +116,7 @@ fn table(entries: &[Entry], now: Timestamp) -> String {
             entry.action.clone().unwrap_or_default(),
             entry.phase.to_string(),
             entry.reason.unwrap_or_default().into(),
+            entry.power.map_or("", PowerEffect::as_str).into(),
             entry.finished_at.map(since_creation).unwrap_or_default(),
             format!("{:?}", entry.origin),
             entry.requested_by.clone().unwrap_or_default(),

@@ -11,7 +11,7 @@ use kube::{
 use nodebaton_proto::{
     fence::{
         record::FenceAction,
-        resources::{FenceJob, FenceJobSpec, Origin},
+        resources::{FenceJob, FenceJobSpec, FencePolicy, Origin},
     },
     names::AGENT_ANNOTATION,
     report::AgentReport,
@@ -79,15 +79,7 @@ impl Order {
         let (site, job) = match placed.await {
             Ok((site, Some(job))) => (site, job),
             Ok((_, None)) => return Ok(ExitCode::SUCCESS),
-            Err(error) => {
-                terminal::complain(&one_line(&format!("{error:#}"), 2000));
-                let code = if error.is::<Unanswered>() {
-                    UNKNOWN
-                } else {
-                    REFUSED
-                };
-                return Ok(code.into());
-            }
+            Err(error) => return Ok(refusal(&error)),
         };
         terminal::print(&format!("fencejob/{}", job.name_any()))?;
         match self.no_wait {
@@ -109,20 +101,33 @@ impl Order {
         }
     }
 
-    /// A job with the user's name on it, which the API server has agreed to store as it is.
     pub(super) async fn draft(&self, site: &Site, spec: FenceJobSpec) -> anyhow::Result<FenceJob> {
-        let mut job = FenceJob::ordered(&self.node, Origin::Command, spec);
-        let user = site.cluster.user().await?;
-        (job.annotations_mut()).insert(FenceJob::REQUESTED_BY.into(), user);
-        let rehearsal = PostParams {
-            dry_run: true,
-            ..PostParams::default()
-        };
-        let stored = call(site.objects.jobs.create(&rehearsal, &job)).await?;
-        // An older schema drops the fields that it does not know, and a release would become a reboot.
-        ensure!(stored.spec == job.spec, OLD_SCHEMA);
-        Ok(job)
+        draft(site, &self.node, spec).await
     }
+}
+
+/// Says why no job was made, and gives the exit code.
+pub(super) fn refusal(error: &anyhow::Error) -> ExitCode {
+    terminal::complain(&one_line(&format!("{error:#}"), 2000));
+    match error.is::<Unanswered>() {
+        true => UNKNOWN.into(),
+        false => REFUSED.into(),
+    }
+}
+
+/// A job with the user's name on it, which the API server has agreed to store as it is.
+pub(super) async fn draft(site: &Site, node: &str, spec: FenceJobSpec) -> anyhow::Result<FenceJob> {
+    let mut job = FenceJob::ordered(node, Origin::Command, spec);
+    let user = site.cluster.user().await?;
+    (job.annotations_mut()).insert(FenceJob::REQUESTED_BY.into(), user);
+    let rehearsal = PostParams {
+        dry_run: true,
+        ..PostParams::default()
+    };
+    let stored = call(site.objects.jobs.create(&rehearsal, &job)).await?;
+    // An older schema drops the fields that it does not know, and a release would become a reboot.
+    ensure!(stored.spec == job.spec, OLD_SCHEMA);
+    Ok(job)
 }
 
 const OLD_SCHEMA: &str = "the cluster's FenceJob CRD is older than this command; finish the upgrade with `nodebaton crds | kubectl apply --server-side -f -`";
@@ -130,11 +135,16 @@ const OLD_SCHEMA: &str = "the cluster's FenceJob CRD is older than this command;
 /// An older agent ignores `release` and `confirmedOff`, and would switch the node off instead.
 /// One on a node that is not Ready is never named as an executor.
 pub(super) async fn ensure_agents_are_new(site: &Site) -> anyhow::Result<()> {
+    ensure_agents_know(site, 1).await
+}
+
+/// The same, for a job that needs this `apiLevel`.
+pub(super) async fn ensure_agents_know(site: &Site, api_level: u32) -> anyhow::Result<()> {
     let nodes = Api::<Node>::all(site.cluster.clients.calls.clone());
     for node in call(nodes.list_metadata(&ListParams::default())).await? {
         let report = node.annotations().get(AGENT_ANNOTATION);
         let report = report.and_then(|json| serde_json::from_str::<AgentReport>(json).ok());
-        if report.is_some_and(|agent| agent.can_fence && agent.api_level == 0) {
+        if report.is_some_and(|agent| agent.can_fence && agent.api_level < api_level) {
             let name = node.name_any();
             ensure!(
                 node_facts(&site.node(&name).await?).ready != Some(true),
@@ -170,9 +180,18 @@ pub(super) async fn usual_action(site: &Site, node: &Node) -> anyhow::Result<Opt
     let Some(policies) = if_allowed(site.policies().await)? else {
         return Ok(None);
     };
+    Ok(Some(only_policy(site, policies, node)?.spec.action))
+}
+
+/// The one policy that covers the node.
+pub(super) fn only_policy(
+    site: &Site,
+    policies: Vec<FencePolicy>,
+    node: &Node,
+) -> anyhow::Result<FencePolicy> {
     let name = node.name_any();
     match Vec::from_iter(covering(&policies, node))[..] {
-        [policy] => Ok(Some(policy.spec.action)),
+        [policy] => Ok(policy.clone()),
         [] => bail!(
             "no FencePolicy in the namespace {} covers {name}; create one, or switch the machine by hand and say so with `nodebaton fence confirm`",
             site.namespace

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use kube::{Api, Resource, ResourceExt, api::PostParams};
 use nodebaton_proto::fence::{
     guards::{Obstacle, Situation, Trigger},
-    protocol::Power,
+    protocol::{Action, Power, calls_suspended_off},
     record::{Evidence, Witness},
     resources::{Device, FenceJob, FenceJobSpec, Origin},
 };
@@ -15,7 +15,7 @@ use nodebaton_proto::fence::{
 use crate::{
     cluster::{CallError, call},
     fence::{
-        device::{Loaded, locked},
+        device::{Loaded, Request, locked},
         duty::Duty,
         lookout::Lookout,
         objects::{node_facts, now},
@@ -93,6 +93,9 @@ pub(super) async fn hold(
                 }
             }
         }
+        if let Some(obstacle) = subject.check_verified().await? {
+            return Ok(Some(obstacle));
+        }
         return match (Situation {
             trigger,
             ..situation
@@ -105,7 +108,7 @@ pub(super) async fn hold(
     }
 }
 
-/// Looks for a level whose devices were all seen on, and all say off.
+/// Looks for a level whose devices are all verified, and all say off.
 async fn ask_devices(
     subject: &Subject<'_>,
     renewed_at: Timestamp,
@@ -113,7 +116,8 @@ async fn ask_devices(
     let name = subject.node.name_any();
     let mut levels = FuturesUnordered::new();
     for level in (subject.policy.spec.levels.iter()).filter(|level| level.covers(&name)) {
-        let devices = subject.seen_on(level.devices.iter()).await?;
+        let telling = (level.devices.iter()).filter(|it| !calls_suspended_off(&it.agent));
+        let devices = subject.verified(Vec::from_iter(telling)).await?;
         if devices.len() == level.devices.len() {
             levels.push(all_say_off(subject.duty, devices));
         }
@@ -139,7 +143,12 @@ async fn says_off(duty: &Duty, device: &Device, loaded: &Loaded) -> Option<Witne
     if duty.books().ledger.user_of(&loaded.key).is_some() {
         return None;
     }
-    let outcome = loaded.probe(loaded.timeout.min(LONGEST_PROBE)).await?;
+    let outcome = loaded
+        .probe(
+            Request::Act(Action::Status),
+            loaded.timeout.min(LONGEST_PROBE),
+        )
+        .await?;
     (outcome.power == Some(Power::Off)).then(|| Witness::new(&device.name, &loaded.revision))
 }
 

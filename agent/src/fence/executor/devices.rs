@@ -1,14 +1,20 @@
 //! A turn's devices: loading them, waiting until no other job uses them, and running them.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use nodebaton_proto::fence::{
-    execution::Execution,
+    execution::DeviceIdentity,
     facts::Job,
+    identity::{Identities, SystemUuid},
     protocol::Action,
-    record::{Operation, Record},
+    record::Operation,
     resources::FencePolicy,
 };
 use tokio_util::sync::CancellationToken;
@@ -18,7 +24,7 @@ use crate::{
     clock,
     cluster::call,
     fence::{
-        device::{self, Loaded, Loader},
+        device::{self, Loaded, Loader, Request},
         runner::Limits,
         trouble::Trouble,
     },
@@ -30,7 +36,11 @@ const ASK_AGAIN_FOR_DEVICE: Duration = Duration::from_millis(250);
 pub(super) struct Devices {
     /// As it was when the plan was made.
     policy: Option<Arc<FencePolicy>>,
+    /// The policy's notes, and what this turn's own readings of UUIDs add to them.
+    pub(super) identities: Identities,
     loaded: BTreeMap<String, Loaded>,
+    /// Those that have been asked for their UUID.
+    identified: BTreeSet<String>,
     failed_loads: u32,
     /// Whether the job's message says that another job has the device.
     has_waited: bool,
@@ -47,19 +57,22 @@ pub(super) enum Holding {
 }
 
 impl Turn<'_> {
-    pub(super) async fn load_plan(&self, work: &mut Work, record: &Record) -> Result<(), Trouble> {
+    pub(super) async fn load_plan(&self, work: &mut Work, job: &Job) -> Result<(), Trouble> {
+        let record = &job.record;
         let name = record.policy.as_deref().unwrap_or_default();
         let policy = match name {
             "" => None,
             name => call(self.duty.objects.policies.get_opt(name)).await?,
         };
         let plan = match &policy {
-            Some(policy) => device::plan(policy, &record.node_name),
+            Some(policy) => device::plan(policy, &record.node_name, job.terms.level),
             None => Err(format!(
                 "FencePolicy {name}: it no longer exists; restore it"
             )),
         };
         work.execution.planned(plan.map_err(with_advice));
+        let status = policy.as_ref().and_then(|policy| policy.status.as_ref());
+        work.devices.identities = status.map(|it| it.identities.clone()).unwrap_or_default();
         work.devices.policy = policy.map(Arc::new);
         Ok(())
     }
@@ -111,7 +124,11 @@ impl Turn<'_> {
         work.devices.failed_loads = 0;
         let revision = loaded.clone().map(|loaded| loaded.revision);
         work.execution.loaded(name, revision.map_err(with_advice));
-        (work.devices.loaded).extend(loaded.ok().map(|loaded| (name.into(), loaded)));
+        if let Ok(loaded) = loaded {
+            let key = loaded.identity_key(record.node_uid.as_deref().unwrap_or_default());
+            (work.execution).identified(name, DeviceIdentity::new(&work.devices.identities, key));
+            work.devices.loaded.insert(name.into(), loaded);
+        }
         Ok(())
     }
 
@@ -167,8 +184,8 @@ impl Turn<'_> {
     /// The agent is killed when `stop` returns.
     pub(super) async fn run_agent(
         &self,
-        execution: &mut Execution,
-        (name, loaded): (&str, &Loaded),
+        work: &mut Work,
+        (name, node): (&str, Option<&Node>),
         (operation, timeout): (Operation, Duration),
         stop: impl Future<Output = ()>,
     ) {
@@ -178,7 +195,12 @@ impl Turn<'_> {
             claim: Some(self.expiry.subscribe()),
         };
         let started = Timestamp::now();
-        let mut run = std::pin::pin!(loaded.run(device::action(operation), &limits));
+        let request = match operation {
+            Operation::Status if !work.devices.identified.contains(name) => Request::Identify,
+            _ => Request::Act(device::action(operation)),
+        };
+        let loaded = work.devices.get(name).clone();
+        let mut run = std::pin::pin!(loaded.run(request, &limits));
         let outcome = tokio::select! {
             outcome = &mut run => outcome,
             () = stop => {
@@ -187,8 +209,14 @@ impl Turn<'_> {
             }
         };
         (self.duty.reporter).agent_ran(&self.id, name, operation, &outcome);
-        let result = device::result(&outcome);
-        execution.ran(result, &outcome.summary(), started, clock::now());
+        let (result, ended) = (device::result(&outcome), clock::now());
+        if outcome.power.is_some() {
+            work.devices.identified.insert(name.into());
+        }
+        if let Some((uuid, node)) = outcome.system_uuid.zip(node) {
+            self.identify(work, name, node, SystemUuid(uuid)).await;
+        }
+        (work.execution).ran(result, &outcome.summary(), started, ended);
     }
 }
 

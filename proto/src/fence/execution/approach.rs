@@ -33,7 +33,8 @@ impl Execution {
             return Err(ending);
         }
         if let Some(ending) = view.job.overdue(&self.record, now.wall) {
-            return Err(ending);
+            let is_stopping = self.doing.0 == Reason::AwaitingStop && !self.level_says_off();
+            return Err((self.failure_to_stop.take().filter(|_| is_stopping)).unwrap_or(ending));
         }
         if self.may_spare(view) && self.has_recovered(view, node, now) {
             return Err(self.spared("has renewed its Lease"));
@@ -72,6 +73,10 @@ impl Execution {
         }
         if self.record.confirmed_by.is_some() {
             return Err(self.contradicted(Reason::NodeStillAlive, "has renewed its Lease"));
+        }
+        // After a boot, the device may well have been right when it spoke.
+        if (self.record.boot_id.iter()).all(|before| *before == node.boot_id) {
+            self.outlived_its_devices();
         }
         let message = format!(
             "the device said \"off\", but {} goes on renewing its Lease; the device probably switches another machine, \

@@ -9,6 +9,14 @@ use crate::fence::{
     taints::Taints,
 };
 
+/// The reasons for which a job goes on to its next level.
+const LEVEL_FAILURES: [Reason; 4] = [
+    Reason::DeviceFailed,
+    Reason::InvalidDevice,
+    Reason::Unverified,
+    Reason::Mismatch,
+];
+
 impl Execution {
     pub(super) fn work_through_levels(
         &mut self,
@@ -36,13 +44,16 @@ impl Execution {
             (plan.iter()).find(|next| next.index > level.index && self.record.evidence.is_none());
         match (outcome, next) {
             (Err(ending), Some(next))
-                if matches!(ending.reason, Reason::DeviceFailed | Reason::InvalidDevice) =>
+                if LEVEL_FAILURES.contains(&ending.reason) && !self.record.has_found_mismatch() =>
             {
                 self.record.level = Some(next.index);
                 self.listening &= self.record.proof.is_some();
                 let words = format!("going on to levels[{}]: {}", next.index, ending.message);
                 self.doing = (Reason::FallingBack, words);
                 Ok(Order::Wait(now.moment))
+            }
+            (Err(ending), None) if ending.reason == Reason::DeviceFailed => {
+                self.await_stop(&level, ending, view, now)
             }
             (outcome, _) => outcome,
         }
@@ -105,6 +116,9 @@ impl Execution {
                 }
             }
         }
+        if let Some(why) = level.devices.iter().find_map(|it| self.mismatch(&it.name)) {
+            return Err(Ending::failed(Reason::Mismatch, &why));
+        }
         if let Some(taint) = self.hold(node) {
             return Ok(taint);
         }
@@ -120,18 +134,12 @@ impl Execution {
                 .filter(|reading| only_waiting || now.moment < reading.keeps_until);
             match reading {
                 None => return self.read_power(device, view, now),
-                Some(_) if self.may_be_a_spare(&device.name) => {
-                    let message = format!(
-                        "device {} says \"off\", but was never seen on while {} was alive; check its address, or use `nodebaton fence confirm`",
-                        device.name, self.record.node_name
-                    );
-                    return Err(Ending::failed(Reason::DeviceFailed, &message));
-                }
-                Some(reading) if !reading.on => {}
+                Some(reading) if !reading.on => self.believe_off(device)?,
                 Some(_) if self.has_restarted(device, node) => return Err(self.restarted()),
                 Some(reading) => first_on = first_on.or(Some((device, reading))),
             }
         }
+        self.require_verified(level, view)?;
         let Some((device, reading)) = first_on else {
             return self.prove_and_release(view, node, now);
         };
@@ -147,7 +155,8 @@ impl Execution {
         if let Some(last) = self.exhausted(Operation::Off, device) {
             return Err(device_failed(&last, "did not switch the power off"));
         }
-        match self.pause(Operation::Off, device, now) {
+        let wait = self.pause(Operation::Off, device, now);
+        match wait.or_else(|| self.look_at_others_first(&device.name, now)) {
             Some(wait) => Ok(wait),
             None => self.switch_off(device, view, node, now),
         }
@@ -185,9 +194,24 @@ impl Execution {
         })
     }
 
-    pub(super) fn may_be_a_spare(&self, device: &str) -> bool {
-        self.record.never_seen_on.iter().any(|name| name == device)
-            && (self.record.devices.iter()).any(|known| known.name == device && !known.was_on)
+    /// Objects to an "off" that the job did not bring about, if that may not mean what it says.
+    pub(super) fn believe_off(&self, device: &DeviceRules) -> Result<(), Ending> {
+        let (name, node) = (&device.name, &self.record.node_name);
+        let was_switched = self.switched_off().contains(name);
+        let doubt = if was_switched {
+            return Ok(());
+        } else if device.calls_suspended_off {
+            format!(
+                "its agent also says that of a machine that is suspended; stop {node} for good and use"
+            )
+        } else if self.record.never_seen_on.contains(name) {
+            format!("it said that while {node} was alive too; check its address, or use")
+        } else {
+            return Ok(());
+        };
+        let message =
+            format!("device {name} says \"off\", but {doubt} `nodebaton fence confirm {node}`");
+        Err(Ending::failed(Reason::DeviceFailed, &message))
     }
 
     /// Given that the device is on: whether the node has been off since the job began.
@@ -236,7 +260,13 @@ impl Execution {
         Ok(self.run(Operation::Off, rules, view, now))
     }
 
-    fn run(&self, operation: Operation, rules: &DeviceRules, view: View<'_>, now: Now) -> Order {
+    pub(super) fn run(
+        &self,
+        operation: Operation,
+        rules: &DeviceRules,
+        view: View<'_>,
+        now: Now,
+    ) -> Order {
         let left = Duration::try_from(view.job.deadline.duration_since(now.wall)).ok();
         let left = left.filter(|_| self.record.proved_at.is_none());
         Order::Run {

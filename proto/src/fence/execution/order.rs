@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::{
     fence::{
         facts::{Heartbeat, Job, Node},
+        identity::{DeviceKey, Identities, Identity, Mismatch, Observation},
         record::{Operation, Record},
         taints::Taints,
     },
@@ -44,6 +45,36 @@ pub struct DeviceRules {
     pub attempts: u8,
     /// The pause after an attempt that failed.
     pub interval: Duration,
+    /// Whether its agent also says "off" of a machine that is suspended, and will run on.
+    pub calls_suspended_off: bool,
+}
+
+/// Whose a device is.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceIdentity {
+    pub(super) key: DeviceKey,
+    pub(super) identity: Identity,
+    pub(super) mismatch: Option<Mismatch>,
+}
+
+impl DeviceIdentity {
+    /// As a policy's notes have it.
+    pub fn new(identities: &Identities, key: DeviceKey) -> Self {
+        Self {
+            key,
+            identity: identities.of(key),
+            mismatch: identities.mismatch(key).cloned(),
+        }
+    }
+}
+
+/// What a job has learnt of one of its node's devices.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// The device.
+    pub key: DeviceKey,
+    /// What it has learnt.
+    pub observation: Observation,
 }
 
 /// What the executor is to do next. Writes are conditional on the versions in the [`View`].
@@ -55,7 +86,8 @@ pub enum Order {
     Taint(Taints),
     /// Read the policy, and call [`planned`](super::Execution::planned).
     LoadPlan,
-    /// Read this device's Secrets, check its parameters, and call [`loaded`](super::Execution::loaded).
+    /// Read this device's Secrets, check its parameters, and call [`loaded`](super::Execution::loaded)
+    /// and [`identified`](super::Execution::identified).
     LoadDevice(String),
     /// Renew the claim now.
     RenewClaim,
@@ -70,6 +102,12 @@ pub enum Order {
         /// Whether to kill it if the job is told to stop, or the node is confirmed off by hand.
         cancellable: bool,
     },
+    /// List every kubelet's Lease, and call [`listed_leases`](super::Execution::listed_leases).
+    ListLeases,
+    /// Put these into the policy's status, and call [`reported`](super::Execution::reported).
+    Report(Vec<Finding>),
+    /// List the pods that are about to be deleted, and call [`will_lose`](super::Execution::will_lose).
+    ListPods,
     /// Delete the node's pods that do not tolerate the out-of-service taint, and call
     /// [`pods_are_gone`](super::Execution::pods_are_gone) if none was missed.
     DeletePods,

@@ -15,14 +15,7 @@ pub(super) struct LeftOff {
 impl Execution {
     /// A job that releases a node. It cannot know which device is off, so it asks them all.
     pub(super) fn bring_back(&mut self, view: View<'_>, now: Now) -> Result<Order, Ending> {
-        if view.node.is_none() {
-            return Err(Ending::node_deleted(&self.record));
-        }
-        if let Some(ending) = view.job.interruption() {
-            return Err(ending);
-        }
-        let plan = self.plan.clone().transpose();
-        let Some(plan) = plan.map_err(|why| Ending::failed(Reason::InvalidDevice, &why))? else {
+        let Some(plan) = self.plan_without_fence(view)? else {
             return Ok(Order::LoadPlan);
         };
         let mut devices = from_the_wall(&plan);
@@ -69,6 +62,18 @@ impl Execution {
         Err(Ending::new(Phase::Succeeded, Reason::PoweredOn, &message))
     }
 
+    /// For a job that switches nothing off, and so can end at any time. `None` until it is loaded.
+    pub(super) fn plan_without_fence(&self, view: View<'_>) -> Result<Option<Vec<Level>>, Ending> {
+        if view.node.is_none() {
+            return Err(Ending::node_deleted(&self.record));
+        }
+        if let Some(ending) = view.job.interruption() {
+            return Err(ending);
+        }
+        let plan = self.plan.clone().transpose();
+        plan.map_err(|why| Ending::failed(Reason::InvalidDevice, &why))
+    }
+
     /// The next order, or, when there is none, the devices that do not say "on".
     pub(super) fn switch_all_on(
         &mut self,
@@ -99,6 +104,11 @@ impl Execution {
         let name = &rules.name;
         if let Some(load) = self.load(name)? {
             return Ok(Some(load));
+        }
+        if let Some(why) = self.mismatch(name)
+            && !self.switched_off().contains(name)
+        {
+            return Err(why);
         }
         // A late command may have overtaken any earlier answer.
         let switch = self.switch(name);
@@ -131,6 +141,9 @@ impl Execution {
         }
         // A device that cannot tell its state may still obey.
         if let Some(last) = self.exhausted(Operation::On, rules) {
+            if let Some(order) = self.await_stop_before_on(rules, now) {
+                return Ok(Some(order));
+            }
             return Err((last.message).unwrap_or_else(|| "the device did not confirm it".into()));
         }
         if let Some(wait) = self.pause(Operation::On, rules, now) {
@@ -154,7 +167,7 @@ pub(super) fn unconfirmed(left_off: &[LeftOff]) -> String {
     left_off.first().map(remark).unwrap_or_default()
 }
 
-fn run(operation: Operation, rules: &DeviceRules) -> Order {
+pub(super) fn run(operation: Operation, rules: &DeviceRules) -> Order {
     Order::Run {
         device: rules.name.clone(),
         operation,

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{DeviceRules, Execution, LOOK_EVERY, Order};
+use super::{DeviceIdentity, DeviceRules, Execution, LOOK_EVERY, Order};
 use crate::{
     fence::{
         facts::Now,
+        identity::Identity,
         ledger::SETTLING_TIME,
         record::{Attempt, DeviceRecord, Operation, Reason, RunResult},
     },
@@ -25,6 +26,7 @@ const MOST_RUNS_OF_AN_ACTION: usize = 20;
 pub(super) struct Switch {
     /// Its revision, or why it cannot be used.
     pub(super) loaded: Option<Result<String, String>>,
+    pub(super) identity: DeviceIdentity,
     /// Its last answer, unless something has cast doubt on it.
     pub(super) reading: Option<Reading>,
     pub(super) has_answered: bool,
@@ -105,6 +107,7 @@ impl Execution {
             keeps_until: now + READING_KEEPS,
         });
         (switch.has_answered, switch.failed_readings) = (true, 0);
+        let DeviceIdentity { key, identity, .. } = switch.identity;
         let devices = &mut self.record.devices;
         match devices.iter_mut().find(|known| known.name == device) {
             Some(known) => known.seen_off |= !on,
@@ -112,6 +115,9 @@ impl Execution {
                 name: device.into(),
                 was_on: on,
                 seen_off: !on,
+                // In the record, a mismatch is one that the job has shown by switching.
+                identity: Some(identity).filter(|it| *it != Identity::Mismatch),
+                key: Some(key),
             }),
         }
     }
@@ -168,7 +174,15 @@ impl Execution {
     /// The last of a power action's runs, if no more may be made.
     pub(super) fn exhausted(&self, operation: Operation, rules: &DeviceRules) -> Option<Attempt> {
         let mut runs = (self.record.runs_on(&rules.name)).filter(|run| run.action == operation);
-        let counted = (runs.clone()).filter(|run| run.result != Some(RunResult::Interrupted));
+        // A machine that was still stopping could not have been switched on.
+        let first_off = (self.record.runs_on(&rules.name))
+            .position(|run| run.result == Some(RunResult::Off))
+            .filter(|_| operation == Operation::On);
+        let counted = (self
+            .record
+            .runs_on(&rules.name)
+            .skip(first_off.unwrap_or(0)))
+        .filter(|run| run.action == operation && run.result != Some(RunResult::Interrupted));
         let used_up = counted.count() >= rules.attempts.into()
             || runs.clone().count() >= MOST_RUNS_OF_AN_ACTION;
         runs.next_back().filter(|_| used_up).cloned()

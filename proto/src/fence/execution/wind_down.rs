@@ -9,6 +9,7 @@ use super::{
 };
 use crate::fence::{
     facts::{Node, Now},
+    identity::Identity,
     record::{Ending, Phase, Reason},
     taints::Taints,
 };
@@ -33,7 +34,7 @@ impl Execution {
             Some(device) => self.left_off(&ending, device),
             None => self.with_power_state(&ending, &left_off),
         };
-        taint.or_else(|| self.finish(&ending, now))
+        (taint.or_else(|| self.report(&ending, now))).or_else(|| self.finish(&ending, now))
     }
 
     /// Every device that may have been switched off is owed a power-on, also in a level that failed.
@@ -42,11 +43,19 @@ impl Execution {
             return Ok(Order::LoadPlan);
         };
         let mut owed = self.switched_off();
-        if self.record.wakes() {
-            let known = self.record.devices.iter().map(|device| device.name.clone());
-            owed.extend(known.filter(|name| !self.may_be_a_spare(name)));
-        }
         let mut devices = from_the_wall(plan.as_deref().unwrap_or_default());
+        if self.record.wakes() {
+            // The others may be another machine's, or resume a suspended one.
+            let is_doubtful = |name: &str| {
+                (devices.iter()).any(|it| it.name == name && self.believe_off(it).is_err())
+            };
+            let known = (self.record.devices.iter()).filter(|it| {
+                it.identity != Some(Identity::Mismatch)
+                    && self.mismatch(&it.name).is_none()
+                    && !is_doubtful(&it.name)
+            });
+            owed.extend(known.map(|device| device.name.clone()));
+        }
         devices.retain(|device| owed.remove(&device.name));
         self.switch_all_on(&devices, now).map_err(|mut left_off| {
             left_off.extend(owed.into_iter().map(|device| LeftOff {
@@ -57,7 +66,7 @@ impl Execution {
         })
     }
 
-    fn switched_off(&self) -> BTreeSet<String> {
+    pub(super) fn switched_off(&self) -> BTreeSet<String> {
         let runs = (self.record.attempts.iter()).filter(|run| run.may_have_switched_off());
         runs.map(|run| run.device.clone()).collect()
     }
@@ -90,7 +99,11 @@ impl Execution {
         Ending::new(
             ending.phase,
             ending.reason,
-            &format!("{}. {power}", ending.message.trim_end_matches('.')),
+            &format!(
+                "{}. {power}{}",
+                ending.message.trim_end_matches('.'),
+                self.losses()
+            ),
         )
     }
 

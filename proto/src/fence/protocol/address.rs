@@ -75,6 +75,11 @@ impl Address {
         self.text(|_| true)
     }
 
+    /// Text that is the same for as long as the parameters lead to the same machine, whatever the login.
+    pub fn machine(&self) -> String {
+        self.text(|name| !is_credential(name))
+    }
+
     fn text(&self, includes: impl Fn(&str) -> bool) -> String {
         let values = self.values.iter().filter(|(name, _)| includes(name));
         let lines = values.map(|(name, value)| format!("\n{name}={value}"));

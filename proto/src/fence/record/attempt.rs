@@ -117,10 +117,15 @@ impl Record {
     /// counted, and one power-off of every other, which says that it is owed a power-on.
     pub(in crate::fence) fn add(&mut self, attempt: Attempt) {
         if self.attempts.len() >= MOST_ATTEMPTS_KEPT {
+            // A machine that is slow to stop is asked again and again.
+            let readings =
+                (self.runs_on(&attempt.device)).filter(|it| it.action == Operation::Status);
+            let has_many_readings = readings.count() > MOST_ATTEMPTS_KEPT / 4;
             let worth = |(index, old): &(usize, &Attempt)| {
                 let is_repeated = (self.attempts[index + 1..].iter())
                     .any(|later| later.device == old.device && later.may_have_switched_off());
                 match (old.device == attempt.device, old.action) {
+                    (true, Operation::Status) if has_many_readings => -1,
                     (false, Operation::Status) => 0,
                     (false, _) if is_repeated || !old.may_have_switched_off() => 1,
                     (true, Operation::Status) => 2,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{LONGEST_MESSAGE, Phase, Reason, Record};
-use crate::text::one_line;
+use crate::{fence::facts::Terms, text::one_line};
 
 /// A job's final state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,16 +59,18 @@ impl Ending {
         Self::failed(Reason::NodeGone, &message)
     }
 
-    pub(in crate::fence) fn overdue(record: &Record, is_release: bool) -> Self {
+    pub(in crate::fence) fn overdue(record: &Record, terms: &Terms) -> Self {
         let last = match record.message.as_str() {
             "" => "no leader had seen the job",
             message => message,
         };
         let node = &record.node_name;
-        let message = match is_release {
-            true => format!("no word that {node} is on by the job's deadline; last: {last}"),
-            false => format!("no proof that {node} is off by the job's deadline; last: {last}"),
+        let missing = match (terms.release, terms.is_fence()) {
+            (true, _) => format!("no word that {node} is on"),
+            (_, true) => format!("no proof that {node} is off"),
+            _ => format!("nothing was recorded for {node}"),
         };
+        let message = format!("{missing} by the job's deadline; last: {last}");
         Self::new(Phase::TimedOut, Reason::DeadlineExceeded, &message)
     }
 }

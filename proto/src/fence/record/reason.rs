@@ -67,6 +67,8 @@ reasons! {
     LeaseHeld,
     /// The node is drained for maintenance.
     InMaintenance,
+    /// No level that could fence the node is verified to be its own, and no person ordered the job.
+    Unverified,
     /// The leader has named an executor.
     Admitted,
     /// The executor is loading the device and tainting the node.
@@ -75,6 +77,8 @@ reasons! {
     ReadingPower,
     /// It is switching the node off.
     PoweringOff,
+    /// The device has been told to switch off, and the machine may be slow to stop.
+    AwaitingStop,
     /// The device says off, but the node's Lease has not been silent for long enough.
     AwaitingSilence,
     /// The node is proved off, and its pods are being deleted.
@@ -93,6 +97,8 @@ reasons! {
     Fenced,
     /// A job that releases a node has switched it on, or found it on.
     PoweredOn,
+    /// An administrator's word for the node's devices has been recorded.
+    Vouched,
     /// The node of an automatic job came back before any power action.
     NodeRecovered,
     /// Node Health Check has stopped waiting for the job.
@@ -109,6 +115,10 @@ reasons! {
     NodeGone,
     /// The device says off and the node goes on renewing its Lease.
     NodeStillAlive,
+    /// The device is known to be another machine's, or has taken another node down.
+    Mismatch,
+    /// The node was fenced, but a volume did not detach, and a Reboot has stopped waiting for it.
+    DetachTimedOut,
     /// Something else switched the node on again.
     NodeRestarted,
     /// The node was fenced, but could not be switched on.

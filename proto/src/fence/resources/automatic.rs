@@ -79,7 +79,7 @@ pub struct Guards {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Checks {
-    /// Without checks no device is seen on, so there is no fast path. Default: true.
+    /// Without checks a BMC is verified only by a job that uses it, and the fast path cannot use it. Default: true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub enabled: Option<bool>,
     /// The time between two checks of a device that works. Default: 10m.

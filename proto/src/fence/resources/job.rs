@@ -33,6 +33,7 @@ const NHC_TIMED_OUT: &str = "remediation.medik8s.io/nhc-timed-out";
     printcolumn(name = "Action", type_ = "string", json_path = ".status.action"),
     printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.reason"),
+    printcolumn(name = "Power", type_ = "string", json_path = ".status.power"),
     printcolumn(name = "Executor", type_ = "string", json_path = ".status.executor"),
     printcolumn(
         name = "Age",
@@ -53,6 +54,9 @@ const NHC_TIMED_OUT: &str = "remediation.medik8s.io/nhc-timed-out";
 }, {
     "rule": "!has(self.release) || !self.release || !(has(self.action) || has(self.powerOnIfOff) || has(self.confirmedOff))",
     "message": "a release only switches the node on; remove action, powerOnIfOff and confirmedOff",
+}, {
+    "rule": "!has(self.vouchedBy) || !(has(self.action) || has(self.powerOnIfOff) || has(self.confirmedOff) || has(self.release))",
+    "message": "a job with vouchedBy switches nothing; remove action, powerOnIfOff, confirmedOff and release",
 }, power_on_rule()]))]
 #[non_exhaustive]
 pub struct FenceJobSpec {
@@ -76,6 +80,14 @@ pub struct FenceJobSpec {
     /// If true, the job fences nothing: it switches the node on. `nodebaton fence release --power-on` writes it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub release: Option<bool>,
+    /// The index in the policy's `levels` of the only level to use. Default: each in turn.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 0, max = 8))]
+    pub level: Option<u8>,
+    /// If set, the job fences nothing: it records that this user vouches for the node's devices. `nodebaton fence verify --vouch` writes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(min = 1, max = 512))]
+    pub vouched_by: Option<String>,
 }
 
 /// Without CEL's optional fields, whose cost the API server takes for unbounded.
@@ -83,7 +95,16 @@ fn unchanged_rule() -> String {
     let is_kept = |field| {
         format!("(!has(oldSelf.{field}) || (has(self.{field}) && self.{field} == oldSelf.{field}))")
     };
-    let fixed = ["nodeName", "action", "deadline", "powerOnIfOff", "release"].map(|field| {
+    let fixed = [
+        "nodeName",
+        "action",
+        "deadline",
+        "powerOnIfOff",
+        "release",
+        "level",
+        "vouchedBy",
+    ]
+    .map(|field| {
         format!(
             "has(self.{field}) == has(oldSelf.{field}) && {}",
             is_kept(field)
@@ -241,6 +262,9 @@ impl FenceJob {
             has_finalizer: self.finalizers().iter().any(|name| name == Self::FINALIZER),
             terms: facts::Terms {
                 automatic: self.origin() == Origin::Automatic,
+                health_check: self.origin() == Origin::NodeHealthCheck,
+                vouched_by: self.spec.vouched_by.clone(),
+                level: self.spec.level,
                 power_on_if_off: self.spec.power_on_if_off == Some(true),
                 release: self.is_release(),
                 timed_out: self.timed_out(),

@@ -38,6 +38,11 @@ use crate::fence::record::FenceAction;
         json_path = ".status.conditions[?(@.type=='DevicesHealthy')].reason"
     ),
     printcolumn(
+        name = "Identity",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='DevicesVerified')].reason"
+    ),
+    printcolumn(
         name = "Automatic",
         type_ = "string",
         json_path = ".status.conditions[?(@.type=='AutomaticFencing')].reason"

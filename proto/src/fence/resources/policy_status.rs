@@ -1,6 +1,6 @@
 //! A policy's status: how its devices answer, and what holds its automatic fencing back.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
@@ -8,7 +8,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    fence::{checks::CheckResult, guards::Obstacle, record::Reason},
+    fence::{
+        checks::CheckResult,
+        guards::Obstacle,
+        identity::{Identities, Identity},
+        record::Reason,
+    },
     text::one_line,
 };
 
@@ -21,7 +26,7 @@ const LONGEST_MESSAGE: usize = 400;
 #[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct FencePolicyStatus {
-    /// DevicesHealthy, and AutomaticFencing, whose reason says why it is off or has stopped.
+    /// DevicesHealthy, DevicesVerified, and AutomaticFencing, whose reason says why it is off or has stopped.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(
         length(max = 8),
@@ -46,9 +51,9 @@ pub struct FencePolicyStatus {
     /// The last value of the annotation nodebaton.io/probe-requested after which every device has been checked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probe_request: Option<String>,
-    /// A digest for each device that was seen on while its node was alive, for the next leader.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub seen_on: String,
+    /// The agents' notes on whose each device is.
+    #[serde(default, skip_serializing_if = "Identities::is_empty")]
+    pub identities: Identities,
 }
 
 /// Counts of pairs of a node and one of its devices.
@@ -68,6 +73,14 @@ pub struct CheckSummary {
     /// Those that the fast path can use.
     #[schemars(with = "i32")]
     pub seen_on: u32,
+    /// Those that are verified to be their node's.
+    #[serde(default)]
+    #[schemars(with = "i32")]
+    pub verified: u32,
+    /// Those that are known to be another machine's.
+    #[serde(default)]
+    #[schemars(with = "i32")]
+    pub mismatched: u32,
 }
 
 /// What one agent found when it asked one device about one node.
@@ -83,7 +96,11 @@ pub struct DeviceCheck {
     /// On, Off, OffWhileAlive, Failed or Invalid.
     #[schemars(with = "String")]
     pub result: CheckResult,
-    /// What went wrong, with secrets removed.
+    /// Verified, Unverified or Mismatch.
+    #[serde(default)]
+    #[schemars(with = "String")]
+    pub identity: Identity,
+    /// What went wrong, or why the device is not verified, with secrets removed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     /// When this result was first found, or last asked for.
@@ -107,9 +124,19 @@ impl DeviceCheck {
             device: device.into(),
             checker: checker.into(),
             result,
+            identity: Identity::default(),
             message: message.map(|text| one_line(text, LONGEST_MESSAGE)),
             since,
             millis,
+        }
+    }
+
+    /// Says whose the device is. A problem with its answer keeps the message.
+    #[doc(hidden)]
+    pub fn set_identity(&mut self, identity: Identity, why: Option<&str>) {
+        self.identity = identity;
+        if !self.result.is_problem() {
+            self.message = why.map(|text| one_line(text, LONGEST_MESSAGE));
         }
     }
 }
@@ -125,6 +152,27 @@ pub struct HeldBack {
     pub reason: Reason,
     /// The reason in words.
     pub message: String,
+}
+
+impl FencePolicyStatus {
+    /// Whose a node's device is, as far as `checks` shows. One that is not listed there is verified
+    /// only if every device that is not verified is listed.
+    pub fn identity(&self, node: &str, device: &str) -> Identity {
+        let mut checks = self.checks.iter();
+        if let Some(check) = checks.find(|it| it.node == node && it.device == device) {
+            return check.identity;
+        }
+        let listed = (self.checks.iter()).filter(|check| check.identity != Identity::Verified);
+        let listed = BTreeSet::from_iter(listed.map(|check| (&check.node, &check.device)));
+        let is_accounted_for = |summary: CheckSummary| {
+            self.checks.len() >= MOST_CHECKS
+                && summary.verified as usize + listed.len() >= summary.total as usize
+        };
+        match self.summary.is_some_and(is_accounted_for) {
+            true => Identity::Verified,
+            false => Identity::Unverified,
+        }
+    }
 }
 
 #[doc(hidden)]
@@ -176,7 +224,9 @@ impl FencePolicyStatus {
         checks.sort_by_key(|check| {
             let is_leader_s = self.checkers.first() == Some(&check.checker);
             let rank = (
+                check.identity != Identity::Mismatch,
                 !check.result.is_problem(),
+                check.identity == Identity::Verified,
                 is_leader_s != check.result.is_problem(),
             );
             (rank, &check.node, &check.device, &check.checker)

@@ -13,7 +13,7 @@ use nodebaton_tests::{
 use serde_json::{Value, json};
 
 use super::{
-    POLICY, amend, automatic_becomes, condition, first_job, is_held_back, items, leader_reports,
+    POLICY, amend, automatic_becomes, condition, is_held_back, items, leader_reports,
     policy_gets_event, status_when,
 };
 
@@ -94,7 +94,7 @@ fn checks_find_a_wrong_password_and_steer_a_job_to_who_reaches_the_device() {
     log_in(PASSWORD);
     let status = check_again(&lab, "mended");
     assert_eq!(condition(&status, "DevicesHealthy")["status"], "True");
-    assert_eq!(status["summary"]["seenOn"], 3);
+    assert_eq!(status["summary"]["verified"], 3);
     check_becomes(&lab, follower, leader, "On");
 
     amend(&lab, json!({"checks": {"interval": "1s"}}));
@@ -165,11 +165,8 @@ fn an_address_mistyped_for_a_spare_that_is_off_does_not_release_a_live_node() {
 
     // Its pods go on running, its Lease is silent, and the device says off.
     lab.cut_off_from_api(WORKER);
-    let status = first_job(&lab, WORKER, "Unhealthy").ends("Failed", "DeviceFailed");
-    assert_eq!(status["neverSeenOn"], json!(["bmc"]));
-    assert_eq!(status["provedAt"], Value::Null);
-    is_held_back(&lab, WORKER, "RetryPending");
-    Job::create(&lab, "by-hand", json!({"nodeName": WORKER})).ends("Failed", "DeviceFailed");
+    is_held_back(&lab, WORKER, "Unverified");
+    Job::create(&lab, "by-hand", json!({"nodeName": WORKER})).ends("Failed", "Mismatch");
     wait::throughout(Duration::from_secs(2), "the node is untainted", || {
         fence_taints(&lab, WORKER).is_empty()
     });

@@ -9,9 +9,11 @@ use nodebaton_tests::{
 use serde_json::{Value, json};
 
 use nodebaton_tests::fencing::{
-    FENCING, Job, WORKER, Workload, fence_processes_on, fence_taints, policy, set_up_fencing,
-    set_up_unchecked, text, wait_for_taints,
+    FENCING, Job, WORKER, Workload, fence_processes_on, fence_taints, policy, resource,
+    set_up_fencing, set_up_unchecked, text, wait_for_taints,
 };
+
+use super::levels::{outlets, pdu::Pdu};
 
 const NOTHING: [&str; 0] = [];
 
@@ -97,23 +99,31 @@ fn a_reboot_that_ends_between_power_off_and_proof_powers_on_again() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
-fn a_mistyped_address_releases_nothing() {
+fn a_mistyped_plug_releases_nothing() {
     let lab = Lab::exclusive();
-    let target = TRUSTED_NODES[1];
-    let bystanders_bmc = json!({"parameters": {"ipport": "6233"}});
-    set_up_fencing(&lab, json!({"nodes": {target: bystanders_bmc}}));
-    let web = Workload::start(&lab, "web", target, json!({}));
+    Pdu::serve(&lab, |pdu| {
+        let mut level = outlets(&lab, pdu);
+        level["devices"][1]["parameters"]["plug"] = json!("spare-{{.NodeName}}");
+        lab.apply(&resource("FencePolicy", "rack", json!({"levels": [level]})).to_string());
+        let web = Workload::start(&lab, "web", WORKER, json!({}));
 
-    // The first job switches the wrong machine off, and the second finds it off.
-    for (name, action) in [("first", "PowerOff"), ("second", "Reboot")] {
-        let job = Job::create(&lab, name, json!({"nodeName": target, "action": action}));
-        let status = job.ends("Failed", "NodeStillAlive");
+        let order = json!({"nodeName": WORKER, "action": "PowerOff"});
+        let status = Job::create(&lab, "first", order.clone()).ends("Failed", "NodeStillAlive");
         assert!(text(&status["message"]).contains("another machine"));
         assert_eq!(status["provedAt"], Value::Null);
-        assert_eq!(lab.bmc_record(WORKER), ["off"]);
-        wait_for_taints(&lab, target, &[]);
+        let undone = [
+            "node-3-a off",
+            "spare-node-3 off",
+            "node-3-a on",
+            "spare-node-3 on",
+        ];
+        assert_eq!(pdu.changes(), undone);
+
+        Job::create(&lab, "second", order).ends("Failed", "Mismatch");
+        assert_eq!(pdu.changes(), undone);
+        wait_for_taints(&lab, WORKER, &[]);
         web.assert_stayed();
-    }
+    });
 }
 
 #[test]

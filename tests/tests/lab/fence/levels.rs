@@ -87,7 +87,7 @@ fn jobs_take_turns_on_a_pdu_and_go_to_the_executor_that_reaches_it() {
 }
 
 /// A level that lists no nodes: their names lead to their outlets and to their Secrets.
-fn outlets(lab: &Lab, pdu: &Pdu<'_>) -> Value {
+pub(super) fn outlets(lab: &Lab, pdu: &Pdu<'_>) -> Value {
     for node in NODES {
         let login = json!({"username": pdu::USER, "password": pdu::PASSWORD});
         apply_secret(lab, &format!("pdu-{node}"), login);

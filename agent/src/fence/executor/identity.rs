@@ -1,0 +1,66 @@
+//! What a turn knows of whose its devices are, and how it tells the policy what it has found (F7).
+
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use nodebaton_proto::fence::{
+    execution::{DeviceIdentity, Finding},
+    identity::SystemUuid,
+    record::Record,
+};
+
+use super::{Turn, Work};
+use crate::{
+    cluster::{Backoff, call},
+    fence::{device::compare_uuid, trouble::Trouble},
+};
+
+impl Turn<'_> {
+    /// An address may have come to lead elsewhere since the last check, or never have had one. The
+    /// job must not go on without the answer, so this retries for as long as the claim lasts.
+    pub(super) async fn identify(
+        &self,
+        work: &mut Work,
+        device: &str,
+        node: &Node,
+        uuid: SystemUuid,
+    ) {
+        let key = work
+            .devices
+            .get(device)
+            .identity_key(&node.uid().unwrap_or_default());
+        let (identities, client) = (
+            &mut work.devices.identities,
+            &self.duty.context.clients.calls,
+        );
+        let mut backoff = Backoff::default();
+        let observation = loop {
+            match compare_uuid(client, node, uuid, identities.is_verified_by_uuid(key)).await {
+                Ok(observation) => break observation,
+                Err(error) => {
+                    tracing::warn!(id = self.id, %error, "cannot compare a BMC's UUID with the Nodes'; retrying");
+                    backoff.wait().await;
+                }
+            }
+        };
+        identities.observe(&self.entry.node, key, &observation);
+        (work.execution).identified(device, DeviceIdentity::new(identities, key));
+    }
+
+    /// A policy that is gone has no use for them.
+    pub(super) async fn report(
+        &self,
+        record: &Record,
+        findings: &[Finding],
+    ) -> Result<(), Trouble> {
+        let name = record.policy.as_deref().unwrap_or_default();
+        if let Some(policy) = call(self.duty.objects.policies.get_opt(name)).await? {
+            let written = self.duty.policies.report(&policy, |status| {
+                for Finding { key, observation } in findings {
+                    (status.identities).observe(&record.node_name, *key, observation);
+                }
+            });
+            written.await?;
+        }
+        Ok(())
+    }
+}
