@@ -1,5 +1,9 @@
-//! The way to the API server. Every call has a deadline, and retrying is the caller's decision.
+//! The way to the API server. Every call has a deadline, and whether to repeat a write that failed
+//! is the caller's decision.
 
+pub(crate) mod config;
+mod dial;
+mod http2;
 pub(crate) mod lean_lease;
 mod lean_node;
 pub(crate) mod ledger;
@@ -8,21 +12,27 @@ pub(crate) mod mock;
 pub(crate) mod nodes;
 pub(crate) mod own_node;
 pub(crate) mod system_uuids;
+mod transport;
 pub(crate) mod versions;
 pub(crate) mod watch;
 
 use std::{fmt::Debug, time::Duration};
 
 use anyhow::Context;
+use futures_util::FutureExt;
 use kube::{Api, Client, Config, Resource, ResourceExt, api::PostParams};
 use serde::{Serialize, de::DeserializeOwned};
 
-const CALL_LIMIT: Duration = Duration::from_secs(5);
+/// A request may queue for 15 s at a busy API server, and then wait 30 s for a webhook. A dead
+/// connection fails its requests long before this.
+const CALL_LIMIT: Duration = Duration::from_secs(45);
+/// etcd drops the writes that are under way when its leader dies, and says so only after 7 s.
+const REPEAT_WRITE_AFTER: Duration = Duration::from_secs(3);
 
-/// Two clients, because a watch is silent for far longer than a call may be.
+/// Two clients that share their connections.
 #[derive(Clone)]
 pub(crate) struct Clients {
-    /// For single requests, each wrapped in [`call`].
+    /// For single requests, each wrapped in [`call`]. It repeats a read that was lost.
     pub(crate) calls: Client,
     /// For [`watch::follow`].
     pub(crate) watches: Client,
@@ -31,24 +41,19 @@ pub(crate) struct Clients {
 impl Clients {
     /// Reads KUBECONFIG or the pod's service account. It does not contact the server.
     pub(crate) async fn from_environment() -> anyhow::Result<Self> {
-        let config = Config::infer().await.context(
+        let config = config::load(None, None).await.context(
             "no cluster is configured; set KUBECONFIG, or pass --standalone to run without one",
         )?;
         Self::from_config(config)
     }
 
-    pub(crate) fn from_config(mut calls: Config) -> anyhow::Result<Self> {
-        // kube's own retries take minutes and can apply a write twice.
-        calls.default_retry = false;
-        calls.connect_timeout = Some(CALL_LIMIT);
-        let mut watches = calls.clone();
-        // Nothing else bounds the list that precedes a watch.
-        watches.read_timeout = Some(Duration::from_secs(u64::from(watch::SECONDS) + 10));
-        watches.reset_reader_on_write = true;
-        Ok(Self {
-            calls: calls.try_into()?,
-            watches: watches.try_into()?,
-        })
+    /// The cluster that runs this pod, whatever kubeconfig its image or environment has.
+    pub(crate) fn in_cluster() -> anyhow::Result<Self> {
+        Self::from_config(Config::incluster().context("cannot read the pod's service account")?)
+    }
+
+    pub(crate) fn from_config(config: Config) -> anyhow::Result<Self> {
+        transport::clients(config)
     }
 }
 
@@ -71,16 +76,26 @@ impl CallError {
 }
 
 /// Writes a whole object if it still has the version that it carries, or, if it carries none, if it
-/// does not exist.
+/// does not exist. One that is slow is sent twice, so a conflict may be with its own copy.
 pub(crate) async fn create_or_replace<K>(api: &Api<K>, object: &K) -> Result<K, CallError>
 where
     K: Resource + Clone + Serialize + DeserializeOwned + Debug,
 {
     let options = PostParams::default();
-    match object.resource_version() {
-        Some(_) => call(api.replace(&object.name_any(), &options, object)).await,
-        None => call(api.create(&options, object)).await,
-    }
+    let write = || async {
+        match object.resource_version() {
+            Some(_) => api.replace(&object.name_any(), &options, object).await,
+            None => api.create(&options, object).await,
+        }
+    };
+    call(async {
+        tokio::select! {
+            biased;
+            written = write() => written,
+            written = tokio::time::sleep(REPEAT_WRITE_AFTER).then(|()| write()) => written,
+        }
+    })
+    .await
 }
 
 /// Whether `text` can be an object's name, and so is safe in a URL, a path or a command.

@@ -1,6 +1,6 @@
 //! Watches that never end.
 
-use std::{collections::BTreeMap, fmt::Debug, pin::pin};
+use std::{collections::BTreeMap, fmt::Debug, pin::pin, time::Duration};
 
 use futures_util::StreamExt;
 use kube::{
@@ -11,9 +11,13 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::Backoff;
+use crate::clock;
 
-/// How long one watch request lasts. A dead connection is noticed five seconds after that.
-pub(super) const SECONDS: u32 = 30;
+/// How long one watch request lasts, and so how long it can stay with an API server that the calls
+/// have left. Without HTTP/2, a dead connection is noticed five seconds after that.
+const SECONDS: u32 = 30;
+/// A stream that breaks sooner than this may do so every time.
+const SHORTEST_GOOD_STREAM: Duration = Duration::from_secs(1);
 
 /// Objects by `name`, or by `namespace/name`. `None` until the first list is complete.
 pub(crate) type Mirror<T> = Option<BTreeMap<String, T>>;
@@ -63,6 +67,7 @@ pub(crate) async fn follow<K>(
 {
     let mut events = pin!(watcher::watcher(api, selection.timeout(SECONDS)));
     let mut backoff = Backoff::default();
+    let mut resumed = clock::now();
     while let Some(event) = events.next().await {
         match event {
             Ok(event) => {
@@ -74,7 +79,16 @@ pub(crate) async fn follow<K>(
             }
             Err(error) => {
                 tracing::warn!(kind = %K::kind(&()), %error, "watch failed; retrying");
+                // A quiet watch has no event to show that it had recovered from its last failure.
+                if matches!(
+                    error,
+                    watcher::Error::WatchFailed(kube::Error::ReadEvents(_))
+                ) && resumed + SHORTEST_GOOD_STREAM <= clock::now()
+                {
+                    backoff.reset();
+                }
                 backoff.wait().await;
+                resumed = clock::now();
             }
         }
     }

@@ -4,13 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use kube::{
-    Api, Config,
-    api::PostParams,
-    config::{KubeConfigOptions, Kubeconfig},
-};
+use kube::{Api, Config, api::PostParams};
 
-use crate::cluster::{Clients, call};
+use crate::cluster::{Clients, call, config};
 
 #[derive(clap::Args)]
 pub(crate) struct Connection {
@@ -40,17 +36,7 @@ impl Connection {
     }
 
     pub(crate) async fn config(&self) -> anyhow::Result<Config> {
-        let options = KubeConfigOptions {
-            context: self.context.clone(),
-            ..Default::default()
-        };
-        Ok(match (&self.kubeconfig, &self.context) {
-            (Some(file), _) => {
-                Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?
-            }
-            (None, Some(_)) => Config::from_kubeconfig(&options).await?,
-            (None, None) => Config::infer().await?,
-        })
+        Ok(config::load(self.kubeconfig.as_deref(), self.context.as_deref()).await?)
     }
 
     /// The start of a kubectl command that reaches the same cluster.

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod journal;
+mod kubeconfig;
 mod local;
 
 use std::process::Command;

@@ -54,7 +54,7 @@ impl Args {
     pub(in crate::fence) async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         logs::start(&self.logs);
         let mailbox = Mailbox {
-            clients: Clients::from_environment().await?,
+            clients: Clients::in_cluster()?,
             namespace: self.namespace,
             name: self.name,
             uid: self.uid,
