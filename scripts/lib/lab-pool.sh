@@ -4,6 +4,8 @@
 
 POOL_SIZE=${NODEBATON_TEST_LABS:-5}
 [[ $POOL_SIZE == [1-9] ]] || die "NODEBATON_TEST_LABS takes 1 to 9"
+# An idle stacked lab takes a third of a core, and its etcd holds elections when it is kept waiting.
+STACKED_POOL_SIZE=$((POOL_SIZE < 2 ? POOL_SIZE : 2))
 POOL_WORKERS=()
 
 pool_lab() { NODEBATON_LAB=$NODEBATON_LAB-$1 "$REPOSITORY/scripts/lab" "${@:2}"; }
@@ -15,20 +17,16 @@ find_lab_tests() {
 
 # test_in_pool [FILTER...]: after find_lab_tests.
 test_in_pool() {
-  local lab worker log failed=() passed
+  local log failed=() passed
   POOL=$(mktemp -d)
   # Backwards, because those of Open vSwitch are the longest, and should not start last.
   "$LAB_TESTS" --ignored --list "$@" | sed -n 's/: test$//p' | tac >"$POOL/tests"
   [[ -s $POOL/tests ]] || die "no test on the lab matches: $*"
-  # Process groups of their own, so that all of each can be stopped.
-  set -m
-  for lab in $(seq "$POOL_SIZE"); do
-    work_in_pool "$lab" </dev/null &
-    POOL_WORKERS+=($!)
-  done
-  set +m
-  for worker in "${POOL_WORKERS[@]}"; do wait "$worker" || failed+=("a lab"); done
-  POOL_WORKERS=()
+  # One shape after the other, so that the light labs do not starve the stacked ones.
+  sed '/^stacked::/d' "$POOL/tests" >"$POOL/light"
+  sed '/^stacked::/!d' "$POOL/tests" >"$POOL/stacked"
+  run_pool light "$POOL_SIZE"
+  run_pool stacked "$STACKED_POOL_SIZE"
   for log in "$POOL"/*/failed; do
     [[ -e $log ]] || continue
     cat "$log"
@@ -41,7 +39,21 @@ test_in_pool() {
   remove_pool
 }
 
-# work_in_pool LAB: takes the next test that no other lab has taken.
+# run_pool CONTROL_PLANE SIZE: adds to the caller's `failed`.
+run_pool() {
+  local lab worker
+  # Process groups of their own, so that all of each can be stopped.
+  set -m
+  for lab in $(seq "$2"); do
+    work_in_pool "$lab" "$1" </dev/null &
+    POOL_WORKERS+=($!)
+  done
+  set +m
+  for worker in "${POOL_WORKERS[@]}"; do wait "$worker" || failed+=("a $1 lab"); done
+  POOL_WORKERS=()
+}
+
+# work_in_pool LAB CONTROL_PLANE: takes the next test that no other lab has taken.
 work_in_pool() {
   local name start result is_fresh=false
   trap - EXIT INT TERM HUP
@@ -49,20 +61,20 @@ work_in_pool() {
   export GOGC=200 GOMAXPROCS=$((($(nproc) + 1) / 2))
   while read -r name <&7; do
     mkdir "$POOL/$name" 2>/dev/null || continue
-    $is_fresh || renew_pool_lab "$1"
+    $is_fresh || renew_pool_lab "$1" "$2"
     start=$SECONDS result=passed
     (cd tests && NODEBATON_LAB=$NODEBATON_LAB-$1 "$LAB_TESTS" --ignored --exact "$name") >"$POOL/$name/log" 2>&1 7<&- || result=failed
     mv "$POOL/$name/log" "$POOL/$name/$result"
     printf '%s %4ds  %s\n' "$result" $((SECONDS - start)) "$name"
     # What a failed test has left must not fail the next.
     if [[ $result == passed ]]; then is_fresh=true; else is_fresh=false; fi
-  done 7<"$POOL/tests"
+  done 7<"$POOL/$2"
   pool_lab "$1" down
 }
 
 renew_pool_lab() {
   pool_lab "$1" down
-  quietly pool_lab "$1" up
+  quietly pool_lab "$1" up --control-plane "$2"
   quietly pool_lab "$1" deploy
 }
 

@@ -27,10 +27,12 @@ await_background() {
   BACKGROUND=''
 }
 
-# start_own_lab TIMINGS
+# start_own_lab fast|stock|stacked: a light lab with those timings, or a stacked one with stock timings.
 start_own_lab() {
+  local options=(--timings "$1")
+  [[ $1 != stacked ]] || options=(--control-plane stacked --timings stock)
   lab_down
-  "$REPOSITORY/scripts/lab" up --timings "$1"
+  "$REPOSITORY/scripts/lab" up "${options[@]}"
   "$REPOSITORY/scripts/lab" deploy
 }
 

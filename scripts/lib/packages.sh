@@ -6,16 +6,17 @@ CERTIFICATES_PACKAGE=ca-certificates:/etc/ssl/certs/ca-certificates.crt
 BUILD_PACKAGES=(gcc:cc libc6-dev:/usr/include/stdio.h "$CERTIFICATES_PACKAGE")
 FENCE_PACKAGES=(fence-agents:fence_ipmilan ipmitool:ipmitool openipmi:ipmi_sim openssl:openssl)
 NGINX_PACKAGE=nginx-light:/usr/sbin/nginx
+HAPROXY_PACKAGE=haproxy:/usr/sbin/haproxy
 OVS_PACKAGES=(openvswitch-switch:ovs-vswitchd ovn-central:ovn-northd)
 MONITORING_PACKAGES=(prometheus:promtool)
 DAEMON_PACKAGES=(
-  dnsmasq-base:/usr/sbin/dnsmasq haproxy:/usr/sbin/haproxy "$NGINX_PACKAGE" "${OVS_PACKAGES[@]}" python3:/usr/bin/python3
+  dnsmasq-base:/usr/sbin/dnsmasq "$HAPROXY_PACKAGE" "$NGINX_PACKAGE" "${OVS_PACKAGES[@]}" python3:/usr/bin/python3
 )
 LAB_PACKAGES=(
   buildah:buildah containerd:containerd containernetworking-plugins:/usr/lib/cni/bridge crun:crun curl:curl
   debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg etcd-server:etcd iproute2:ip jq:jq
   mmdebstrap:mmdebstrap nftables:nft "$NGINX_PACKAGE" openipmi:ipmi_sim openssl:openssl procps:ps runc:runc
-  ethtool:ethtool "${OVS_PACKAGES[@]}"
+  conntrack:conntrack ethtool:ethtool "$HAPROXY_PACKAGE" "${OVS_PACKAGES[@]}"
 )
 
 # Prints the packages of the given entries that are not there.

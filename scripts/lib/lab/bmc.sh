@@ -54,9 +54,9 @@ bmc_chassis() {
 
 # bmc_set NUMBER ok|silent|stuck
 bmc_set() {
-  local stuck=$LAB/node-$1/bmc/stuck is_silent=false
+  local stuck=$LAB/node-$1/bmc/stuck element
+  element="element ip lab silent_bmcs { $(bmc_port "$1") }"
   if [[ $2 == stuck ]]; then touch "$stuck"; else rm -f "$stuck"; fi
-  [[ $2 != silent ]] || is_silent=true
-  # Dropped packets, since a stopped simulator would act on them when it woke.
-  set_member silent_bmcs "$(bmc_port "$1")" "$is_silent"
+  # Dropped packets, since a stopped simulator would act on them when it woke. Deleting needs the element to exist.
+  if [[ $2 == silent ]]; then nft "add $element"; else nft "add $element; delete $element"; fi
 }

@@ -1,76 +1,68 @@
 # shellcheck shell=bash
-# Certificates, etcd and Kubernetes' three servers. They run in the hub, on no node, so no fence stops them.
+# etcd and Kubernetes' three servers. A light control plane has one of each in the hub, where no fence stops them.
+# A stacked one has one of each on every trusted node, as kubeadm arranges them.
 
-NEW_KEY=(openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 365)
+CONTROLLERS=(kube-controller-manager kube-scheduler)
 
+is_stacked() { [[ $(<"$LAB/control-plane") == stacked ]]; }
+# The numbers of the nodes that run the control plane, if any do.
+stacked_nodes() { ! is_stacked || seq "$(<"$LAB/trusted")"; }
+runs_control_plane() { is_stacked && (($1 <= $(<"$LAB/trusted"))); }
+control_plane_hosts() { if is_stacked; then stacked_nodes; else echo hub; fi; }
+
+# Starts the parts that are in the hub. The nodes start theirs when they boot.
 control_plane_start() {
-  local pki=$LAB/pki
-  quietly "${NEW_KEY[@]}" -subj /CN=nodebaton-lab -keyout "$pki/ca.key" -out "$pki/ca.crt"
-  quietly openssl ecparam -name prime256v1 -genkey -noout -out "$pki/tokens.key"
-  issue_certificate apiserver /CN=kube-apiserver -addext "subjectAltName=IP:$HUB_ADDRESS,IP:10.96.0.1"
-  write_kubeconfig admin /O=system:masters/CN=admin
-
-  # A lone member has nobody to send heartbeats to, and they would keep it awake.
-  ETCD_UNSUPPORTED_ARCH=$(go_architecture) detach etcd etcd --data-dir "$LAB/etcd" \
-    --heartbeat-interval 500 --election-timeout 2500
+  pki_create
   write_audit_policy
-  api_server_on
-  controllers_on
+  if is_stacked; then
+    balancer_start
+    detach service "$CALL" service_follow_endpoints
+  else
+    start_servers hub etcd kube-apiserver
+    await_api_server
+    start_servers hub "${CONTROLLERS[@]}"
+  fi
   # The tests poll through this, because each start of kubectl takes a tenth of a second of a core.
-  detach kubectl-proxy kubectl --kubeconfig "$pki/admin.conf" proxy --port 8001 --reject-methods '^(POST|PUT|PATCH|DELETE)$'
+  detach kubectl-proxy kubectl --kubeconfig "$LAB/pki/admin.conf" proxy --port 8001 --reject-methods '^(POST|PUT|PATCH|DELETE)$'
 }
 
-controllers_on() {
-  local pki=$LAB/pki timings=()
-  [[ $(<"$LAB/timings") == stock ]] || timings=(--node-monitor-period 1s --node-monitor-grace-period 15s)
-  start_controller kube-controller-manager "${timings[@]}" \
-    --service-account-private-key-file "$pki/tokens.key" --root-ca-file "$pki/ca.crt" \
-    --flex-volume-plugin-dir "$LAB/flex-volumes"
-  start_controller kube-scheduler
+# Runs in a node that is booting.
+control_plane_boot() {
+  runs_control_plane "$1" || return 0
+  forget_server_pids "$1"
+  start_servers "$1" etcd kube-apiserver "${CONTROLLERS[@]}"
 }
 
-# start_controller PROGRAM ARGUMENTS...
-start_controller() {
-  lock_is_held "$LAB/$1.lock" || detach "$1" flock --close "$LAB/$1.lock" "$@" \
-    --kubeconfig "$LAB/pki/admin.conf" --leader-elect=false --secure-port 0
+# start_servers HOST PROGRAM...
+start_servers() {
+  local program prefix=''
+  [[ $1 == hub ]] || prefix=node-$1-
+  for program in "${@:2}"; do detach "$prefix$program" "$CALL" supervise "$1" "$program"; done
 }
 
-# Killed and not frozen, so that they do not act on old news when they are back.
-controllers_off() {
-  local program
-  for program in kube-controller-manager kube-scheduler; do
-    lock_is_held "$LAB/$program.lock" || continue
-    signal_server KILL "$program"
-    await 60 "$program to die" lock_is_free "$LAB/$program.lock"
-  done
+run_etcd() {
+  local options peers=() node
+  if [[ $1 == hub ]]; then
+    # A lone member has nobody to send heartbeats to, and they would keep it awake.
+    options=(--heartbeat-interval 500 --election-timeout 2500)
+  else
+    for node in $(stacked_nodes); do peers+=("node-$node=$(etcd_peer_url "$node")"); done
+    # Pre-vote is the default from etcd 3.5 on. Without it a member that returns deposes the leader.
+    options=(
+      --name "node-$1" --initial-cluster "$(IFS=, && echo "${peers[*]}")" --pre-vote --listen-metrics-urls http://127.0.0.1:2381
+      --listen-peer-urls "$(etcd_peer_url "$1")" --initial-advertise-peer-urls "$(etcd_peer_url "$1")"
+    )
+  fi
+  ETCD_UNSUPPORTED_ARCH=$(go_architecture) exec etcd --data-dir "$LAB/etcd/$1" "${options[@]}"
 }
 
-# Returns when it is ready, whether it was off, frozen or on.
-api_server_on() {
-  local pki=$LAB/pki
-  if lock_is_held "$LAB/api-server.lock"; then signal_api_server CONT; else start_api_server; fi
-  await 180 "the API server" curl --fail --silent --show-error --max-time 10 --cacert "$pki/ca.crt" \
-    --cert "$pki/admin.crt" --key "$pki/admin.key" "https://$HUB_ADDRESS:6443/readyz"
-}
+etcd_peer_url() { echo "http://$(node_address "$1"):2380"; }
 
-api_server_off() {
-  lock_is_held "$LAB/api-server.lock" || return 0
-  signal_api_server KILL
-  await 60 "the API server to die" lock_is_free "$LAB/api-server.lock"
-}
-
-# Connections are accepted and requests wait, as on a server that is overloaded.
-api_server_frozen() { signal_api_server STOP; }
-
-signal_api_server() { signal_server "$1" kube-apiserver; }
-
-# signal_server SIGNAL PROGRAM: the hub sees only the lab's processes. The kernel keeps 15 characters of a name.
-signal_server() { kill "-$1" "$(ps -C "${2:0:15}" -o pid:1=)"; }
-
-start_api_server() {
-  local pki=$LAB/pki
-  detach kube-apiserver flock --close "$LAB/api-server.lock" kube-apiserver --etcd-servers http://127.0.0.1:2379 \
-    --bind-address "$HUB_ADDRESS" --advertise-address "$HUB_ADDRESS" --service-cluster-ip-range 10.96.0.0/24 \
+# Each uses only the etcd member beside it. They all append to one audit log.
+run_kube-apiserver() {
+  local pki=$LAB/pki addresses=(--bind-address "$HUB_ADDRESS" --advertise-address "$HUB_ADDRESS")
+  [[ $1 == hub ]] || addresses=(--advertise-address "$(node_address "$1")")
+  exec kube-apiserver --etcd-servers http://127.0.0.1:2379 "${addresses[@]}" --service-cluster-ip-range 10.96.0.0/24 \
     --tls-cert-file "$pki/apiserver.crt" --tls-private-key-file "$pki/apiserver.key" --client-ca-file "$pki/ca.crt" \
     --authorization-mode Node,RBAC --enable-admission-plugins NodeRestriction --allow-privileged \
     --kubelet-client-certificate "$pki/admin.crt" --kubelet-client-key "$pki/admin.key" \
@@ -79,7 +71,104 @@ start_api_server() {
     --audit-policy-file "$LAB/audit.yaml" --audit-log-path "$LAB/log/agent-requests.json"
 }
 
-# One line for each request of an agent. The two trusted ones share an account, so no metric tells them apart.
+run_kube-controller-manager() {
+  local timings=()
+  [[ $(<"$LAB/timings") == stock ]] || timings=(--node-monitor-period 1s --node-monitor-grace-period 15s)
+  exec_controller "$1" kube-controller-manager "${timings[@]}" \
+    --service-account-private-key-file "$LAB/pki/tokens.key" --root-ca-file "$LAB/pki/ca.crt" \
+    --flex-volume-plugin-dir "$LAB/flex-volumes"
+}
+
+run_kube-scheduler() { exec_controller "$1" kube-scheduler; }
+
+# exec_controller HOST PROGRAM ARGUMENTS...: on a node it uses only the API server beside it.
+exec_controller() {
+  local options=(--leader-elect=false)
+  [[ $1 == hub ]] || options=(--leader-elect --master https://127.0.0.1:6443)
+  exec "${@:2}" --kubeconfig "$LAB/pki/admin.conf" --secure-port 0 "${options[@]}"
+}
+
+# on_control_plane FUNCTION ARGUMENTS...: calls it for each host, which is its first argument.
+on_control_plane() {
+  local host
+  for host in $(control_plane_hosts); do "$1" "$host" "${@:2}"; done
+}
+
+controllers_on() {
+  local program
+  for program in "${CONTROLLERS[@]}"; do on_control_plane server_on "$program"; done
+}
+
+# Killed and not frozen, so that they do not act on old news when they are back.
+controllers_off() {
+  local program
+  for program in "${CONTROLLERS[@]}"; do on_control_plane server_off "$program"; done
+}
+
+# Returns when one is ready, whether they were off, frozen or on.
+api_server_on() {
+  on_control_plane server_on kube-apiserver
+  await_api_server
+}
+
+api_server_off() {
+  local node
+  on_control_plane server_off kube-apiserver
+  for node in $(stacked_nodes); do balancer_withdraw "$node"; done
+}
+
+# Connections are accepted and requests wait, as on a server that is overloaded.
+api_server_frozen() { on_control_plane server_signal kube-apiserver STOP; }
+
+await_api_server() {
+  local pki=$LAB/pki
+  await 180 "the API server" curl --fail --silent --show-error --max-time 10 --cacert "$pki/ca.crt" \
+    --cert "$pki/admin.crt" --key "$pki/admin.key" "https://$HUB_ADDRESS:6443/readyz"
+}
+
+# switch_etcd NUMBER on|off
+switch_etcd() {
+  "server_$2" "$1" etcd
+  [[ $2 == on ]] || balancer_withdraw "$1"
+}
+
+# Returns when every member of a stacked control plane is in service.
+await_stacked_control_plane() {
+  local node
+  for node in $(stacked_nodes); do await 300 "the control plane of node-$node" is_in_service "$node"; done
+}
+
+is_in_service() {
+  balancer_uses "$1" && service_lists "$1" &&
+    curl --fail --silent --show-error --max-time 10 "$READ_PROXY/api/v1/namespaces/kube-system/pods/etcd-node-$1" |
+    jq --exit-status 'any(.status.conditions[]?; .type == "Ready" and .status == "True")'
+}
+
+# Stands in for kubeadm's static pod, with its name, labels and readiness probe. The member itself runs outside it.
+print_etcd_pod() {
+  cat <<EOF
+apiVersion: v1
+kind: Pod
+metadata:
+  name: etcd
+  namespace: kube-system
+  labels: {component: etcd, tier: control-plane}
+spec:
+  hostNetwork: true
+  priorityClassName: system-node-critical
+  priority: 2000001000
+  containers:
+    - name: etcd
+      image: $BUSYBOX_IMAGE
+      imagePullPolicy: Never
+      readinessProbe:
+        httpGet: {host: 127.0.0.1, port: 2381, path: /health}
+        periodSeconds: 1
+        timeoutSeconds: 15
+EOF
+}
+
+# One line for each request of an agent. The trusted ones share an account, so no metric tells them apart.
 write_audit_policy() {
   cat >"$LAB/audit.yaml" <<EOF
 apiVersion: audit.k8s.io/v1
@@ -87,31 +176,5 @@ kind: Policy
 omitStages: [ResponseStarted, ResponseComplete]
 rules:
   - {level: Metadata, userGroups: ["system:serviceaccounts:nodebaton"]}
-EOF
-}
-
-# issue_certificate NAME SUBJECT [OPENSSL ARGUMENTS...]
-issue_certificate() {
-  quietly "${NEW_KEY[@]}" -CA "$LAB/pki/ca.crt" -CAkey "$LAB/pki/ca.key" -subj "$2" \
-    -keyout "$LAB/pki/$1.key" -out "$LAB/pki/$1.crt" -addext basicConstraints=critical,CA:FALSE \
-    -addext extendedKeyUsage=clientAuth,serverAuth "${@:3}"
-}
-
-# write_kubeconfig NAME SUBJECT
-write_kubeconfig() {
-  issue_certificate "$1" "$2"
-  install --mode 600 /dev/stdin "$LAB/pki/$1.conf" <<EOF
-apiVersion: v1
-kind: Config
-current-context: lab
-contexts:
-  - name: lab
-    context: {cluster: lab, user: $1}
-clusters:
-  - name: lab
-    cluster: {server: "https://$HUB_ADDRESS:6443", certificate-authority: $LAB/pki/ca.crt}
-users:
-  - name: $1
-    user: {client-certificate: $LAB/pki/$1.crt, client-key: $LAB/pki/$1.key}
 EOF
 }

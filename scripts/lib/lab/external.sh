@@ -53,11 +53,7 @@ external_bmc_start() {
   await 60 "the external BMC of node-$1" test -s "$dir/pid"
 }
 
-external_link() {
-  local lacks_api=false
-  [[ $1 != no-api ]] || lacks_api=true
-  set_member without_api "$EXTERNAL_ADDRESS" "$lacks_api"
-}
+external_link() { set_api_access "$EXTERNAL_ADDRESS" "$1"; }
 
 external_exec() {
   lock_is_held "$LAB/external/power.lock" || die "the external host is off"

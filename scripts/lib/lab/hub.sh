@@ -2,8 +2,10 @@
 # The hub is the network, mount and PID namespace that holds the whole lab. Nothing is routed to the host,
 # nothing is mounted on it, and when the hub's first process dies the kernel removes all the rest.
 
-# The control plane, the BMCs and the nodes' gateway.
+# The API server or its load balancer, the BMCs and the nodes' gateway.
 HUB_ADDRESS=10.77.0.1
+SERVICE_ADDRESS=10.96.0.1
+READ_PROXY=http://127.0.0.1:8001
 # The lab runs from its own copy of these scripts, so that it outlives a change of branch.
 CALL=$LAB/scripts/lib/lab/call
 
@@ -35,17 +37,16 @@ hub_init() {
   ip link add switch address 02:00:0a:4d:00:01 up type bridge
   ip address add "$HUB_ADDRESS/24" dev switch
   echo 1 >/proc/sys/net/ipv4/ip_forward
-  # The first rule stands in for kube-proxy, for the one Service that pods need.
   nft -f - <<EOF
 table ip lab {
   set silent_bmcs { type inet_service; }
-  set without_api { type ipv4_addr; }
-  chain services { type nat hook prerouting priority dstnat; ip daddr 10.96.0.1 tcp dport 443 dnat to $HUB_ADDRESS:6443; }
-  chain faults {
-    type filter hook input priority filter
-    udp dport @silent_bmcs drop
-    ip saddr @without_api tcp dport 6443 drop
-  }
+  chain faults { type filter hook input priority filter; udp dport @silent_bmcs drop; }
+}
+EOF
+  # This stands in for kube-proxy, for the one Service that pods need. The nodes of a stacked lab have their own rules.
+  is_stacked || nft -f - <<EOF
+table ip lab {
+  chain services { type nat hook prerouting priority dstnat; ip daddr $SERVICE_ADDRESS tcp dport 443 dnat to $HUB_ADDRESS:6443; }
 }
 EOF
   touch "$LAB/hub.ready"
@@ -78,12 +79,6 @@ in_network() { "$CALL" exec_in_network "$@"; }
 exec_in_network() {
   PATH=$LAB/bin:$PATH KUBECONFIG=$LAB/pki/admin.conf KUBECACHEDIR=$LAB/kubectl-cache no_proxy='*' NO_PROXY='*' \
     exec nsenter --target "$(<"$LAB/hub.pid")" --net "$@"
-}
-
-# set_member SET ELEMENT true|false: for the sets of faults above. Deleting needs the element to exist.
-set_member() {
-  local element="element ip lab $1 { $2 }"
-  if $3; then nft "add $element"; else nft "add $element; delete $element"; fi
 }
 
 # detach LOG COMMAND...: starts a daemon that keeps none of the caller's pipes or locks open.

@@ -35,14 +35,16 @@ lab_prepare() {
   cached busybox get_busybox
 }
 
-# lab_up NODES TRUSTED TIMINGS
+# lab_up NODES TRUSTED TIMINGS CONTROL_PLANE
 lab_up() {
   local nodes=$1 trusted=$2 node
   lab_prepare
   claim_lab_directory
   on_exit 'show_logs; lab_down'
   echo "$nodes" >"$LAB/nodes"
+  echo "$trusted" >"$LAB/trusted"
   echo "$3" >"$LAB/timings"
+  echo "$4" >"$LAB/control-plane"
   fill_lab_directory
   cgroups_create
   hub_start
@@ -53,6 +55,7 @@ lab_up() {
     in_hub bmc_start "$node"
     in_hub switch_power "$node" on
   done
+  in_hub await_stacked_control_plane
   for node in $(node_numbers); do
     await 300 "node-$node to register" in_network kubectl get "node/node-$node"
     ((node > trusted)) || quietly in_network kubectl label "node/node-$node" node-role.kubernetes.io/control-plane=
@@ -84,15 +87,19 @@ check_labs_directory() {
 
 fill_lab_directory() {
   local program
-  mkdir -p "$LAB"/{bin,etcd,images/blobs/sha256,log,pki,scripts}
+  mkdir -p "$LAB"/{bin,etcd,filters,images/blobs/sha256,log,pki,scripts,servers}
+  echo | tee "$LAB/endpoints" >"$LAB/pinned"
   install -d --mode 1777 "$LAB/shared"
   echo '{"imageLayoutVersion":"1.0.0"}' >"$LAB/images/oci-layout"
   cp -r "$LIB" "$LAB/scripts/"
-  for program in kube-apiserver kube-controller-manager kube-scheduler kubectl helm; do
-    ln -s "$(realpath --no-symlinks "$(command -v "$program")")" "$LAB/bin/"
+  for program in "${KUBERNETES_SERVERS[@]}" kubectl helm; do
+    # What runs on a node is not a link: a node has its own /var/lib, where some hosts keep home directories.
+    if [[ $program == kubelet ]] || { [[ $program == kube-* ]] && is_stacked; }; then
+      cp "$(command -v "$program")" "$LAB/bin/"
+    else
+      ln -s "$(realpath --no-symlinks "$(command -v "$program")")" "$LAB/bin/"
+    fi
   done
-  # Not a link: a node has its own /var/lib, where some hosts keep home directories.
-  cp "$(command -v kubelet)" "$LAB/bin/"
 }
 
 show_logs() {

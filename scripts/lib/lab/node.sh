@@ -63,6 +63,10 @@ localStorageCapacityIsolation: false
 EOF
   # A kubelet renews its Lease four times in this span.
   [[ $(<"$LAB/timings") == stock ]] || echo "nodeLeaseDurationSeconds: 8" >>"$dir/kubelet.yaml"
+  runs_control_plane "$1" || return 0
+  mkdir "$dir/manifests"
+  print_etcd_pod >"$dir/manifests/etcd.yaml"
+  echo "staticPodPath: $dir/manifests" >>"$dir/kubelet.yaml"
 }
 
 # The node's first process. It joins its cgroups only now, so that its parent, which outlives it, is not in them.
@@ -94,6 +98,7 @@ node_boot() {
   ip link set eth0 up
   ip route add default via "$HUB_ADDRESS"
 
+  control_plane_boot "$1"
   setsid --fork containerd --config "$dir/containerd.toml"
   await 120 containerd node_ctr "$1" version
   import_pending_images "$1"

@@ -20,9 +20,11 @@ power_on() {
   local dir=$LAB/node-$1
   rm -f "$dir/init.pid"
   remove_cable "$1"
+  end_stalls "$1"
   detach "node-$1" flock --close "$dir/power.lock" \
     unshare --net --mount --pid --uts --ipc --fork --kill-child "$CALL" node_init "$1"
   await 60 "node-$1 to start" test -s "$dir/init.pid"
+  with_rules_lock install_node_rules "$1"
   # The same hardware address at every boot, or the neighbours' caches would be wrong for a while.
   ip link add "cable-$1" master switch type veth peer name eth0 address "02:00:0a:4d:00:1$1" netns "$(<"$dir/init.pid")"
   [[ -e $dir/unplugged ]] || ip link set "cable-$1" up
@@ -32,6 +34,7 @@ power_off() {
   # A machine that loses power does not get to close its connections.
   remove_cable "$1"
   kill -KILL "$(<"$LAB/node-$1/init.pid")"
+  balancer_withdraw "$1"
   await 120 "the processes of node-$1 to die" lock_is_free "$LAB/node-$1/power.lock"
 }
 
@@ -41,9 +44,9 @@ remove_cable() { ip link delete "cable-$1" 2>/dev/null || true; }
 switch_link() (
   exec 9>"$LAB/node-$1/switch.lock"
   flock 9
-  local lacks_api=false
-  [[ $2 != no-api ]] || lacks_api=true
-  set_member without_api "$(node_address "$1")" "$lacks_api"
+  set_api_access "$(node_address "$1")" "$2"
+  [[ $2 != up ]] || end_stalls "$1"
   if [[ $2 == down ]]; then touch "$LAB/node-$1/unplugged"; else rm -f "$LAB/node-$1/unplugged"; fi
   ! node_is_on "$1" || ip link set "cable-$1" "${2/no-api/up}"
+  [[ $2 != down ]] || balancer_withdraw "$1"
 )
