@@ -5,6 +5,7 @@
 
 mod agents;
 mod api_server;
+mod connections;
 mod diagnostics;
 mod external;
 mod kubectl;
@@ -13,6 +14,8 @@ mod nginx;
 mod nodes;
 mod reads;
 mod restore;
+mod shape;
+mod stacked;
 
 use std::{
     fs::File,
@@ -28,6 +31,7 @@ use std::{
 
 pub use self::{
     agents::{AGENT_NAMESPACE, AGENT_PORT},
+    connections::ApiClient,
     external::ExternalHost,
     kubectl::has_condition,
     network::node_address,
@@ -36,6 +40,7 @@ pub use self::{
 };
 use crate::{programs, wait};
 
+/// Those of the light lab. A test on a stacked lab asks [`Lab::nodes`] and [`Lab::trusted_nodes`].
 pub const NODES: [&str; 3] = ["node-1", "node-2", "node-3"];
 pub const TRUSTED_NODES: [&str; 2] = ["node-1", "node-2"];
 

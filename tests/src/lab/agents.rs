@@ -129,7 +129,7 @@ impl Lab {
                 None
             })
         });
-        for node in super::NODES {
+        for node in self.nodes() {
             self.wait_for_agent(node);
         }
     }

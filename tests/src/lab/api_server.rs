@@ -8,7 +8,7 @@ use super::{Lab, node_address, output, script};
 use crate::programs;
 
 impl Lab {
-    /// Kills it. Until it is back, reads panic too.
+    /// Kills it, or all of them on a stacked lab. Until it is back, reads panic too.
     #[track_caller]
     pub fn stop_api_server(&self) {
         self.change_api_server("off");
@@ -65,7 +65,7 @@ impl Lab {
     }
 }
 
-fn in_hub(function: &str) {
+pub(super) fn in_hub(function: &str) {
     let call = programs::repository().join("scripts/lib/lab/call");
     output(Command::new(call).args(["in_hub", function]));
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use super::{AGENT_NAMESPACE, DIRECTORY, Lab, NODES, nodes};
+use super::{AGENT_NAMESPACE, DIRECTORY, Lab, nodes};
 
 const LOG_LINES: usize = 60;
 
@@ -27,7 +27,7 @@ impl Lab {
             let (Ok(text) | Err(text)) = answer;
             eprintln!("\n---- {}\n{text}", query[0]);
         }
-        for node in NODES {
+        for node in self.nodes() {
             let power = if self.is_on(node) { "on" } else { "off" };
             let record = nodes::whole_bmc_record(node);
             eprintln!(

@@ -12,7 +12,7 @@ use std::{
 
 use nix::sched::{CloneFlags, setns};
 
-use super::{DIRECTORY, Lab, NODES};
+use super::{DIRECTORY, Lab, shape::NODE_NAMES};
 use crate::load::{self, Failure, Traffic};
 
 const HTTP_LIMIT: Duration = Duration::from_secs(5);
@@ -60,7 +60,7 @@ impl Lab {
 
 #[track_caller]
 pub fn node_address(node: &str) -> Ipv4Addr {
-    let index = NODES.iter().position(|name| *name == node);
+    let index = NODE_NAMES.iter().position(|name| *name == node);
     let index = index.expect("the lab has no such node");
     Ipv4Addr::new(10, 77, 0, 11 + u8::try_from(index).unwrap())
 }

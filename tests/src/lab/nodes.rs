@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
 };
 
-use super::{DIRECTORY, Lab, NODES, output, script, try_output};
+use super::{DIRECTORY, Lab, output, script, try_output};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Bmc {
@@ -48,6 +48,7 @@ impl Lab {
         self.change_node("link", node, "no-api");
     }
 
+    /// Ends every fault of the node's network.
     #[track_caller]
     pub fn plug(&self, node: &str) {
         self.change_node("link", node, "up");
@@ -68,7 +69,7 @@ impl Lab {
     /// The same for all BMCs in order of time, each change with its node.
     #[track_caller]
     pub fn power_history(&self) -> Vec<(&'static str, String)> {
-        let mut changes = Vec::from_iter(NODES.into_iter().flat_map(|node| {
+        let mut changes = Vec::from_iter(self.nodes().iter().flat_map(|&node| {
             let changes = self.timed_bmc_record(node).into_iter();
             changes.map(move |(time, state)| (time, (node, state)))
         }));
@@ -126,7 +127,7 @@ impl Lab {
     }
 
     #[track_caller]
-    fn change_node(&self, part: &str, node: &str, state: &str) {
+    pub(super) fn change_node(&self, part: &str, node: &str, state: &str) {
         let before = self.assert_exclusive();
         if part != "power" {
             before.rewired.lock().unwrap().insert(node.into());

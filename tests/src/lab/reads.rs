@@ -18,7 +18,7 @@ const CORE: &str = "api/v1";
 const OURS: &str = "apis/nodebaton.io/v1alpha1";
 
 /// Singular, plural, API and whether it has a namespace.
-const KINDS: [(&str, &str, &str, bool); 13] = [
+const KINDS: [(&str, &str, &str, bool); 14] = [
     ("node", "nodes", CORE, false),
     ("pod", "pods", CORE, true),
     ("event", "events", CORE, true),
@@ -31,6 +31,12 @@ const KINDS: [(&str, &str, &str, bool); 13] = [
         true,
     ),
     ("daemonset", "daemonsets", "apis/apps/v1", true),
+    (
+        "endpointslice",
+        "endpointslices",
+        "apis/discovery.k8s.io/v1",
+        true,
+    ),
     ("job", "jobs", "apis/batch/v1", true),
     ("lease", "leases", "apis/coordination.k8s.io/v1", true),
     (

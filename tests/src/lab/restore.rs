@@ -2,14 +2,17 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Mutex, OnceLock},
+    sync::{
+        Mutex, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
 use nodebaton_proto::names;
 use serde_json::{Map, Value, json};
 
-use super::{AGENT_NAMESPACE, Bmc, Lab, NODES, agents::helm, has_condition, nodes};
+use super::{AGENT_NAMESPACE, Bmc, Lab, agents::helm, api_server::in_hub, has_condition, nodes};
 use crate::wait;
 
 pub(super) const BOOT_LIMIT: Duration = Duration::from_secs(180);
@@ -22,6 +25,10 @@ pub(super) struct Before {
     pub(super) rewired: Mutex<BTreeSet<String>>,
     /// Nodes whose agent may be frozen, or in the kubelet's back-off.
     pub(super) signalled: Mutex<BTreeSet<String>>,
+    /// Nodes whose etcd member was stopped.
+    pub(super) stopped_etcd: Mutex<BTreeSet<String>>,
+    /// Whether connections were steered to one API server.
+    pub(super) pinned: AtomicBool,
     /// Noted before the first change of the chart's values.
     pub(super) chart_revision: OnceLock<String>,
     /// Noted before the first attempt to uninstall the chart, which may leave no revision to go back to.
@@ -32,9 +39,13 @@ impl Before {
     pub(super) fn read(lab: &Lab) -> Self {
         Self {
             nodes: lab.list(&["nodes"]),
-            power_changes: (NODES.map(|node| (node, nodes::whole_bmc_record(node).len()))).into(),
+            power_changes: (lab.nodes().iter())
+                .map(|&node| (node, nodes::whole_bmc_record(node).len()))
+                .collect(),
             rewired: Mutex::default(),
             signalled: Mutex::default(),
+            stopped_etcd: Mutex::default(),
+            pinned: AtomicBool::new(false),
             chart_revision: OnceLock::new(),
             chart_values: OnceLock::new(),
         }
@@ -62,6 +73,9 @@ impl Lab {
     }
 
     fn restore_cluster(&self, before: &Before) {
+        if self.is_stacked() {
+            self.restore_quorum(before);
+        }
         self.start_api_server();
         self.end_automatic_fencing();
         if let Some(values) = before.chart_values.get() {
@@ -85,6 +99,9 @@ impl Lab {
         }
         self.wait_for_jobs_to_go();
         self.power_all_on();
+        if self.is_stacked() {
+            in_hub("await_stacked_control_plane");
+        }
         // Every kind of ours is in this category.
         self.delete_from_agent_namespace(&["nodebaton", "--all", "--timeout=180s"]);
         self.delete_from_agent_namespace(&["secrets", "--field-selector=type=Opaque"]);
@@ -96,6 +113,24 @@ impl Lab {
             helm(&["rollback", "nodebaton", revision]);
         }
         self.wait_for_agents();
+    }
+
+    /// Comes first, because every other step needs the API.
+    fn restore_quorum(&self, before: &Before) {
+        if before.pinned.load(Ordering::Relaxed) {
+            self.unpin_api_server();
+        }
+        for node in before.stopped_etcd.lock().unwrap().iter() {
+            self.start_etcd(node);
+        }
+        for &node in self.trusted_nodes() {
+            if before.rewired.lock().unwrap().contains(node) {
+                self.plug(node);
+            }
+            if !self.is_on(node) {
+                self.power_on(node);
+            }
+        }
     }
 
     /// An uninstall may have stopped at any step.
@@ -133,7 +168,7 @@ impl Lab {
     }
 
     fn power_all_on(&self) {
-        for node in NODES.into_iter().filter(|node| !self.is_on(node)) {
+        for node in self.nodes().iter().filter(|node| !self.is_on(node)) {
             self.power_on(node);
         }
     }

@@ -1,10 +1,12 @@
 //! The lab itself. The fence tests prove nothing unless its power switches tell the truth.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::unix::process::CommandExt as _,
     path::Path,
     process::{Command, Stdio},
+    time::{Duration, Instant},
 };
 
 use nix::{
@@ -12,7 +14,7 @@ use nix::{
     unistd::Pid,
 };
 use nodebaton_tests::{
-    lab::{AGENT_PORT, Bmc, Lab},
+    lab::{AGENT_PORT, ApiClient, Bmc, Lab},
     programs, wait,
 };
 
@@ -81,12 +83,94 @@ fn an_interrupted_start_leaves_nothing_and_spares_other_labs() {
     lab.http_get(NODE, AGENT_PORT, "/readyz").unwrap();
 }
 
-/// What ipmitool prints, or nothing if the BMC does not answer.
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn each_bmc_reports_the_system_uuid_of_its_own_node() {
+    let lab = Lab::shared();
+    let mut seen = BTreeSet::new();
+    for node in lab.nodes() {
+        let guid = ipmitool(&lab, node, &["raw", "0x06", "0x37"]).unwrap();
+        let mut bytes = Vec::from_iter(guid.split_whitespace());
+        let as_sent = bytes.concat();
+        // SMBIOS stores these fields with their low byte first.
+        for field in [0..4, 4..6, 6..8] {
+            bytes[field].reverse();
+        }
+        let fields = [0..4, 4..6, 6..8, 8..10, 10..16].map(|field| bytes[field].concat());
+        let info = &lab.get(&["node", node])["status"]["nodeInfo"];
+        assert_eq!(info["systemUUID"], fields.join("-"));
+        assert_ne!(bytes.concat(), as_sent);
+        assert!(seen.insert(as_sent), "{node} has another node's UUID");
+    }
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_stall_silences_only_the_connections_that_one_client_has_open() {
+    check_stalls(&Lab::exclusive(), NODE);
+}
+
+/// Stalls the node's agent and then its kubelet.
+pub(crate) fn check_stalls(lab: &Lab, node: &str) {
+    let renewed_at = || {
+        let lease = lab.get(&["lease", node, "--namespace=kube-node-lease"]);
+        lease["spec"]["renewTime"].clone()
+    };
+    let wait_for_renewal = || {
+        let last = renewed_at();
+        wait::until("the kubelet to renew its Lease", || renewed_at() != last);
+    };
+    let open_before = agent_sockets(lab, node);
+    lab.stall_connections(node, ApiClient::Agent);
+    let mut stalled = agent_sockets(lab, node);
+    stalled.retain(|address, _| open_before.contains_key(address));
+    assert!(!stalled.is_empty());
+    // The agent watches its Node, so this would reach it.
+    lab.kubectl(&["label", "node", node, "lab.example/changed="]);
+    wait_for_renewal();
+    for (address, received) in agent_sockets(lab, node) {
+        let before = stalled.get(&address).unwrap_or(&received);
+        assert_eq!(*before, received, "{address} has heard something");
+    }
+    let curl = "curl --silent --insecure --max-time 30 https://10.96.0.1/version";
+    assert!((lab.on_node(node, &["sh", "-c", curl])).contains("gitVersion"));
+
+    lab.stall_connections(node, ApiClient::Kubelet);
+    let mut last = (renewed_at(), Instant::now());
+    wait::until("the Lease to stand still for three renewals", || {
+        if renewed_at() != last.0 {
+            last = (renewed_at(), Instant::now());
+        }
+        last.1.elapsed() > Duration::from_secs(6)
+    });
+    lab.plug(node);
+    wait_for_renewal();
+}
+
+/// The local address of each connection of the agent to the Service, and how many segments it has received.
+fn agent_sockets(lab: &Lab, node: &str) -> BTreeMap<String, String> {
+    let ss = "ss --no-header --oneline --tcp --numeric --info state established dst 10.96.0.1";
+    let socket = |line: &str| {
+        let mut words = line.split_whitespace();
+        let address = words.nth(2)?;
+        let received = words.find(|word| word.starts_with("segs_in:"))?;
+        Some((address.into(), received.into()))
+    };
+    let sockets = lab.on_node(node, &["sh", "-c", ss]);
+    sockets.lines().filter_map(socket).collect()
+}
+
 fn ipmi_power(lab: &Lab, action: &str) -> Option<String> {
+    ipmitool(lab, NODE, &["chassis", "power", action])
+}
+
+/// What ipmitool prints, or nothing if the BMC does not answer.
+fn ipmitool(lab: &Lab, node: &str, command: &[&str]) -> Option<String> {
     let output = lab.in_network(|| {
         Command::new("ipmitool")
-            .args("-I lanplus -C 3 -H 10.77.0.1 -p 6233 -U admin -P secret -N 2 -R 2".split(' '))
-            .args(["chassis", "power", action])
+            .args("-I lanplus -C 3 -H 10.77.0.1 -U admin -P secret -N 2 -R 2".split(' '))
+            .args(["-p", &node.replace("node-", "623")])
+            .args(command)
             .output()
             .unwrap()
     });

@@ -14,4 +14,5 @@ mod maintenance;
 mod monitoring;
 mod ovs;
 mod rollout;
+mod stacked;
 mod status;
