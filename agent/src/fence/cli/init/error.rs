@@ -58,7 +58,7 @@ pub(super) enum Problem {
     TooLong(Column, usize),
     #[error(
         "the node's name is not valid; write it as `kubectl get nodes` does, in lower-case letters, \
-         digits, '-' and '.'"
+         digits, '-' and '.', or remove the row if it is not a node's"
     )]
     NodeName,
     #[error("the node's name is too long to be part of a Secret's; give all nodes the same login")]
