@@ -1,10 +1,14 @@
 //! Policies, jobs and workloads for fencing on the lab.
 
+mod inventory;
 mod writer;
 
 use std::time::Duration;
 
-pub use self::writer::Writer;
+pub use self::{
+    inventory::{INIT_POLICY, apply_inventory},
+    writer::Writer,
+};
 use crate::{
     lab::{AGENT_NAMESPACE, AGENT_PORT, BUSYBOX_IMAGE, Lab, TRUSTED_NODES, has_condition},
     wait,

@@ -3,6 +3,7 @@
 mod by_hand;
 mod health_check;
 mod migration;
+mod setup;
 
 use std::process::Command;
 
