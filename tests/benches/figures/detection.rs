@@ -73,7 +73,7 @@ fn renewed_at(lab: &Lab, node: &str) -> Value {
     lab.get(&["lease", node, "-n", "kube-node-lease"])["spec"]["renewTime"].take()
 }
 
-/// Returns when every BMC has been seen on. The agents have only just started, so the grace is short.
+/// Returns when every BMC is verified and on. The agents have only just started, so the grace is short.
 fn arm(lab: &Lab, automatic: Value) {
     set_up_fencing(lab, json!({}));
     let policy = ["fencepolicy", "rack", "-n", AGENT_NAMESPACE];

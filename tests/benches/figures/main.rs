@@ -18,12 +18,13 @@ mod release;
 mod rollout;
 mod scale;
 mod soak;
+mod stacked;
 
 use std::{env, process::ExitCode};
 
 struct Figure {
     name: &'static str,
-    /// `host`, or the timings of the lab that it needs.
+    /// `host`, or the lab that it needs: `fast`, `stock` or `stacked`.
     place: &'static str,
     measure: fn() -> Vec<Row>,
 }
@@ -50,6 +51,13 @@ const FIGURES: &[Figure] = &[
     figure("soak", "fast", soak::measure),
     figure("detection", "stock", detection::measure),
     figure("false-fences", "stock", detection::measure_false_fences),
+    figure("failover", "stacked", stacked::failover::measure),
+    figure(
+        "silent-connections",
+        "stacked",
+        stacked::failover::measure_silent_connections,
+    ),
+    figure("fence-soak", "stacked", stacked::soak::measure),
 ];
 
 /// One measured quantity, of which less is better.

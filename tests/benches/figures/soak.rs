@@ -65,7 +65,7 @@ fn run() -> Outcome {
     )
 }
 
-fn setting(name: &str, default: u64) -> u64 {
+pub(crate) fn setting(name: &str, default: u64) -> u64 {
     env::var(name).map_or(default, |text| {
         (text.parse()).unwrap_or_else(|_| panic!("{name} is {text:?}; give a whole number"))
     })

@@ -75,6 +75,11 @@ impl Lab {
         })
     }
 
+    /// As [`Self::get`], but `None` while the API does not answer, as when a control-plane node dies.
+    pub fn try_get(&self, arguments: &[&str]) -> Option<Value> {
+        self.read_directly(arguments)
+    }
+
     /// What `kubectl get` would print, or `None` if kubectl had better be asked, as for any error.
     pub(super) fn read_directly(&self, arguments: &[&str]) -> Option<Value> {
         self.read_in(self.namespace(), arguments)

@@ -88,13 +88,13 @@ pub(super) fn apply_policy(lab: &Lab, crowd: &Crowd, addresses: Addresses, check
     });
 }
 
-/// Until the leader on this node has itself checked so many devices, and all were seen on.
+/// Until the leader on this node has itself checked so many devices. The stand-in has no UUID to verify.
 pub(super) fn wait_for_checks(lab: &Lab, leader: &str, total: usize) {
     wait_for_policy(lab, "every device to be checked", |status| {
         let summary = &status["summary"];
         status["checkers"][0] == leader
             && summary["checked"] == total
-            && summary["seenOn"] == total
+            && summary["failing"] == 0
             && is_active(status)
     });
 }
