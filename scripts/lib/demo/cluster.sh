@@ -1,23 +1,24 @@
 # shellcheck shell=bash
 # The demo on the lab.
 
-NODES=(node-1 node-2 node-3)
+NODES=(node-1 node-2 node-3 node-4 node-5)
 
 kubectl() { in_network kubectl "$@"; }
 
 demo_on_cluster() {
-  scene "Building, and starting a cluster of three nodes"
+  scene "Building, and starting a cluster of five nodes"
+  tell "Three of them run the control plane, each with its own etcd member and API server."
   tell "The first run fetches Kubernetes and builds the images, which takes a few minutes."
   need_packages "${BUILD_PACKAGES[@]}" "${LAB_PACKAGES[@]}"
   prepare_in_background
   need_programs
   await_preparation
-  start_own_lab fast
+  start_own_lab stacked
   show kubectl get pods --namespace nodebaton --output custom-columns=POD:.metadata.name,NODE:.spec.nodeName
   upgrade_under_traffic
   roll_back_bad_release
   stop_background
-  fence_unplugged_node
+  fence_control_plane_node
 }
 
 upgrade_under_traffic() {
@@ -27,14 +28,14 @@ upgrade_under_traffic() {
   tell "It is daemonset/examples/web.yaml, with --keep-sockets so that clients wait for the next daemon."
   tell "busybox's httpd has no graceful stop, so a request that it is answering at that moment can still fail."
   sed 's/^\( *\)- --unit=web$/&\n\1- --keep-sockets/' daemonset/examples/web.yaml | kubectl apply -f - | indent
-  await 180 "v1 on every node" web_pods_are "v1 v1 v1"
+  await 180 "v1 on every node" web_pods_are "v1 v1 v1 v1 v1"
   # Pods that are younger than minReadySeconds would all be replaced at once.
   quietly kubectl rollout status daemonset/web --timeout 180s
   for node in "${NODES[@]}"; do start_client "$node" "$(node_address "${node#node-}")" 8080 exec_in_network; done
   show kubectl set env daemonset/web VERSION=v2
   tell "One node at a time, the new pod starts beside the old and takes the port. The old one stands by for 10 s."
-  for node in 1 2 3; do await 180 "hand-off $node of 3" handoffs_number_at_least "$node" && tell "    $node of 3 handed over"; done
-  await 180 "the old pods to go" web_pods_are "v2 v2 v2"
+  for node in 1 2 3 4 5; do await 180 "hand-off $node of 5" handoffs_number_at_least "$node" && tell "    $node of 5 handed over"; done
+  await 180 "the old pods to go" web_pods_are "v2 v2 v2 v2 v2"
   tell "What the clients saw:"
   for node in "${NODES[@]}"; do report_traffic "$node" "v1 v2"; done
   show_handoffs
@@ -51,14 +52,14 @@ roll_back_bad_release() {
   sleep 12
   show kubectl get pods --selector app=web --sort-by .spec.nodeName --output \
     'custom-columns=NODE:.spec.nodeName,VERSION:.spec.containers[0].env[0].value,READY:.status.containerStatuses[0].ready'
-  web_pods_are "v2 v2 v2 v3(unready)"
+  web_pods_are "v2 v2 v2 v2 v2 v3(unready)"
   tell "What the clients saw:"
   for node in "${NODES[@]}"; do
     if [[ $node == "$first" ]]; then report_traffic "$node" "v2 v3 v2"; else report_traffic "$node" v2; fi
   done
   show_handoffs
   show kubectl rollout undo daemonset/web
-  await 180 "the bad pod to go" web_pods_are "v2 v2 v2"
+  await 180 "the bad pod to go" web_pods_are "v2 v2 v2 v2 v2"
 }
 
 web_pods_are() {
@@ -82,42 +83,67 @@ show_handoffs() {
   handoffs | indent
 }
 
-fence_unplugged_node() {
-  local writes=$LAB/shared/writes start before moved
-  scene "3. An unplugged node"
-  tell "A StatefulSet pod appends to a file on shared storage. Two copies must never do so at once."
-  show kubectl apply -f scripts/lib/demo/writer.yaml
-  await 180 "the writer to start on node-3" grep -qx node-3 "$writes"
-  show scripts/lab link node-3 down
-  await 120 "Kubernetes to notice" node_is Unknown
-  before=$(wc -l <"$writes")
-  await 30 "more writes" awk -v before="$before" 'END { exit NR <= before }' "$writes"
-  tell "Kubernetes has lost node-3, but the pod there is still writing. It cannot be replaced until the node is proved off."
+fence_control_plane_node() {
+  local writes=$LAB/shared/writes target start moved
+  # Defined here, since the demo without a cluster runs the program directly.
+  # shellcheck disable=SC2317 # `show` calls it.
+  nodebaton() { in_network "$NODEBATON_BIN_DIR/nodebaton" "$@"; }
+  scene "3. A control-plane node dies"
+  tell "Fencing is set up from a list of the nodes and their BMCs."
+  show cat scripts/lib/demo/nodes.csv
+  tell "  \$ nodebaton fence init scripts/lib/demo/nodes.csv --automatic | kubectl apply -f -"
+  { nodebaton fence init scripts/lib/demo/nodes.csv --automatic | kubectl apply -f -; } 2>&1 | indent
+  show nodebaton fence check
+  await 120 "automatic fencing to be active" policy_is_active
+
+  target=$(kubectl get lease nodebaton-leader --namespace nodebaton --output json | jq -r .spec.holderIdentity | grep -o '^node-[1-9]')
+  tell "$target runs an etcd member, an API server and nodebaton's leader. It also gets a StatefulSet pod that appends to"
+  tell "a file on shared storage. Kubernetes never replaces such a pod until somebody proves that its node is off."
+  sed "s/FIRST_NODE/$target/" scripts/lib/demo/writer.yaml | kubectl apply -f - | indent
+  await 180 "the writer to start on $target" grep -qx "$target" "$writes"
 
   start=$(milliseconds)
-  show kubectl apply -f daemonset/examples/fencing.yaml
-  await 180 "the writer to start elsewhere" grep -qvx node-3 "$writes"
+  show scripts/lab power "$target" off
+  await 180 "the pod to be freed" writer_has_left "$target"
+  tell "$(seconds_since "$start") later a new leader has proved $target off and deleted its pod. Nobody gave an order."
+  await 180 "the writer to start elsewhere" grep -qvx "$target" "$writes"
   moved=$(tail -n 1 "$writes")
-  tell "$(seconds_since "$start") after the order, the pod writes from $moved."
-  await 180 "the BMC to switch the node on again" bmc_record_is "off on"
-  show scripts/lab bmc node-3 record
-  show scripts/lab link node-3 up
-  await 240 "the node to return" node_is True
-  await 240 "the job to succeed" job_is Succeeded
-  await 120 "the taints to go" node_is_untainted
-  tell "node-3 has booted, and is Ready and untainted. The job's Events:"
-  kubectl events --namespace nodebaton --for fencejob/node-3 --output json | jq -r '.items[] | "\(.reason): \(.message)"' | indent
-  show kubectl get fencejobs --namespace nodebaton
-  tell "The shared file, as runs of lines by one node:"
+  tell "$(seconds_since "$start") after the power cut, the pod writes from $moved."
+  await 120 "the job to succeed" jobs_are "$target Succeeded"
+  show nodebaton fence history
+
+  tell "A node that was found off stays off until somebody asks for it."
+  show nodebaton fence release "$target" --power-on --yes
+  await 240 "the taints to go" node_is_untainted "$target"
+  await 240 "the node to be Ready" node_is_ready "$target"
+  tell "$target has booted, and is Ready and untainted. The shared file, as runs of lines by one node:"
   uniq -c "$writes"
-  expect "the order of writers" "$(uniq "$writes" | xargs)" "node-3 $moved"
-  bmc_record_is "off on"
+  expect "the order of writers" "$(uniq "$writes" | xargs)" "$target $moved"
+  expect "what the BMCs switched" "$(bmc_records)" "$target on"
 }
 
-node_is() {
-  expect "node-3's readiness" "$(kubectl get node node-3 --output 'jsonpath={.status.conditions[?(@.type=="Ready")].status}')" "$1"
+policy_is_active() {
+  expect "automatic fencing" "$(kubectl get fencepolicy bmcs --namespace nodebaton \
+    --output 'jsonpath={.status.conditions[?(@.type=="AutomaticFencing")].reason}')" Active
 }
 
-node_is_untainted() { expect "node-3's taints" "$(kubectl get node node-3 --output 'jsonpath={.spec.taints}' || echo unknown)" ""; }
-job_is() { expect "the job's phase" "$(kubectl get fencejob node-3 --namespace nodebaton --output 'jsonpath={.status.phase}')" "$1"; }
-bmc_record_is() { expect "the BMC's record" "$(scripts/lab bmc node-3 record | cut -d' ' -f2 | xargs)" "$1"; }
+writer_has_left() {
+  local node
+  node=$(kubectl get pod writer-0 --ignore-not-found --output 'jsonpath={.spec.nodeName}') && [[ $node != "$1" ]]
+}
+
+jobs_are() {
+  expect "the fence jobs" "$(kubectl get fencejobs --namespace nodebaton --output json |
+    jq -r '.items[] | "\(.spec.nodeName) \(.status.phase)"')" "$1"
+}
+
+node_is_ready() {
+  expect "$1's readiness" "$(kubectl get node "$1" --output 'jsonpath={.status.conditions[?(@.type=="Ready")].status}')" True
+}
+
+node_is_untainted() { expect "$1's taints" "$(kubectl get node "$1" --output 'jsonpath={.spec.taints}' || echo unknown)" ""; }
+
+bmc_records() {
+  local node
+  for node in "${NODES[@]}"; do scripts/lab bmc "$node" record | sed "s/^[^ ]*/$node/"; done
+}

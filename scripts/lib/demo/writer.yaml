@@ -1,4 +1,4 @@
-# A StatefulSet that appends its node's name to a file on the lab's shared storage. It starts on node-3.
+# A StatefulSet that appends its node's name to a file on the lab's shared storage. It starts on FIRST_NODE.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -15,7 +15,7 @@ spec:
           preferredDuringSchedulingIgnoredDuringExecution:
             - weight: 100
               preference:
-                matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [node-3]}]
+                matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [FIRST_NODE]}]
       containers:
         - name: writer
           image: localhost/busybox:lab
