@@ -116,7 +116,7 @@ spec:
                 nullable: true
                 properties:
                   apiGrace:
-                    description: "How long the API server must have answered steadily. Default: 30s."
+                    description: "How long the API server must have answered steadily before a running node is fenced. Default: 30s."
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -126,7 +126,7 @@ spec:
                         self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                         duration('24h')
                   bootTime:
-                    description: "How long a node has to become Ready after a fence, or after it joined. Default: 15m."
+                    description: "How long a node has to become Ready after a fence, after it joined, or after a power cut of the whole cluster. Default: 15m."
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -136,7 +136,7 @@ spec:
                         self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                         duration('24h')
                   maxConcurrent:
-                    description: "Wait while this many jobs are active in the cluster. Default: 2."
+                    description: "Wait while this many jobs are active in the cluster. The fast path counts only its own. Default: 2."
                     format: int32
                     maximum: 16.0
                     minimum: 1.0
@@ -150,7 +150,7 @@ spec:
                     nullable: true
                     type: integer
                   maxUnhealthy:
-                    description: "Stop while more of the policy's nodes, or of the cluster's, are unhealthy, silent or being fenced. One always may be. Default: 49%."
+                    description: "Stop while more of the policy's nodes, or of the cluster's, are unhealthy, silent or being fenced. Fenced ones do not count, and one always may be. Default: 49%."
                     maxLength: 8
                     nullable: true
                     x-kubernetes-int-or-string: true
@@ -176,7 +176,7 @@ spec:
                         self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                         duration('24h')
                   stormCooldown:
-                    description: "How long it stays stopped after that. Default: 30s."
+                    description: "How long no running node is fenced after that. Default: 30s."
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -1767,6 +1767,12 @@ spec:
             - matchExpressions:
               - key: node-role.kubernetes.io/control-plane
                 operator: Exists
+            - matchExpressions:
+              - key: node-role.kubernetes.io/master
+                operator: Exists
+            - matchExpressions:
+              - key: node-role.kubernetes.io/controlplane
+                operator: Exists
       containers:
         # No port is declared: it would become a hostPort, and keep the next agent Pending.
         - name: agent
@@ -1874,6 +1880,10 @@ spec:
             nodeSelectorTerms:
             - matchExpressions:
               - key: node-role.kubernetes.io/control-plane
+                operator: DoesNotExist
+              - key: node-role.kubernetes.io/master
+                operator: DoesNotExist
+              - key: node-role.kubernetes.io/controlplane
                 operator: DoesNotExist
       containers:
         # No port is declared: it would become a hostPort, and keep the next agent Pending.

@@ -3,6 +3,7 @@
 
 pub(crate) mod config;
 mod dial;
+pub(crate) mod etcd;
 mod http2;
 pub(crate) mod lean_lease;
 mod lean_node;

@@ -7,6 +7,7 @@ use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v
 use kube::{Api, api::ObjectMeta, runtime::watcher};
 use nodebaton_proto::{
     election::{Election, Seat, TERM},
+    fence::outage::{self, Outage},
     time::Moment,
 };
 use prometheus::IntGauge;
@@ -29,6 +30,8 @@ pub(crate) struct Contact {
     pub(crate) steady_since: Moment,
     /// The node whose agent led before this one, if it fell silent and did not resign.
     pub(crate) lapsed_leader: Option<String>,
+    /// The last time in which no trusted agent ran.
+    pub(crate) outage: Option<Outage>,
 }
 
 impl Contact {
@@ -37,6 +40,7 @@ impl Contact {
         Self {
             steady_since: clock::now(),
             lapsed_leader: None,
+            outage: None,
         }
     }
 }
@@ -57,6 +61,7 @@ pub(crate) async fn campaign(
         term,
         contact,
         has_failed: false,
+        started: Timestamp::now(),
     };
     let (mirror, seen) = watch::channel(None);
     let follow = cluster::watch::mirror(
@@ -126,6 +131,7 @@ struct Candidate {
     contact: watch::Sender<Contact>,
     /// Whether the last write did.
     has_failed: bool,
+    started: Timestamp,
 }
 
 impl Candidate {
@@ -178,6 +184,7 @@ impl Candidate {
             },
             spec: None,
         });
+        self.record_outage(&mut lease);
         let spec = lease.spec.get_or_insert_default();
         let wall = Some(MicroTime(Timestamp::now()));
         if spec.holder_identity.as_ref() != Some(&self.identity) {
@@ -209,6 +216,24 @@ impl Candidate {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// For a Lease that is about to be written, and still has its last holder's renewal.
+    fn record_outage(&self, lease: &mut Lease) {
+        let spec = lease.spec.clone().unwrap_or_default();
+        let annotations = &mut lease.metadata.annotations;
+        let mut last =
+            (annotations.as_ref()).and_then(|it| Outage::parse(it.get(outage::ANNOTATION)?));
+        if let Some(renewed) = spec.renew_time
+            && spec.holder_identity.as_ref() != Some(&self.identity)
+        {
+            last = Outage::at_takeover(last, renewed.0, self.started, Timestamp::now());
+        }
+        if let Some(last) = last {
+            (annotations.get_or_insert_default())
+                .insert(outage::ANNOTATION.into(), last.to_string());
+        }
+        self.contact.send_modify(|contact| contact.outage = last);
     }
 
     /// For a write that was answered, before the election is told.

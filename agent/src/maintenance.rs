@@ -53,7 +53,7 @@ struct Duty<'a> {
 pub(crate) async fn run(context: Context, config: Config, leadership: Leadership) {
     let (context, reporter) = (&context, &Reporter::new(&context));
     let lead = |term: Term| async move {
-        let (view, watches) = View::new(context, term.nodes);
+        let (view, watches) = View::new(context, term);
         let duty = Duty {
             context,
             budget: Budget {

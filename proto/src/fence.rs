@@ -19,7 +19,11 @@ pub mod guards;
 pub mod history;
 pub mod identity;
 #[doc(hidden)]
+pub mod job_name;
+#[doc(hidden)]
 pub mod ledger;
+#[doc(hidden)]
+pub mod outage;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
@@ -57,6 +58,8 @@ pub(crate) struct NodeSummary {
     pub(crate) labels: Labels,
     pub(crate) role: Role,
     pub(crate) cordoned: bool,
+    /// Where its kubelet listens.
+    pub(crate) kubelet: Option<SocketAddr>,
     pub(crate) maintenance: Marks,
     /// Whether its agent reports that it can run fence agents.
     pub(crate) can_fence: bool,
@@ -121,11 +124,35 @@ fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
         role: Role::of(node.labels()),
         maintenance: Marks::of(&node),
         cordoned: is_cordoned(&node),
+        kubelet: kubelet_of(&node),
         api_level: agent.as_ref().map_or(0, |agent| agent.api_level),
         system_uuid: super::system_uuids::of(&node),
         can_fence: agent.is_some_and(|agent| agent.can_fence),
         labels: pool.share(node.metadata.labels.unwrap_or_default()),
     }
+}
+
+fn kubelet_of(node: &Node) -> Option<SocketAddr> {
+    let status = node.status.as_ref()?;
+    let port = (status
+        .daemon_endpoints
+        .as_ref()?
+        .kubelet_endpoint
+        .as_ref()?)
+    .port;
+    let address = ["InternalIP", "ExternalIP"].into_iter().find_map(|kind| {
+        let mut addresses = status.addresses.iter().flatten();
+        addresses.find(|address| address.type_ == kind)
+    })?;
+    let ip = address.address.parse::<IpAddr>().ok()?.to_canonical();
+    // A kubelet reports what it likes. These would lead to the leader's own host or link.
+    let is_local = ip.is_loopback()
+        || ip.is_unspecified()
+        || match ip {
+            IpAddr::V4(ip) => ip.is_link_local(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local(),
+        };
+    (!is_local).then_some(SocketAddr::new(ip, port.try_into().ok()?))
 }
 
 pub(crate) fn is_cordoned(node: &Node) -> bool {
@@ -137,6 +164,26 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn a_kubelet_is_looked_for_only_at_an_address_that_can_be_another_host_s() {
+        for (address, expected) in [
+            ("192.0.2.7", Some("192.0.2.7:10250")),
+            ("2001:db8::7", Some("[2001:db8::7]:10250")),
+            ("127.0.0.1", None),
+            ("::ffff:127.0.0.1", None),
+            ("0.0.0.0", None),
+            ("fe80::7", None),
+            ("node.example", None),
+        ] {
+            let node = serde_json::from_value(serde_json::json!({"status": {
+                "addresses": [{"type": "Hostname", "address": "n1"}, {"type": "InternalIP", "address": address}],
+                "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+            }}));
+            let found = kubelet_of(&node.unwrap()).map(|it| it.to_string());
+            assert_eq!(found.as_deref(), expected, "{address}");
+        }
+    }
 
     #[tokio::test]
     async fn a_paced_reader_sees_a_first_change_at_once_and_the_next_after_its_rest() {

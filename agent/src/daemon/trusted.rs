@@ -6,7 +6,11 @@ use tokio::sync::watch;
 
 use super::Context;
 use crate::{
-    cluster::nodes::{self, Nodes},
+    cluster::{
+        etcd,
+        nodes::{self, Nodes},
+        watch::Mirror,
+    },
     concurrency::side_by_side,
     fence,
     leader::{self, Contact},
@@ -22,6 +26,8 @@ pub(crate) struct Leadership(watch::Receiver<Option<Term>>);
 pub(crate) struct Term {
     /// Its first list may not be complete yet.
     pub(crate) nodes: Nodes,
+    /// Whether its static etcd pod is Ready, by node.
+    pub(crate) etcd: watch::Receiver<Mirror<bool>>,
     pub(crate) contact: watch::Receiver<Contact>,
 }
 
@@ -80,14 +86,17 @@ async fn hold_office(
 ) {
     while leads.wait_for(|leads| *leads).await.is_ok() {
         let (mirror, nodes) = watch::channel(None);
+        let (members, etcd) = watch::channel(None);
         terms.send_replace(Some(Term {
             nodes,
+            etcd,
             contact: contact.clone(),
         }));
         tokio::select! {
             biased;
             _ = leads.wait_for(|leads| !leads) => {}
             () = nodes::follow(&context.clients, mirror) => {}
+            () = etcd::follow(&context.clients, members) => {}
         }
         terms.send_replace(None);
     }

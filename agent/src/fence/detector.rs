@@ -4,6 +4,8 @@
 mod aftercare;
 mod bulletin;
 mod inquiry;
+mod order;
+mod waiting;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -20,13 +22,14 @@ use nodebaton_proto::{
     time::Moment,
 };
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 pub(super) use self::bulletin::Metrics;
 use self::bulletin::{Bulletin, Notice};
 use super::{
     duty::Duty,
     ledger::Books,
-    lookout::{Lookout, Survey},
+    lookout::{Lookout, Survey, fast_jobs},
     objects::now,
     policies,
     trouble::Trouble,
@@ -38,7 +41,7 @@ const SHORTEST_REST: Duration = Duration::from_millis(500);
 /// With none in trouble, the leader rests until a renewal can have been missed. This bounds how late
 /// it sees a new policy, or a node that says that it is not Ready.
 const LONGEST_REST: Duration = Duration::from_secs(2);
-/// Each may run fence agents.
+/// For each path. Those of the fast path run fence agents, and must not keep the others waiting.
 const MOST_INQUIRIES: usize = 4;
 /// The pause after an inquiry doubles up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
@@ -47,11 +50,38 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 #[derive(Default)]
 struct Suspect {
     was_due: bool,
-    is_being_heard: bool,
+    /// The path that no guard was known to bar at the last look.
+    path: Option<Trigger>,
+    /// The inquiry that is under way: its path, and what ends its wait for the devices.
+    inquiry: Option<(Trigger, CancellationToken)>,
     inquiries: u32,
     next_inquiry: Moment,
     /// What the last inquiry ran into.
     obstacle: Option<Obstacle>,
+}
+
+impl Suspect {
+    /// Notes what a look found. Returns whether an inquiry is to begin.
+    fn note(&mut self, is_due: bool, path: Option<Trigger>, now: Moment) -> bool {
+        if (self.was_due, self.path) != (is_due, path) {
+            // What the last inquiry found is out of date, and no time is to be lost.
+            (self.was_due, self.path, self.obstacle) = (is_due, path, None);
+            (self.inquiries, self.next_inquiry) = (0, now);
+            if let (Some(Trigger::Unhealthy), Some((_, hurry))) = (path, &self.inquiry) {
+                hurry.cancel();
+            }
+        }
+        path.is_some() && self.inquiry.is_none() && self.next_inquiry <= now
+    }
+
+    fn conclude(&mut self, obstacle: Option<Obstacle>, now: Moment) {
+        let is_outdated = (self.inquiry.take()).is_some_and(|(_, hurry)| hurry.is_cancelled());
+        if !is_outdated {
+            let pause = Duration::from_secs(1 << self.inquiries.min(8)).min(LONGEST_PAUSE);
+            self.inquiries = self.inquiries.saturating_add(1);
+            (self.next_inquiry, self.obstacle) = (now + pause, obstacle);
+        }
+    }
 }
 
 struct Detector<'a> {
@@ -75,6 +105,7 @@ pub(super) async fn run(duty: &Duty, lookout: &Lookout) {
         bulletin::publish(duty, &duty.automatic, posted),
         aftercare::welcome_back(duty, lookout),
         aftercare::keep_quorum(duty, lookout),
+        waiting::find_off(duty, lookout),
     )
     .await;
 }
@@ -87,6 +118,7 @@ impl Detector<'_> {
         loop {
             tokio::select! {
                 () = clock::sleep_until(Some(next_look)) => {}
+                () = lookout.news.notified() => {}
                 Some((name, found)) = inquiries.next() => {
                     self.conclude(name, found);
                     continue;
@@ -102,13 +134,22 @@ impl Detector<'_> {
             });
             // Those that have been asked about least go first, so that none starves.
             ready.sort_by_key(|name| self.suspects[name].inquiries);
-            for name in ready.into_iter().take(MOST_INQUIRIES - inquiries.len()) {
-                self.suspects
-                    .entry(name.clone())
-                    .or_default()
-                    .is_being_heard = true;
+            let mut under_way = Vec::from_iter(
+                (self.suspects.values()).filter_map(|it| Some(it.inquiry.as_ref()?.0)),
+            );
+            for name in ready {
+                let suspect = self.suspects.entry(name.clone()).or_default();
+                let has_room = |path: &Trigger| {
+                    under_way.iter().filter(|it| *it == path).count() < MOST_INQUIRIES
+                };
+                let Some(path) = suspect.path.filter(has_room) else {
+                    continue;
+                };
+                let hurry = CancellationToken::new();
+                suspect.inquiry = Some((path, hurry.clone()));
+                under_way.push(path);
                 inquiries.push(async move {
-                    let found = inquiry::hold(duty, lookout, &name).await;
+                    let found = inquiry::hold(duty, lookout, &name, &hurry).await;
                     (name, found)
                 });
             }
@@ -117,25 +158,23 @@ impl Detector<'_> {
 
     fn rest(&self, now: Moment) -> Duration {
         match self.is_calm {
-            true => (self.lookout.sentry().calm_for(now)).clamp(SHORTEST_REST, LONGEST_REST),
+            true => (self.lookout.sentry().leases.calm_for(now)).clamp(SHORTEST_REST, LONGEST_REST),
             false => SHORTEST_REST,
         }
     }
 
     fn conclude(&mut self, name: String, found: Result<Option<Obstacle>, Trouble>) {
-        if let Err(error) = &found {
+        let obstacle = found.unwrap_or_else(|error| {
             tracing::warn!(node = name, %error, "cannot decide whether to fence a node; retrying");
-        }
-        let suspect = self.suspects.entry(name).or_default();
-        let pause = Duration::from_secs(1 << suspect.inquiries.min(8)).min(LONGEST_PAUSE);
-        suspect.is_being_heard = false;
-        suspect.inquiries = suspect.inquiries.saturating_add(1);
-        suspect.next_inquiry = clock::now() + pause;
-        suspect.obstacle = match found {
-            Ok(obstacle) => obstacle,
-            Err(error @ Trouble::Ledger(_)) => Some((Reason::LedgerUnreadable, error.to_string())),
-            Err(_) => suspect.obstacle.take(),
-        };
+            Some(match error {
+                Trouble::Ledger(_) => (Reason::LedgerUnreadable, error.to_string()),
+                _ => (
+                    Reason::RetryPending,
+                    format!("the leader could not make a job for {name}, and tries again: {error}"),
+                ),
+            })
+        });
+        (self.suspects.entry(name).or_default()).conclude(obstacle, clock::now());
     }
 
     /// What to report, and the nodes that are ready for an inquiry.
@@ -162,9 +201,9 @@ impl Detector<'_> {
                 .filter(|(name, labels)| policies::covers(policy, name, labels));
             for (name, _) in covered {
                 let suspicion = self.lookout.sentry().suspicion(name, automatic, now);
-                let Some((suspicion, target)) = suspicion
-                    .and_then(|it| Some((it, self.target(name, &books, now)?)))
-                    .filter(|_| !has_open_job(self.duty, name))
+                let is_failing = self.lookout.sentry().is_failing(name, now);
+                let Some(target) = (self.target(name, &books, now))
+                    .filter(|_| is_failing && !has_open_job(self.duty, name))
                 else {
                     continue;
                 };
@@ -173,28 +212,28 @@ impl Detector<'_> {
                     rules: rules.clone(),
                     trigger: Trigger::Unhealthy,
                     overridden: false,
+                    found_off: false,
                     target,
                     climate: climate.clone(),
                     members: survey.members.clone(),
                     queued: queued(self.duty, &books),
                     detaching: self.duty.detaching(),
+                    fast_jobs: fast_jobs(self.duty, &books),
                 };
                 let mut suspect = earlier.remove(name).unwrap_or_default();
-                if std::mem::replace(&mut suspect.was_due, suspicion.is_due) != suspicion.is_due {
-                    suspect.next_inquiry = now.moment;
+                let is_due = suspicion.is_some_and(|it| it.is_due);
+                let foreseen = self.foreseen(&policies, &situation, suspicion, &books, now);
+                if suspect.note(is_due, foreseen.as_ref().ok().copied(), now.moment) {
+                    ready.push(name.clone());
                 }
-                match self.foreseen(&policies, situation, suspicion, &books, now) {
-                    Err(obstacle) => {
-                        // Once the guard gives way, no time is to be lost.
-                        (suspect.inquiries, suspect.next_inquiry) = (0, now.moment);
-                        suspect.obstacle = Some(obstacle);
-                    }
-                    Ok(()) if suspect.is_being_heard || now.moment < suspect.next_inquiry => {}
-                    Ok(()) => ready.push(name.clone()),
-                }
-                notice
-                    .held
-                    .extend((suspect.obstacle.clone()).map(|it| (name.clone(), it)));
+                // While the devices are asked, it is the slow path that the node waits for.
+                let obstacle = (foreseen.err().or_else(|| suspect.obstacle.clone())).or_else(
+                    || match is_due {
+                        true => situation.check(&books.ledger, now.wall).err(),
+                        false => Some(situation.not_due_yet()),
+                    },
+                );
+                notice.held.extend(obstacle.map(|it| (name.clone(), it)));
                 self.suspects.insert(name.clone(), suspect);
             }
         }
@@ -203,14 +242,14 @@ impl Detector<'_> {
         self.suspects.extend(
             earlier
                 .into_iter()
-                .filter(|(_, suspect)| suspect.is_being_heard),
+                .filter(|(_, suspect)| suspect.inquiry.is_some()),
         );
         (bulletin, ready)
     }
 
     fn target(&self, name: &str, books: &Books, now: Now) -> Option<Target> {
         let nodes = self.lookout.term.nodes.borrow();
-        let node = nodes.as_ref()?.get(name)?;
+        let (node, sentry) = (nodes.as_ref()?.get(name)?, self.lookout.sentry());
         Some(Target {
             name: name.into(),
             node: node.facts.clone(),
@@ -218,7 +257,9 @@ impl Detector<'_> {
             excluded: node.labels.get(EXCLUDE_LABEL) == Some("true"),
             lease_holder: None,
             standing: self.lookout.standing(books, name, &node.facts.uid, now),
-            starting_for: self.lookout.sentry().starting_for(name, &node.facts, now),
+            starting_for: sentry.starting_for(name, &node.facts, now),
+            unready_alone_for: sentry.unready_alone_for(name, now.moment),
+            power_cut: sentry.power_cut(name, now.wall),
         })
     }
 
@@ -226,17 +267,18 @@ impl Detector<'_> {
     fn foreseen(
         &self,
         policies: &[Arc<FencePolicy>],
-        situation: Situation,
-        suspicion: Suspicion,
+        situation: &Situation,
+        suspicion: Option<Suspicion>,
         books: &Books,
         now: Now,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<Trigger, Obstacle> {
         let (nodes, name) = (self.lookout.term.nodes.borrow(), &situation.target.name);
         let node = nodes.as_ref().and_then(|nodes| nodes.get(name));
         policies::covering(policies, name, |key| node?.labels.get(key))?;
-        situation
-            .choose(suspicion, &books.ledger, now.wall)
-            .map(drop)
+        match suspicion {
+            Some(suspicion) => situation.choose(suspicion, &books.ledger, now.wall),
+            None => Err(situation.why_not_yet(&books.ledger, now.wall)),
+        }
     }
 }
 
@@ -256,4 +298,29 @@ fn queued(duty: &Duty, books: &Books) -> usize {
     waiting
         .filter(|(_, job)| turn.contains(&job.reason))
         .count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn neither_a_silent_device_nor_a_pause_holds_the_slow_path_up() {
+        let at = |seconds| Moment::from_origin(Duration::from_secs(seconds));
+        let (fast, slow) = (Some(Trigger::PoweredOff), Some(Trigger::Unhealthy));
+        let asked_often = || {
+            let mut suspect = Suspect::default();
+            assert!(suspect.note(false, fast, at(0)));
+            (0..5).for_each(|_| suspect.conclude(None, at(100)));
+            assert!(!suspect.note(false, fast, at(101)));
+            suspect
+        };
+        assert!(asked_often().note(true, slow, at(101)));
+
+        let (mut suspect, hurry) = (asked_often(), CancellationToken::new());
+        suspect.inquiry = Some((Trigger::PoweredOff, hurry.clone()));
+        assert!(!suspect.note(true, slow, at(110)) && hurry.is_cancelled());
+        suspect.conclude(None, at(110));
+        assert!(suspect.note(true, slow, at(110)));
+    }
 }

@@ -68,6 +68,8 @@ pub(super) struct OpenJob {
     pub(super) created_at: jiff::Timestamp,
     pub(super) halted: bool,
     pub(super) confirmed: bool,
+    /// It rests on devices that say off, and so switches nothing off.
+    pub(super) has_evidence: bool,
     pub(super) reason: Reason,
 }
 
@@ -116,6 +118,7 @@ pub(super) fn summarise(job: FenceJob) -> Option<OpenJob> {
     (!job.record.phase.is_final() || job.has_finalizer).then_some(OpenJob {
         halted: job.is_halted(),
         confirmed: job.terms.confirmation.is_some(),
+        has_evidence: job.record.evidence.is_some(),
         name: job.name,
         uid: job.uid,
         node: job.record.node_name,

@@ -1,38 +1,34 @@
 //! What the leader knows of all nodes during its term. It comes from watches, so it says where to
 //! look and serves for counting; [`super::vetting`] reads afresh what a decision rests on.
 
+mod kubelets;
+mod leases;
+
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc, Mutex, MutexGuard,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
-use kube::{
-    Api, ResourceExt,
-    runtime::watcher::{self, Event},
-};
+use kube::ResourceExt;
 use nodebaton_proto::{
     fence::{
         facts::Now,
         guards::{Census, Climate},
         quorum::Member,
-        record::Evidence,
+        record::{Evidence, Reason},
         resources::FencePolicy,
-        sentry::Sentry,
+        sentry::{Counted, Sentry},
     },
     maintenance::slots::Standing,
     time::Moment,
 };
+use tokio::sync::Notify;
 
-use super::{device::locked, duty::Duty, ledger::Books, objects::heartbeat_of, policies};
+use super::{device::locked, duty::Duty, ledger::Books, policies};
 use crate::{
     clock,
     cluster::{
-        self,
-        lean_lease::LeanLease,
         nodes::{Labels, NodeSummary, Pace},
         watch::Mirror,
     },
@@ -42,16 +38,23 @@ use crate::{
 
 /// The maintenance duty of a new leader may have an extended estimate to copy into the ledger.
 const OVERDUE_AFTER_ELECTION: Duration = Duration::from_secs(10);
+const SHORTEST_REST: Duration = Duration::from_millis(250);
+const LONGEST_REST: Duration = Duration::from_secs(2);
 
 pub(super) struct Lookout {
     pub(super) term: Term,
     began: Moment,
     sentry: Mutex<Sentry>,
-    has_heard_all: AtomicBool,
+    /// For the detector: the Leases have been listed.
+    pub(super) news: Notify,
+    /// For the watch of the Leases: it is to be started anew.
+    stalled: Notify,
     /// When too many nodes were last in trouble, by the name of the policy.
     storms: Mutex<BTreeMap<String, Moment>>,
     /// For the jobs of the fast path that are about to be admitted, by node.
     pub(super) evidence: Mutex<BTreeMap<String, Evidence>>,
+    /// For the jobs whose node was found off while they waited for a guard, by their UID.
+    pub(super) found_off: Mutex<BTreeMap<String, Evidence>>,
 }
 
 /// One pass over all nodes.
@@ -59,23 +62,29 @@ pub(super) struct Survey {
     /// Those that are not Ready, may be silent, or are being fenced. With their labels, since each
     /// policy goes through them, and a storm may have thousands under a policy for each rack.
     pub(super) troubled: BTreeMap<String, Labels>,
-    /// Those of them that are not Drained.
-    counted: Vec<(String, Labels)>,
+    /// Those of them that count towards a storm.
+    counted: Vec<(String, Labels, Counted)>,
     nodes: usize,
+    is_current: bool,
     /// The control plane.
     pub(super) members: Vec<Member>,
 }
 
 impl Lookout {
     pub(super) fn new(term: Term) -> Self {
-        let predecessor = term.contact.borrow().lapsed_leader.clone();
+        let sentry = {
+            let contact = term.contact.borrow();
+            Sentry::new(contact.lapsed_leader.clone(), contact.outage)
+        };
         Self {
             term,
             began: clock::now(),
-            sentry: Mutex::new(Sentry::new(predecessor)),
-            has_heard_all: AtomicBool::new(false),
+            sentry: Mutex::new(sentry),
+            news: Notify::new(),
+            stalled: Notify::new(),
             storms: Mutex::default(),
             evidence: Mutex::default(),
+            found_off: Mutex::default(),
         }
     }
 
@@ -85,7 +94,16 @@ impl Lookout {
 
     /// Whether all Nodes and their Leases have been listed, so that a count means something.
     pub(super) fn sees_all(&self) -> bool {
-        self.has_heard_all.load(Ordering::Relaxed) && self.term.nodes.borrow().is_some()
+        self.term.nodes.borrow().is_some() && self.sentry().leases.are_listed()
+    }
+
+    /// Sleeps until a Lease can have missed a renewal.
+    async fn rest(&self) {
+        let calm_for = match self.sees_all() {
+            true => self.sentry().leases.calm_for(clock::now()),
+            false => Duration::ZERO,
+        };
+        tokio::time::sleep(calm_for.clamp(SHORTEST_REST, LONGEST_REST)).await;
     }
 
     /// Feeds the sentry, for ever.
@@ -114,24 +132,10 @@ impl Lookout {
         let mut policies = duty.policies.watched.clone();
         let any = |all: &Mirror<Arc<FencePolicy>>| all.as_ref().is_some_and(|all| !all.is_empty());
         while policies.wait_for(any).await.is_ok() {
-            let leases = Api::<LeanLease>::namespaced(
-                duty.context.clients.watches.clone(),
-                "kube-node-lease",
-            );
-            let follow =
-                cluster::watch::follow(leases, watcher::Config::default(), |event| match event {
-                    Event::Apply(lease) | Event::InitApply(lease) => {
-                        let (node, heartbeat) = (lease.name_any(), heartbeat_of(lease.into()));
-                        self.sentry().heard(&node, heartbeat, clock::now());
-                    }
-                    Event::InitDone => self.has_heard_all.store(true, Ordering::Relaxed),
-                    Event::Init | Event::Delete(_) => {}
-                });
             tokio::select! {
-                () = follow => {}
+                () = side_by_side!(leases::follow(self, &duty.context.clients), kubelets::probe(self)) => {}
                 _ = policies.wait_for(|all| !any(all)) => {}
             }
-            self.has_heard_all.store(false, Ordering::Relaxed);
             self.sentry().forget_leases();
             locked(&self.storms).clear();
         }
@@ -153,8 +157,10 @@ impl Lookout {
             troubled: BTreeMap::new(),
             counted: Vec::new(),
             nodes: nodes.as_ref().map_or(0, BTreeMap::len),
+            is_current: nodes.is_some() && sentry.leases.are_current(now),
             members,
         };
+        let mut undrained = Vec::new();
         for (name, node) in nodes.iter().flatten() {
             if is_down(&sentry, name, node, now) || books.ledger.against(name).is_some() {
                 survey.troubled.insert(name.clone(), node.labels.clone());
@@ -162,7 +168,7 @@ impl Lookout {
                 if is_drained {
                     sentry.excuse(name, now.moment);
                 } else {
-                    survey.counted.push((name.clone(), node.labels.clone()));
+                    undrained.push((name.as_str(), &node.facts));
                     // A maintenance that ended under the last leader counts from this term's start.
                     let has_ended = books.slots.of(name).is_some_and(|slot| slot.drained);
                     if has_ended && sentry.starting_for(name, &node.facts, now).is_none() {
@@ -171,59 +177,64 @@ impl Lookout {
                 }
             }
         }
+        survey.counted = (sentry.count(&undrained, now))
+            .map(|(name, counted)| (name.into(), survey.troubled[name].clone(), counted))
+            .collect();
         survey
     }
 
     /// The control plane, for far less than a [`survey`](Self::survey) takes.
     pub(super) fn members(&self, books: &Books, now: Now) -> Vec<Member> {
         let (nodes, sentry) = (self.term.nodes.borrow(), self.sentry());
+        let etcd = self.term.etcd.borrow();
         (nodes.iter().flatten())
             .filter(|(_, node)| node.role.is_member())
             .map(|(name, node)| Member {
                 name: name.clone(),
                 role: node.role,
                 live: !is_down(&sentry, name, node, now),
+                etcd_ready: etcd.as_ref().and_then(|etcd| etcd.get(name).copied()),
                 taken: books.ledger.against(name).is_some() || books.slots.of(name).is_some(),
             })
             .collect()
     }
 
     pub(super) fn climate(&self, survey: &Survey, policy: &FencePolicy, now: Now) -> Climate {
-        let sees_all = self.sees_all();
         let nodes = self.term.nodes.borrow();
-        let unhealthy = (survey.counted.iter())
-            .filter(|(name, labels)| policies::covers(policy, name, labels))
-            .count();
-        let all = (nodes.iter().flatten())
-            .filter(|(name, node)| policies::covers(policy, name, &node.labels));
+        let counted = (survey.counted.iter())
+            .filter(|(name, labels, _)| policies::covers(policy, name, labels));
+        let mut covered = Census::of(0, counted.map(|it| it.2));
+        // One node may always be unhealthy, and counting the others takes a pass over all.
+        covered.nodes = match covered.unhealthy + covered.unprobed {
+            few @ ..=1 => few,
+            _ => (nodes.iter().flatten())
+                .filter(|(name, node)| policies::covers(policy, name, &node.labels))
+                .count(),
+        };
         let mut storms = locked(&self.storms);
         let climate = Climate {
             since_storm: storms
                 .get(&policy.name_any())
                 .map(|it| now.moment.since(*it)),
-            covered: Census {
-                // One node may always be unhealthy, and counting the others takes a pass over all.
-                nodes: if unhealthy > 1 {
-                    all.count()
-                } else {
-                    unhealthy
-                },
-                unhealthy,
-            },
-            cluster: Census {
-                nodes: survey.nodes,
-                unhealthy: survey.counted.len(),
-            },
-            api_steady_for: match sees_all {
-                true => now.moment.since(self.term.contact.borrow().steady_since),
-                false => Duration::ZERO,
-            },
+            covered,
+            cluster: Census::of(survey.nodes, survey.counted.iter().map(|it| it.2)),
+            is_current: survey.is_current,
+            api_steady_for: now.moment.since(self.term.contact.borrow().steady_since),
         };
-        if sees_all && climate.check_storm(&policy.spec.rules()).is_err() {
+        if climate.is_current && climate.check_storm(&policy.spec.rules()).is_err() {
             storms.insert(policy.name_any(), now.moment);
         }
         climate
     }
+}
+
+/// The active jobs that switch nothing off, but for those that only wait for volumes.
+pub(super) fn fast_jobs(duty: &Duty, books: &Books) -> usize {
+    let jobs = duty.jobs.borrow();
+    (jobs.iter().flatten())
+        .filter(|(_, job)| job.has_evidence && job.reason != Reason::AwaitingDetach)
+        .filter(|(_, job)| books.ledger.entry(&job.uid).is_some())
+        .count()
 }
 
 fn is_down(sentry: &Sentry, name: &str, node: &NodeSummary, now: Now) -> bool {

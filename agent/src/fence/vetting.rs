@@ -9,7 +9,7 @@ use nodebaton_proto::fence::{
     guards::{EXCLUDE_LABEL, Obstacle, Situation, Target, Trigger},
     identity::Identity,
     quorum::Role,
-    record::{FenceAction, Reason},
+    record::{Evidence, FenceAction, Reason},
     resources::{Device, FenceJob, FencePolicy, Origin},
 };
 use nodebaton_proto::maintenance::lease;
@@ -18,13 +18,13 @@ use super::{
     device::{self, Loaded, Loader, locked},
     duty::Duty,
     ledger::{Books, Snapshot},
-    lookout::Lookout,
+    lookout::{Lookout, fast_jobs},
     objects::{node_facts, now},
     trouble::Trouble,
 };
 use crate::{
     clock,
-    cluster::{CallError, call, nodes::is_cordoned},
+    cluster::{CallError, call, etcd, nodes::is_cordoned},
 };
 
 /// On an automatic job: `PoweredOff` for the fast path, else `Unhealthy`.
@@ -50,8 +50,10 @@ impl Subject<'_> {
             },
             books => books?,
         };
+        let found_off = self.found_off(job).await?;
         let situation = Situation {
             overridden,
+            found_off: found_off.is_some(),
             ..self.situation(trigger, &books).await?
         };
         let never_seen_on = match trigger {
@@ -63,9 +65,21 @@ impl Subject<'_> {
         Ok(Vetting {
             situation,
             is_healthy: self.lookout.sentry().is_healthy(&name, now()),
-            evidence: evidence.filter(|_| trigger == Trigger::PoweredOff),
+            evidence: found_off.or(evidence.filter(|_| trigger == Trigger::PoweredOff)),
             never_seen_on,
         })
+    }
+
+    /// What the devices said while `job` waited, if the node has given no sign of life since.
+    async fn found_off(&self, job: &FenceJob) -> Result<Option<Evidence>, CallError> {
+        let uid = job.uid().unwrap_or_default();
+        let Some(evidence) = locked(&self.lookout.found_off).get(&uid).cloned() else {
+            return Ok(None);
+        };
+        let heartbeat = self.duty.objects.heartbeat(&self.node.name_any()).await?;
+        let holds = heartbeat.renewed_at == Some(evidence.lease_renewed_at)
+            && node_facts(self.node).boot_id == evidence.boot_id;
+        Ok(holds.then_some(evidence))
     }
 
     pub(super) async fn situation(
@@ -74,14 +88,16 @@ impl Subject<'_> {
         books: &Books,
     ) -> Result<Situation, CallError> {
         let (name, lookout) = (self.node.name_any(), self.lookout);
-        let is_member = Role::of(self.node.labels()).is_member();
+        // No control-plane guard binds the fast path.
+        let is_member = Role::of(self.node.labels()).is_member() && trigger != Trigger::PoweredOff;
         let mut lease_holder = None;
         if trigger.is_automatic() {
             refresh(self.duty, lookout, self.node).await?;
             lease_holder = self.lease_holder().await?;
         }
-        let mut fenced = Vec::new();
+        let (mut fenced, mut etcd) = (Vec::new(), etcd::Readiness::new());
         if is_member {
+            etcd = etcd::read(&self.duty.context.clients.calls).await?;
             // One by one: reads side by side would open connections, perhaps to the API server that has failed.
             for member in lookout.members(books, now()) {
                 match self.duty.objects.node(&member.name).await? {
@@ -99,19 +115,24 @@ impl Subject<'_> {
         let mut members = survey.map(|survey| survey.members).unwrap_or_default();
         for member in &mut members {
             member.live &= !fenced.contains(&member.name);
+            member.etcd_ready = etcd.get(&member.name).copied();
         }
-        let facts = node_facts(self.node);
+        let (facts, fast_jobs) = (node_facts(self.node), fast_jobs(self.duty, books));
+        let sentry = lookout.sentry();
         Ok(Situation {
             policy_uid: self.policy.uid().unwrap_or_default(),
             rules: self.policy.spec.rules(),
             trigger,
             overridden: false,
+            found_off: false,
             target: Target {
                 cordoned: is_cordoned(self.node),
                 excluded: (self.node.labels().get(EXCLUDE_LABEL)).is_some_and(|it| it == "true"),
                 lease_holder,
                 standing: lookout.standing(books, &name, &facts.uid, now),
-                starting_for: lookout.sentry().starting_for(&name, &facts, now),
+                starting_for: sentry.starting_for(&name, &facts, now),
+                unready_alone_for: sentry.unready_alone_for(&name, now.moment),
+                power_cut: sentry.power_cut(&name, now.wall),
                 node: facts,
                 name,
             },
@@ -119,6 +140,7 @@ impl Subject<'_> {
             members,
             queued: 0,
             detaching: self.duty.detaching(),
+            fast_jobs,
         })
     }
 
@@ -192,11 +214,11 @@ impl Subject<'_> {
 
 /// Tells the sentry of a Node that was just read, and of its Lease.
 pub(super) async fn refresh(duty: &Duty, lookout: &Lookout, node: &Node) -> Result<(), CallError> {
-    let name = node.name_any();
+    let (name, asked) = (node.name_any(), now());
     let heartbeat = duty.objects.heartbeat(&name).await?;
     let mut sentry = lookout.sentry();
     sentry.saw(&name, &node_facts(node), clock::now());
-    sentry.read(&name, heartbeat, now());
+    sentry.leases.read(&name, heartbeat, asked, now());
     Ok(())
 }
 

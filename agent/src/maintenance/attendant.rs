@@ -148,10 +148,12 @@ impl Attendant<'_> {
             .as_ref()?
             .values()
             .filter(|it| it.spec.node_name == self.node);
-        let nodes = nodes.as_ref()?;
-        let node = (nodes.get(self.node)).map(|node| admitted.node(self.node, node));
+        let etcd = self.view.etcd.borrow_and_update();
+        let (nodes, etcd) = (nodes.as_ref()?, etcd.as_ref()?);
+        let node = (nodes.get(self.node)).map(|node| admitted.node(self.node, node, etcd));
         let members = node.is_some_and(|node| node.role.is_member()).then(|| {
-            let all = (nodes.iter()).map(|(name, node)| (name.as_str(), admitted.node(name, node)));
+            let all =
+                (nodes.iter()).map(|(name, node)| (name.as_str(), admitted.node(name, node, etcd)));
             queue::members(all, &admitted.slots)
         });
         let case = Case {

@@ -57,10 +57,11 @@ fn plan(duty: &Duty<'_>, view: &mut View) -> Option<(Plan, Admitted)> {
         view.ledger.borrow_and_update(),
         view.leases.borrow_and_update(),
     );
-    let admitted = Admitted::seen(&ledger)?;
+    let etcd = view.etcd.borrow_and_update();
+    let (admitted, etcd) = (Admitted::seen(&ledger)?, etcd.as_ref()?);
     let scene = Scene {
         nodes: (nodes.as_ref()?.iter())
-            .map(|(name, node)| (name.as_str(), admitted.node(name, node)))
+            .map(|(name, node)| (name.as_str(), admitted.node(name, node, etcd)))
             .collect(),
         requests: requests.as_ref()?.values().collect(),
         slots: &admitted.slots,

@@ -13,12 +13,13 @@ use tokio::sync::watch::{self, Receiver, Sender};
 
 use crate::{
     cluster::{
+        etcd::Readiness,
         ledger::{Page, Store, Unusable},
         nodes::{NodeSummary, Nodes},
         watch::{Mirror, mirror},
     },
     concurrency::side_by_side,
-    daemon::Context,
+    daemon::{Context, trusted::Term},
     fence,
 };
 
@@ -28,6 +29,7 @@ const CATCH_UP_LIMIT: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub(super) struct View {
     pub(super) nodes: Nodes,
+    pub(super) etcd: Receiver<Mirror<bool>>,
     pub(super) requests: Receiver<Mirror<Request>>,
     /// `None` inside stands for a ledger that cannot be read.
     pub(super) ledger: Receiver<Mirror<Option<Admitted>>>,
@@ -47,7 +49,7 @@ pub(super) struct Admitted {
 
 impl View {
     /// The view, and the work that keeps it current.
-    pub(super) fn new(context: &Context, nodes: Nodes) -> (Self, impl Future<Output = ()>) {
+    pub(super) fn new(context: &Context, term: Term) -> (Self, impl Future<Output = ()>) {
         let (requests, ledger, leases) = (
             watch::channel(None),
             watch::channel(None),
@@ -55,7 +57,8 @@ impl View {
         );
         let (budgets, (budgets_wanted, mut wanted)) = (Sender::new(None), watch::channel(()));
         let view = Self {
-            nodes,
+            nodes: term.nodes,
+            etcd: term.etcd,
             requests: requests.1,
             ledger: ledger.1,
             leases: leases.1,
@@ -106,6 +109,7 @@ impl View {
     pub(super) async fn changed(&mut self) {
         tokio::select! {
             Ok(()) = self.nodes.changed() => {}
+            Ok(()) = self.etcd.changed() => {}
             Ok(()) = self.requests.changed() => {}
             Ok(()) = self.ledger.changed() => {}
             Ok(()) = self.leases.changed() => {}
@@ -145,13 +149,14 @@ impl Admitted {
         }
     }
 
-    pub(super) fn node<'a>(&self, name: &str, node: &'a NodeSummary) -> Node<'a> {
+    pub(super) fn node<'a>(&self, name: &str, node: &'a NodeSummary, etcd: &Readiness) -> Node<'a> {
         let taints = &node.facts.taints;
         Node {
             uid: &node.facts.uid,
             ready: node.facts.ready == Some(true),
             fenced: self.fenced.contains(name) || taints.mark.is_some() || taints.out_of_service,
             role: node.role,
+            etcd_ready: etcd.get(name).copied(),
             marks: &node.maintenance,
         }
     }

@@ -109,7 +109,7 @@ spec:
                 nullable: true
                 properties:
                   apiGrace:
-                    description: "How long the API server must have answered steadily. Default: 30s."
+                    description: "How long the API server must have answered steadily before a running node is fenced. Default: 30s."
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -119,7 +119,7 @@ spec:
                         self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                         duration('24h')
                   bootTime:
-                    description: "How long a node has to become Ready after a fence, or after it joined. Default: 15m."
+                    description: "How long a node has to become Ready after a fence, after it joined, or after a power cut of the whole cluster. Default: 15m."
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -129,7 +129,7 @@ spec:
                         self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                         duration('24h')
                   maxConcurrent:
-                    description: "Wait while this many jobs are active in the cluster. Default: 2."
+                    description: "Wait while this many jobs are active in the cluster. The fast path counts only its own. Default: 2."
                     format: int32
                     maximum: 16.0
                     minimum: 1.0
@@ -143,7 +143,7 @@ spec:
                     nullable: true
                     type: integer
                   maxUnhealthy:
-                    description: "Stop while more of the policy's nodes, or of the cluster's, are unhealthy, silent or being fenced. One always may be. Default: 49%."
+                    description: "Stop while more of the policy's nodes, or of the cluster's, are unhealthy, silent or being fenced. Fenced ones do not count, and one always may be. Default: 49%."
                     maxLength: 8
                     nullable: true
                     x-kubernetes-int-or-string: true
@@ -169,7 +169,7 @@ spec:
                         self.matches('^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?([0-9]{1,7}ms)?$') && duration(self) >= duration('1s') && duration(self) <=
                         duration('24h')
                   stormCooldown:
-                    description: "How long it stays stopped after that. Default: 30s."
+                    description: "How long no running node is fenced after that. Default: 30s."
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:

@@ -35,7 +35,7 @@ spec:
       serviceAccountName: {{ $name }}
       {{- include "nodebaton.pod" .root | nindent 6 }}
       tolerations:
-        {{- hasKey $values "tolerations" | ternary $values.tolerations (list (dict "operator" "Exists")) | toYaml | nindent 8 }}
+        {{- include "nodebaton.tolerations" . | nindent 8 }}
       {{- include "nodebaton.affinity" (dict "root" .root "trusted" .trusted "base" $values.affinity) | nindent 6 }}
       containers:
         # No port is declared: it would become a hostPort, and keep the next agent Pending.

@@ -1,4 +1,7 @@
-{{/* trustedNodes as JSON: {} for all nodes, else {"key": ..} and perhaps "value". */}}
+{{/*
+trustedNodes as JSON: {} for all nodes, else the "keys" of which a node needs one, and perhaps a "value". The control
+plane's label stands also for its older spellings, and comes with the "taints" that distributions put there.
+*/}}
 {{- define "nodebaton.trust" -}}
 {{- $text := toString .Values.trustedNodes -}}
 {{- $name := "[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?" -}}
@@ -9,9 +12,12 @@
 {{- fail (printf "trustedNodes is %q, but must be \"all\", or a LABEL or LABEL=VALUE that a kubelet cannot give itself. Use a label that begins with node-restriction.kubernetes.io/ or node-role.kubernetes.io/" $text) -}}
 {{- else if contains "=" $text -}}
 {{- $parts := splitList "=" $text -}}
-{{- dict "key" (first $parts) "value" (last $parts) | toJson -}}
+{{- dict "keys" (list (first $parts)) "value" (last $parts) | toJson -}}
+{{- else if eq $text "node-role.kubernetes.io/control-plane" -}}
+{{- $keys := list $text "node-role.kubernetes.io/master" "node-role.kubernetes.io/controlplane" -}}
+{{- dict "keys" $keys "taints" (concat $keys (list "node-role.kubernetes.io/etcd" "CriticalAddonsOnly")) | toJson -}}
 {{- else -}}
-{{- dict "key" $text | toJson -}}
+{{- dict "keys" (list $text) | toJson -}}
 {{- end -}}
 {{- end }}
 
@@ -28,21 +34,39 @@ and "trusted" unless any node will do. It is {} if nothing is required.
 {{- $given := (((.root.Values.affinity).nodeAffinity).requiredDuringSchedulingIgnoredDuringExecution) | default dict | deepCopy -}}
 {{- $trust := include "nodebaton.trust" .root | fromJson -}}
 {{- if and $trust (hasKey . "trusted") -}}
-{{- $ours := dict "key" $trust.key "operator" (ternary "Exists" "DoesNotExist" .trusted) -}}
+{{- $ours := list -}}
+{{- range $trust.keys -}}
 {{- if hasKey $trust "value" -}}
-{{- $ours = dict "key" $trust.key "operator" (ternary "In" "NotIn" .trusted) "values" (list $trust.value) -}}
+{{- $ours = append $ours (dict "key" . "operator" (ternary "In" "NotIn" $.trusted) "values" (list $trust.value)) -}}
+{{- else -}}
+{{- $ours = append $ours (dict "key" . "operator" (ternary "Exists" "DoesNotExist" $.trusted)) -}}
 {{- end -}}
-{{- /* Terms are alternatives, so each gets the condition. */ -}}
-{{- $terms := $given.nodeSelectorTerms | default (list dict) -}}
-{{- range $terms -}}
-{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $ours) -}}
+{{- end -}}
+{{- /* Terms are alternatives, so each gets the conditions. A trusted node meets any one of them, and another node all. */ -}}
+{{- $terms := list -}}
+{{- range $term := $given.nodeSelectorTerms | default (list dict) -}}
+{{- range ternary (chunk 1 $ours) (list $ours) $.trusted -}}
+{{- $terms = append $terms (set (deepCopy $term) "matchExpressions" (concat ($term.matchExpressions | default list) .)) -}}
+{{- end -}}
 {{- end -}}
 {{- $given = dict "nodeSelectorTerms" $terms -}}
 {{- end -}}
 {{- toJson $given -}}
 {{- end }}
 
-{{/* The same as the field of a pod, or nothing. It is added to the affinity in "base", if that is given. */}}
+{{/* The tolerations of an agent. Takes "root" and "trusted". */}}
+{{- define "nodebaton.tolerations" -}}
+{{- $all := dict "operator" "Exists" -}}
+{{- $given := hasKey .root.Values "tolerations" | ternary .root.Values.tolerations (list $all) | default list -}}
+{{- if and .trusted (not (has $all $given)) -}}
+{{- range (include "nodebaton.trust" .root | fromJson).taints -}}
+{{- $given = append $given (dict "key" . "operator" "Exists") -}}
+{{- end -}}
+{{- end -}}
+{{- toYaml (uniq $given) -}}
+{{- end }}
+
+{{/* The required affinity as the field of a pod, or nothing. It is added to the affinity in "base", if that is given. */}}
 {{- define "nodebaton.affinity" -}}
 {{- $affinity := .base | default dict | deepCopy -}}
 {{- with include "nodebaton.requiredAffinity" . | fromJson -}}

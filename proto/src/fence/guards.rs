@@ -4,21 +4,31 @@
 //! the guards count is in the ledger that the admission replaces, so two admissions cannot both
 //! take the last place.
 
+mod climate;
+mod trigger;
+
 use std::time::Duration;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
+pub use self::{
+    climate::{Census, Climate},
+    trigger::Trigger,
+};
 use super::{
     facts::Node,
     history::Fence,
     ledger::Ledger,
+    outage::PowerCut,
     quorum::{self, Member, Objection},
     record::Reason,
     rules::{Automatic, Rules},
     sentry::Suspicion,
 };
-use crate::maintenance::slots::{LEASE_HOLDER, Standing};
+use crate::{
+    maintenance::slots::{LEASE_HOLDER, Standing},
+    time::later,
+};
 
 /// The annotation that frees one job from the guards.
 pub const OVERRIDE: &str = "nodebaton.io/override-guards";
@@ -33,72 +43,6 @@ const SMALLEST_QUORUM: usize = 3;
 /// A reason, and what it means for this node.
 pub type Obstacle = (Reason, String);
 type Verdict = Result<(), Obstacle>;
-
-/// Why a node is to be fenced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Trigger {
-    /// Node Health Check found it unhealthy.
-    NodeHealthCheck,
-    /// It has not been Ready for `unhealthyFor`.
-    Unhealthy,
-    /// It missed a renewal, and its devices say that it is off. Such a job switches nothing.
-    PoweredOff,
-    /// Somebody made a job.
-    #[serde(other)]
-    ByHand,
-}
-
-impl Trigger {
-    /// Whether the job is the leader's own idea.
-    pub fn is_automatic(self) -> bool {
-        matches!(self, Self::Unhealthy | Self::PoweredOff)
-    }
-
-    /// The name, as it is stored.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::NodeHealthCheck => "NodeHealthCheck",
-            Self::Unhealthy => "Unhealthy",
-            Self::PoweredOff => "PoweredOff",
-            Self::ByHand => "ByHand",
-        }
-    }
-
-    /// A clause about the node.
-    pub fn cause(self) -> &'static str {
-        match self {
-            Self::NodeHealthCheck | Self::Unhealthy => "it is not Ready",
-            Self::PoweredOff => "it is silent and its devices say that it is off",
-            Self::ByHand => "it was asked for",
-        }
-    }
-
-    fn counts_as_reboot(self) -> bool {
-        matches!(self, Self::NodeHealthCheck | Self::Unhealthy)
-    }
-}
-
-/// How many of some nodes are unhealthy, silent or being fenced. Drained ones are left out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Census {
-    /// All of them.
-    pub nodes: usize,
-    /// Those in trouble.
-    pub unhealthy: usize,
-}
-
-/// What holds for all of a policy's nodes alike.
-#[derive(Clone, Debug, Default)]
-pub struct Climate {
-    /// The nodes that the policy covers.
-    pub covered: Census,
-    /// All nodes, since many small policies must not add up to a storm.
-    pub cluster: Census,
-    /// For how long the API server has answered the leader promptly.
-    pub api_steady_for: Duration,
-    /// How long ago [`Self::check_storm`] last objected, if it ever has.
-    pub since_storm: Option<Duration>,
-}
 
 /// The node to be fenced.
 #[derive(Clone, Debug)]
@@ -117,6 +61,10 @@ pub struct Target {
     pub standing: Standing,
     /// For how long it has been starting, if it is.
     pub starting_for: Option<Duration>,
+    /// For how long it has been NotReady while other kubelets kept renewing their Leases.
+    pub unready_alone_for: Duration,
+    /// The outage of the whole cluster that it is not back from, if any.
+    pub power_cut: Option<PowerCut>,
 }
 
 /// All that the guards look at, but for the ledger.
@@ -130,6 +78,8 @@ pub struct Situation {
     pub trigger: Trigger,
     /// Whether the job has [`OVERRIDE`].
     pub overridden: bool,
+    /// Whether the node was found off while its job waited. The job then switches nothing off.
+    pub found_off: bool,
     /// The node.
     pub target: Target,
     /// The state of the cluster.
@@ -140,6 +90,8 @@ pub struct Situation {
     pub queued: usize,
     /// Active jobs that only wait for volumes to detach. That has no limit, so they take no place.
     pub detaching: usize,
+    /// The other active jobs of the fast path.
+    pub fast_jobs: usize,
 }
 
 impl Rules {
@@ -151,41 +103,19 @@ impl Rules {
     }
 }
 
-impl Climate {
-    /// Whether the leader's view of the nodes can be believed at all (F6).
-    pub fn check(&self, rules: &Rules) -> Verdict {
-        let grace = rules.api_grace;
-        forbid(self.api_steady_for < grace, Reason::ApiGrace, || {
-            format!(
-                "the API server has not answered steadily for {grace:?} yet (guards.apiGrace), so kubelets may still be reconnecting"
-            )
-        })?;
-        self.check_storm(rules)?;
-        // Nodes come back one by one, and the last would be fenced for being a moment late.
-        let cooldown = rules.storm_cooldown;
-        forbid(
-            self.since_storm.is_some_and(|since| since < cooldown),
-            Reason::TooManyUnhealthy,
-            || {
-                format!(
-                    "too many nodes were unhealthy less than {cooldown:?} ago (guards.stormCooldown), so the rest may be about to return"
-                )
-            },
+impl Reason {
+    /// Whether a job that waits for this reason may go ahead once its node is found off.
+    pub fn protects_running_node(self) -> bool {
+        matches!(
+            self,
+            Self::ApiGrace
+                | Self::TooManyUnhealthy
+                | Self::ControlPlaneBusy
+                | Self::QuorumAtRisk
+                | Self::StillBooting
+                | Self::RebootLimit
+                | Self::ConcurrencyLimit
         )
-    }
-
-    /// Objects while too many nodes are in trouble.
-    pub fn check_storm(&self, rules: &Rules) -> Verdict {
-        for (census, whose) in [(self.covered, "policy"), (self.cluster, "cluster")] {
-            let Census { nodes, unhealthy } = census;
-            let most = rules.max_unhealthy.of(nodes).max(1);
-            forbid(unhealthy > most, Reason::TooManyUnhealthy, || {
-                format!(
-                    "{unhealthy} of the {whose}'s {nodes} nodes are unhealthy, silent or being fenced, and guards.maxUnhealthy allows {most}; look for a common cause, or fence by hand"
-                )
-            })?;
-        }
-        Ok(())
     }
 }
 
@@ -218,14 +148,18 @@ impl Situation {
             self.check_others_claims(automatic)?;
         }
         self.check_history(ledger, wall)?;
-        if automatic.is_some() {
-            self.climate.check(&self.rules)?;
+        if let Some(automatic) = automatic {
+            self.check_power_cut()?;
+            self.check_climate(automatic)?;
         }
         self.check_control_plane()?;
-        let (active, most) = (
-            ledger.entries().len().saturating_sub(self.detaching) + self.queued,
-            self.rules.max_concurrent,
-        );
+        // Jobs that switch may take minutes. Those that do not still take turns among themselves,
+        // so that a storm shows before much of it is fenced.
+        let active = match self.switches() {
+            true => ledger.entries().len().saturating_sub(self.detaching),
+            false => self.fast_jobs,
+        };
+        let (active, most) = (active + self.queued, self.rules.max_concurrent);
         forbid(active >= most, Reason::ConcurrencyLimit, || {
             format!(
                 "guards.maxConcurrent is {most}, and that many jobs are active; this one follows"
@@ -268,6 +202,60 @@ impl Situation {
             (true, Some(_)) => try_as(Trigger::Unhealthy)
                 .or_else(|obstacle| try_as(Trigger::PoweredOff).map_err(|_| obstacle)),
         }
+    }
+
+    /// Why a node that is failing and is no suspect yet gets no job.
+    pub fn why_not_yet(&self, ledger: &Ledger, wall: Timestamp) -> Obstacle {
+        match self.check(ledger, wall) {
+            Ok(()) | Err((Reason::DryRun | Reason::ConcurrencyLimit, _)) => self.not_due_yet(),
+            Err(obstacle) => obstacle,
+        }
+    }
+
+    /// What is said of a node that no guard holds back, until the slow path is due.
+    pub fn not_due_yet(&self) -> Obstacle {
+        let span = (self.rules.automatic.as_ref()).map(|it| it.unhealthy_for);
+        let message = format!(
+            "{} is not known to be off, so it is fenced only once it has been NotReady for {:?} (automatic.unhealthyFor)",
+            self.target.name,
+            span.unwrap_or_default()
+        );
+        (Reason::NotDueYet, message)
+    }
+
+    /// Whether the job may switch a running machine off. Most guards protect only such a machine.
+    fn switches(&self) -> bool {
+        self.trigger != Trigger::PoweredOff && !self.found_off
+    }
+
+    fn check_climate(&self, automatic: &Automatic) -> Verdict {
+        let (climate, rules) = (&self.climate, &self.rules);
+        climate.check_view()?;
+        // The leader's own writes may stay slow for ever, while every other kubelet gets through.
+        let has_had_grace =
+            self.target.unready_alone_for >= automatic.unhealthy_for + rules.api_grace;
+        if self.switches() && !has_had_grace {
+            climate.check_api(rules)?;
+        }
+        climate.check_storm(rules)?;
+        if self.switches() {
+            climate.check_cooldown(rules)?;
+        }
+        climate.check_unprobed(rules)
+    }
+
+    /// After a power cut a machine that is still off has not failed, so this binds both paths.
+    fn check_power_cut(&self) -> Verdict {
+        let boot_time = self.rules.boot_time;
+        let is_awaited = |it: &PowerCut| it.ago < boot_time && (self.switches() || !it.has_renewed);
+        (self.target.power_cut.filter(is_awaited)).map_or(Ok(()), |cut| {
+            let message = format!(
+                "the whole cluster was down, as in a power cut, and {} has until {:.0} to return (guards.bootTime); if it will not, fence it by hand",
+                self.target.name,
+                later(cut.ended, boot_time)
+            );
+            Err((Reason::PowerCut, message))
+        })
     }
 
     /// What admitting the job adds to the history.
@@ -318,7 +306,7 @@ impl Situation {
         let is_booting = futile.is_none()
             && (fences.peek()).is_some_and(|last| !last.back && last.age(wall) < rules.boot_time);
         // A machine that is off is not booting, and nothing is switched to prove that it is off.
-        let switches = self.trigger != Trigger::PoweredOff;
+        let switches = self.switches();
         let is_released = node.taints.rest_on_proof();
 
         forbid(
@@ -371,10 +359,9 @@ impl Situation {
 
     fn check_control_plane(&self) -> Verdict {
         let name = &self.target.name;
-        let verdict = match self.trigger {
-            _ if !self.rules.protect_control_plane => Ok(()),
-            Trigger::PoweredOff => quorum::is_its_turn(&self.members, name),
-            _ => quorum::may_take(&self.members, name),
+        let verdict = match self.rules.protect_control_plane && self.switches() {
+            true => quorum::may_take(&self.members, name),
+            false => Ok(()),
         };
         verdict.map_err(|objection| {
             let reason = match objection {

@@ -1,15 +1,21 @@
 //! When a control-plane node may be taken out, by a fence or for maintenance.
 //!
-//! Only role labels and Ready conditions are used, so the rule holds on any distribution. Where no
-//! Node has such a label, as with a hosted control plane, there is nothing to protect.
+//! Role labels say who is in the control plane. Where etcd runs as static pods, their readiness says
+//! who votes; elsewhere a member is taken to vote while its kubelet lives. Where no Node has such a
+//! label, as with a hosted control plane, there is nothing to protect.
 
 use std::collections::BTreeMap;
 
 const ETCD: &str = "node-role.kubernetes.io/etcd";
-const CONTROL_PLANE: [&str; 3] = [
+const ARBITER: &str = "node-role.kubernetes.io/arbiter";
+const CONTROL_PLANE: [&str; 4] = [
+    // kubeadm, OpenShift, K3s, RKE2, Talos and k0s.
     "node-role.kubernetes.io/control-plane",
+    // RKE.
     "node-role.kubernetes.io/controlplane",
+    // Clusters that were installed long ago.
     "node-role.kubernetes.io/master",
+    "node.kubernetes.io/microk8s-controlplane",
 ];
 
 /// What a Node's labels say that it runs.
@@ -19,6 +25,8 @@ pub struct Role {
     pub control_plane: bool,
     /// An etcd member. K3s and RKE say so, and can keep the two roles apart.
     pub etcd: bool,
+    /// OpenShift's arbiter: an etcd member beside those of the control-plane nodes.
+    pub arbiter: bool,
 }
 
 impl Role {
@@ -28,12 +36,13 @@ impl Role {
         Self {
             control_plane: CONTROL_PLANE.into_iter().any(has),
             etcd: has(ETCD),
+            arbiter: has(ARBITER),
         }
     }
 
-    /// Whether the Node is part of the control plane in either way.
+    /// Whether the Node is part of the control plane in any way.
     pub fn is_member(self) -> bool {
-        self.control_plane || self.etcd
+        self.control_plane || self.etcd || self.arbiter
     }
 }
 
@@ -46,6 +55,8 @@ pub struct Member {
     pub role: Role,
     /// Whether it is Ready, and not known to be off.
     pub live: bool,
+    /// Whether its static etcd pod is Ready, if it has one.
+    pub etcd_ready: Option<bool>,
     /// Whether the ledger has a fence or a maintenance for it.
     pub taken: bool,
 }
@@ -60,7 +71,8 @@ pub enum Objection {
     Busy(String),
     /// Too few would be left.
     #[error(
-        "it would leave {left} of {members} control-plane nodes, and the control plane needs {needed}"
+        "it would leave {left} of {members} control-plane nodes, and the control plane needs {needed}{}",
+        .etcd_down.as_ref().map(|node| format!(" (etcd on {node} is not Ready)")).unwrap_or_default()
     )]
     Quorum {
         /// Those that are live and not taken, without the target.
@@ -69,6 +81,8 @@ pub enum Objection {
         members: usize,
         /// A majority of etcd's members, or one API server.
         needed: usize,
+        /// A live node that is not counted because its etcd is down.
+        etcd_down: Option<String>,
     },
 }
 
@@ -91,44 +105,48 @@ pub fn is_its_turn(members: &[Member], target: &str) -> Result<(), Objection> {
 /// Objects if the others could not carry on without `target`. Its own readiness does not matter:
 /// etcd outlives a kubelet, so skip this only for a node that is known to be off.
 pub fn can_be_spared(members: &[Member], target: &str) -> Result<(), Objection> {
-    let check = |is_peer: &dyn Fn(Role) -> bool, needed: fn(usize) -> usize| {
-        let peers = members.iter().filter(|node| is_peer(node.role));
-        let (members, is_one) = (
-            peers.clone().count(),
-            peers.clone().any(|node| node.name == target),
-        );
-        let left = peers
+    let check = |peers: Vec<&Member>, needs_etcd: bool, needed: usize| {
+        let (left, etcd_down): (Vec<&Member>, Vec<&Member>) = (peers.iter())
             .filter(|node| node.live && !node.taken && node.name != target)
-            .count();
-        let needed = needed(members);
-        match is_one && left < needed {
+            .partition(|node| !needs_etcd || node.etcd_ready == Some(true));
+        match peers.iter().any(|node| node.name == target) && left.len() < needed {
             true => Err(Objection::Quorum {
-                left,
-                members,
+                left: left.len(),
+                members: peers.len(),
                 needed,
+                etcd_down: etcd_down.first().map(|node| node.name.clone()),
             }),
             false => Ok(()),
         }
     };
     let etcd_is_labelled = members.iter().any(|node| node.role.etcd);
-    let votes = |role: Role| role.etcd || (role.control_plane && !etcd_is_labelled);
-    check(&votes, |voters| voters / 2 + 1)?;
-    check(&|role| role.control_plane, |_| 1)
+    let voters = Vec::from_iter(members.iter().filter(|Member { role, .. }| {
+        role.etcd || role.arbiter || (role.control_plane && !etcd_is_labelled)
+    }));
+    // A member whose pod has gone is stopped, and still counts towards the majority.
+    let etcd_is_seen = voters.iter().any(|node| node.etcd_ready.is_some());
+    let majority = voters.len() / 2 + 1;
+    check(voters, etcd_is_seen, majority)?;
+    let api_servers = members.iter().filter(|node| node.role.control_plane);
+    check(api_servers.collect(), false, 1)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// One word a node: `c` and `e` are roles, `-` is down and `!` is taken. Names are positions.
+    /// One word a node: `c`, `e` and `a` are roles, `-` is down and `!` is taken. Its etcd pod is
+    /// Ready with `+`, and not with `x`. Names are positions.
     fn cluster(text: &str) -> Vec<Member> {
         let member = |(index, word): (usize, &str)| Member {
             name: index.to_string(),
             role: Role {
                 control_plane: word.contains('c'),
                 etcd: word.contains('e'),
+                arbiter: word.contains('a'),
             },
             live: !word.contains('-'),
+            etcd_ready: word.contains(['+', 'x']).then(|| word.contains('+')),
             taken: word.contains('!'),
         };
         text.split(' ').enumerate().map(member).collect()
@@ -151,9 +169,27 @@ mod tests {
             ("e e- e c c c", false),
             ("c c e- e e", true),
             ("c c- e e e", false),
+            ("c c a", true),
+            ("c c a-", false),
+            ("a c c", true),
+            ("a c c-", false),
+            ("c+ c+ c+", true),
+            ("cx c+ c+", true),
+            ("c+ cx c+", false),
+            ("c+ c c+", false),
+            ("c+ c+- c+", false),
+            ("c+ c+ c+ c+ cx", true),
+            ("c+ c+ ax", false),
+            ("c c ex e+ e+", true),
         ] {
             assert_eq!(may_take(&cluster(nodes), "0").is_ok(), may_go, "{nodes}");
         }
+    }
+
+    #[test]
+    fn a_dead_etcd_under_a_live_kubelet_is_named() {
+        let objection = may_take(&cluster("c+ cx c+"), "0").unwrap_err();
+        assert!(objection.to_string().ends_with("(etcd on 1 is not Ready)"));
     }
 
     #[test]
@@ -164,10 +200,15 @@ mod tests {
             ("controlplane", "true", true),
             ("etcd", "true", true),
             ("etcd", "false", false),
+            ("arbiter", "", true),
             ("worker", "", false),
         ] {
             let labels = [(format!("node-role.kubernetes.io/{key}"), value.into())].into();
             assert_eq!(Role::of(&labels).is_member(), is_member, "{key}={value}");
+        }
+        for (role, is_member) in [("microk8s-controlplane", true), ("microk8s-worker", false)] {
+            let labels = [(format!("node.kubernetes.io/{role}"), role.into())].into();
+            assert_eq!(Role::of(&labels).is_member(), is_member, "{role}");
         }
     }
 }

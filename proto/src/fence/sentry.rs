@@ -3,32 +3,37 @@
 //! Times are measured on the leader's own clock from when it first saw a state, so a new leader
 //! starts afresh and no node's clock can hasten its own fence.
 
-use std::{collections::BTreeMap, time::Duration};
+mod leases;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
+pub use self::leases::Leases;
+use self::leases::{Pulse, Silence};
 use super::{
     facts::{Heartbeat, Node, Now},
+    outage::{Outage, PowerCut},
     rules::Automatic,
 };
-use crate::{election::TERM, time::Moment};
+use crate::time::{Moment, later};
 
-const LONGEST_LAG: Duration = Duration::from_secs(300);
+/// A healthy kubelet goes on using its connection to a dead API server for this long.
+const RECONNECTS_WITHIN: Duration = Duration::from_secs(45);
+const PROBE_EVERY: Duration = Duration::from_secs(3);
+/// Probes may fall behind in a large storm, and an old answer must not excuse a dead node.
+const ANSWER_LASTS: Duration = Duration::from_secs(8);
 
 /// Give it every Node and kubelet Lease as it is seen, and ask about a node at any time.
 #[derive(Clone, Debug, Default)]
 pub struct Sentry {
-    pulses: BTreeMap<String, Pulse>,
+    /// The kubelets' Leases.
+    pub leases: Leases,
     nodes: BTreeMap<String, Health>,
-    predecessor: Option<String>,
-}
-
-#[derive(Clone, Debug)]
-struct Pulse {
-    heartbeat: Heartbeat,
-    since: Moment,
-    /// Whether `since` is the time of a renewal, and not just of the first look.
-    witnessed: bool,
+    outage: Option<Outage>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -39,6 +44,7 @@ struct Health {
     ready: Option<bool>,
     unready_since: Option<Moment>,
     has_been_ready: bool,
+    has_been_healthy: bool,
 }
 
 /// What is wrong with a node.
@@ -48,6 +54,15 @@ pub struct Suspicion {
     pub silent_after: Option<Timestamp>,
     /// It has been unhealthy for `unhealthyFor`.
     pub is_due: bool,
+}
+
+/// How a node counts towards a storm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counted {
+    /// In full.
+    Unhealthy,
+    /// It has only just fallen silent, and its kubelet may yet answer.
+    Unprobed,
 }
 
 impl Heartbeat {
@@ -67,45 +82,11 @@ impl Heartbeat {
 
 impl Sentry {
     /// `predecessor` is the node of the last leader, if that fell silent for a whole term.
-    pub fn new(predecessor: Option<String>) -> Self {
+    pub fn new(predecessor: Option<String>, outage: Option<Outage>) -> Self {
         Self {
-            predecessor,
-            ..Self::default()
-        }
-    }
-
-    /// Notes a kubelet's Lease as a watch delivered it.
-    pub fn heard(&mut self, node: &str, heartbeat: Heartbeat, now: Moment) {
-        let known = self
-            .pulses
-            .get(node)
-            .map(|pulse| pulse.heartbeat.renewed_at);
-        // A watch can be behind a direct read. A longer step back is the node's clock.
-        let is_late = (known.flatten().zip(heartbeat.renewed_at)).is_some_and(|(known, heard)| {
-            Duration::try_from(known.duration_since(heard)).is_ok_and(|lag| lag < LONGEST_LAG)
-        });
-        if !is_late {
-            self.note(node, heartbeat, now, known.is_some());
-        }
-    }
-
-    /// Notes a Lease that was read just now. A renewal that the watch has yet to bring may be old.
-    pub fn read(&mut self, node: &str, heartbeat: Heartbeat, now: Now) {
-        let witnessed = self.pulses.contains_key(node) && heartbeat.looks_fresh(now.wall);
-        self.note(node, heartbeat, now.moment, witnessed);
-    }
-
-    fn note(&mut self, node: &str, heartbeat: Heartbeat, since: Moment, witnessed: bool) {
-        if (self.pulses.get(node)).is_none_or(|it| it.heartbeat.renewed_at != heartbeat.renewed_at)
-        {
-            self.pulses.insert(
-                node.into(),
-                Pulse {
-                    heartbeat,
-                    since,
-                    witnessed,
-                },
-            );
+            leases: Leases::new(predecessor),
+            nodes: BTreeMap::new(),
+            outage,
         }
     }
 
@@ -126,6 +107,9 @@ impl Sentry {
         let Some(known) = self.nodes.get_mut(name) else {
             return;
         };
+        // This is asked before the news is noted, since the news may be the end of its health.
+        known.has_been_healthy |= known.ready == Some(true)
+            && (self.leases.pulses.get(name)).is_some_and(|pulse| pulse.witnessed);
         if known.boot_id != node.boot_id {
             known.boot_id.clone_from(&node.boot_id);
             (known.unready_since, known.starting_since) = (None, Some(now));
@@ -148,13 +132,49 @@ impl Sentry {
     /// Forgets the nodes that no longer exist.
     pub fn retain(&mut self, exists: impl Fn(&str) -> bool) {
         self.nodes.retain(|name, _| exists(name));
-        self.pulses.retain(|name, _| exists(name));
+        self.leases.pulses.retain(|name, _| exists(name));
     }
 
     /// For when Leases are no longer followed, and so would all seem to stand still.
     pub fn forget_leases(&mut self) {
-        self.pulses.clear();
-        self.predecessor = None;
+        self.leases = Leases::default();
+    }
+
+    /// The nodes whose kubelet's port is to be tried: they are Ready, and their Lease stands still.
+    /// Those that were tried longest ago come first.
+    pub fn to_probe(&self, now: Moment) -> Vec<&str> {
+        let tried_at = |pulse: &Pulse| pulse.probe.map(|(_, at)| at);
+        let mut due = Vec::from_iter(self.leases.pulses.iter().filter(|(node, pulse)| {
+            tried_at(pulse).is_none_or(|at| at + PROBE_EVERY <= now)
+                && self.may_be_reconnecting(node, now).is_some()
+        }));
+        due.sort_by_key(|(_, pulse)| tried_at(pulse));
+        due.into_iter().map(|(node, _)| node.as_str()).collect()
+    }
+
+    /// Notes whether a node's kubelet accepted a connection that was begun at `asked`.
+    pub fn probed(&mut self, node: &str, has_answered: bool, asked: Moment) {
+        if let Some(pulse) = (self.leases.pulses.get_mut(node)).filter(|it| it.since <= asked) {
+            pulse.probe = Some((has_answered, asked));
+        }
+    }
+
+    fn may_be_reconnecting(&self, node: &str, now: Moment) -> Option<&Pulse> {
+        self.leases.pulses.get(node).filter(|pulse| {
+            self.leases.silence(node) != Silence::None
+                && self.is_ready(node)
+                && now < pulse.since + pulse.heartbeat.patience() + RECONNECTS_WITHIN
+        })
+    }
+
+    /// Whether the node's Lease stands still only as that of a kubelet does whose API server died.
+    fn is_reconnecting(&self, node: &str, now: Moment) -> bool {
+        (self.may_be_reconnecting(node, now).and_then(|it| it.probe))
+            .is_some_and(|(has_answered, at)| has_answered && now < at + ANSWER_LASTS)
+    }
+
+    fn is_ready(&self, node: &str) -> bool {
+        (self.nodes.get(node)).is_some_and(|health| health.ready == Some(true))
     }
 
     /// What calls for a look at the node, if anything does.
@@ -164,38 +184,107 @@ impl Sentry {
         // A kubelet that is back renews its Lease before it reports Ready.
         let is_ailing =
             health.ready.is_some() || silent_after.is_some() || self.never_renewed(node);
-        let suspicion = Suspicion {
-            silent_after: silent_after.filter(|_| rules.fast_path),
-            is_due: is_ailing
-                && (health.unready_since)
-                    .is_some_and(|since| since + rules.unhealthy_for <= now.moment),
-        };
-        (suspicion.silent_after.is_some() || suspicion.is_due).then_some(suspicion)
+        let is_due = is_ailing
+            && health.unready_since.is_some_and(|since| {
+                let unready_for = now.moment.since(since);
+                unready_for >= rules.unhealthy_for && !self.may_begin_a_storm(unready_for, now)
+            });
+        let silent_after = silent_after.filter(|_| rules.fast_path || is_due);
+        (silent_after.is_some() || is_due).then_some(Suspicion {
+            silent_after,
+            is_due,
+        })
+    }
+
+    /// Kubelets that were cut off together become NotReady up to a renewal apart, and are excused
+    /// until then. A short `unhealthyFor` must not run out for the first of them meanwhile.
+    fn may_begin_a_storm(&self, unready_for: Duration, now: Now) -> bool {
+        self.leases.pulses.iter().any(|(node, pulse)| {
+            unready_for < pulse.heartbeat.telling_silence()
+                && self.is_reconnecting(node, now.moment)
+        })
+    }
+
+    /// The node's last renewal, if it has missed the next and its kubelet does not answer.
+    pub fn missed_renewal(&self, node: &str, now: Now) -> Option<Timestamp> {
+        let is_silent = self.leases.silence(node) == Silence::Certain;
+        (self.leases.pulses.get(node)?.heartbeat.renewed_at)
+            .filter(|_| is_silent && !self.is_reconnecting(node, now.moment))
+    }
+
+    /// Whether the node is not Ready or has missed a renewal, so that people are owed a word on it.
+    pub fn is_failing(&self, node: &str, now: Now) -> bool {
+        !self.is_ready(node) || self.missed_renewal(node, now).is_some()
     }
 
     /// Whether the node is not Ready or may have missed a renewal. This errs towards yes, and
     /// serves for counting: the node controller takes most of a minute to notice a storm.
     pub fn is_in_doubt(&self, node: &str, now: Now) -> bool {
-        let is_silent = |pulse: &Pulse| {
-            pulse.is_overdue(now.moment)
-                || !(pulse.witnessed || pulse.heartbeat.looks_fresh(now.wall))
-        };
-        (self.nodes.get(node)).is_none_or(|health| health.ready != Some(true))
-            || self.pulses.get(node).is_some_and(is_silent)
+        !self.is_ready(node)
+            || (self.leases.silence(node) != Silence::None
+                && !self.is_reconnecting(node, now.moment))
     }
 
     /// Whether the node is Ready, and was seen to renew its Lease just now.
     pub fn is_healthy(&self, node: &str, now: Now) -> bool {
-        !self.is_in_doubt(node, now) && self.pulses.get(node).is_some_and(|pulse| pulse.witnessed)
+        self.is_ready(node)
+            && self.leases.pulses.get(node).is_some_and(|pulse| {
+                pulse.witnessed && self.leases.silence_at(node, pulse, now) == Silence::None
+            })
     }
 
-    /// How long no Lease can put its node in doubt, even if none is renewed again.
-    pub fn calm_for(&self, now: Moment) -> Duration {
-        let time_left = |pulse: &Pulse| match pulse.witnessed {
-            true => (pulse.since + pulse.heartbeat.patience()).since(now),
-            false => Duration::ZERO,
+    /// Which of the nodes that are in doubt, tainted or being fenced count towards a storm. One that
+    /// is fenced counts only beside another that fell silent with it: that is still the same storm.
+    pub fn count<'a>(
+        &self,
+        troubled: &[(&'a str, &Node)],
+        now: Now,
+    ) -> impl Iterator<Item = (&'a str, Counted)> {
+        let last_heard = |name: &str| {
+            let heartbeat = self.leases.pulses.get(name)?.heartbeat;
+            let is_silent = self.leases.silence(name) != Silence::None;
+            Some((heartbeat.renewed_at?, heartbeat.patience())).filter(|_| is_silent)
         };
-        (self.pulses.values().map(time_left).min()).unwrap_or(Duration::MAX)
+        let unfenced: BTreeSet<Timestamp> = (troubled.iter())
+            .filter(|(_, node)| !node.taints.rest_on_proof())
+            .filter_map(|(name, _)| Some(last_heard(name)?.0))
+            .collect();
+        let has_company = move |(at, within): (Timestamp, Duration)| {
+            let from = at.checked_sub(within).unwrap_or(at);
+            unfenced.range(from..=later(at, within)).next().is_some()
+        };
+        troubled.iter().filter_map(move |&(name, node)| {
+            if node.taints.rest_on_proof() {
+                return (last_heard(name).is_some_and(&has_company))
+                    .then_some((name, Counted::Unhealthy));
+            }
+            Some(match self.awaits_probe(name, now.moment) {
+                true => (name, Counted::Unprobed),
+                false => (name, Counted::Unhealthy),
+            })
+        })
+    }
+
+    fn awaits_probe(&self, node: &str, now: Moment) -> bool {
+        self.may_be_reconnecting(node, now).is_some_and(|pulse| {
+            pulse.probe.is_none() && now < pulse.since + pulse.heartbeat.patience() + PROBE_EVERY
+        })
+    }
+
+    /// For how long the node has been NotReady while other kubelets kept renewing their Leases.
+    pub fn unready_alone_for(&self, name: &str, now: Moment) -> Duration {
+        let since = self.nodes.get(name).and_then(|health| health.unready_since);
+        let heartbeat = self.leases.pulses.get(name).map(|pulse| pulse.heartbeat);
+        let others = (self.leases).renewed_for(heartbeat.unwrap_or_default().patience(), now);
+        since.map_or(Duration::ZERO, |since| now.since(since).min(others))
+    }
+
+    /// The last outage of the whole cluster, if it took the node down and it has not been back.
+    pub fn power_cut(&self, name: &str, wall: Timestamp) -> Option<PowerCut> {
+        let (outage, health) = (self.outage?, self.nodes.get(name)?);
+        let pulse = self.leases.pulses.get(name)?;
+        let is_back = health.has_been_healthy || (health.ready == Some(true) && pulse.witnessed);
+        (outage.effect(pulse.heartbeat.renewed_at?, wall)).filter(|_| !is_back)
     }
 
     /// If the node has yet to become Ready after it booted, joined or left maintenance: for how long.
@@ -207,22 +296,6 @@ impl Sentry {
     }
 
     fn never_renewed(&self, node: &str) -> bool {
-        (self.pulses.get(node)).is_none_or(|pulse| pulse.heartbeat.renewed_at.is_none())
-    }
-
-    fn missed_renewal(&self, node: &str, now: Now) -> Option<Timestamp> {
-        let pulse = self.pulses.get(node)?;
-        // The election has already timed that node's silence, so its Lease's own age is believed.
-        let led_and_lapsed = self.predecessor.as_deref() == Some(node)
-            && !pulse.witnessed
-            && !pulse.heartbeat.looks_fresh(now.wall)
-            && pulse.since + pulse.heartbeat.patience() <= now.moment + TERM;
-        (pulse.heartbeat.renewed_at).filter(|_| pulse.is_overdue(now.moment) || led_and_lapsed)
-    }
-}
-
-impl Pulse {
-    fn is_overdue(&self, now: Moment) -> bool {
-        self.since + self.heartbeat.patience() <= now
+        (self.leases.pulses.get(node)).is_none_or(|pulse| pulse.heartbeat.renewed_at.is_none())
     }
 }

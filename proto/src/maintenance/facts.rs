@@ -54,6 +54,8 @@ pub struct Node<'a> {
     pub fenced: bool,
     /// Its part in the control plane.
     pub role: Role,
+    /// Whether its static etcd pod is Ready, if it has one.
+    pub etcd_ready: Option<bool>,
     /// What maintenance reads and writes on it.
     pub marks: &'a Marks,
 }

@@ -230,6 +230,7 @@ pub fn members<'a>(nodes: impl Iterator<Item = (&'a str, Node<'a>)>, slots: &Slo
         name: name.into(),
         role: node.role,
         live: node.ready,
+        etcd_ready: node.etcd_ready,
         taken: node.fenced || slots.of(name).is_some(),
     };
     nodes

@@ -159,11 +159,14 @@ fn a_storm_is_seen_across_small_policies() {
         covered: Census {
             nodes: 1,
             unhealthy: 1,
+            unprobed: 0,
         },
         cluster: Census {
             nodes: 10,
             unhealthy: 4,
+            unprobed: 0,
         },
+        is_current: true,
         api_steady_for: Duration::MAX,
         since_storm: None,
     };
@@ -205,8 +208,8 @@ fn a_job_that_only_waits_for_volumes_takes_no_place() {
     (world.rules.max_concurrent, world.job_takes) = (1, 10 * MINUTE);
     let stuck = world.order(6, Trigger::ByHand);
     world.run(2 * SECOND);
-    world.machines[WORKER].is_on = false;
-    world.run(30 * SECOND);
+    world.machines[WORKER].is_hung = true;
+    world.run(DUE);
     assert_held(&world, WORKER, Reason::ConcurrencyLimit);
     world.orders[stuck].job.record.reason = Reason::AwaitingDetach;
     world.run(5 * SECOND);
@@ -218,11 +221,27 @@ fn after_an_outage_of_the_api_server_only_what_stays_dead_is_fenced() {
     let mut world = world();
     world.rules.max_unhealthy = Limit::Percent(100);
     world.api_returns = world.now + 5 * MINUTE;
-    world.machines[WORKER].is_on = false;
-    world.run(5 * MINUTE + 25 * SECOND);
+    world.rules.api_grace = Duration::from_secs(180);
+    world.machines[WORKER].is_hung = true;
+    world.run(5 * MINUTE + DUE);
     assert_held(&world, WORKER, Reason::ApiGrace);
-    world.run(DUE);
+    world.run(MINUTE);
     assert_eq!((world.orders.len(), world.reason(0)), (1, Reason::Fenced));
+}
+
+#[test]
+fn a_dead_etcd_member_under_a_live_kubelet_holds_the_fence_of_another_voter() {
+    let mut world = world();
+    (0..3).for_each(|node| world.machines[node].etcd_ready = Some(node != 1));
+    world.machines[0].is_hung = true;
+    world.run(DUE);
+    assert_held(&world, 0, Reason::QuorumAtRisk);
+    let by_hand = world.order(2, Trigger::ByHand);
+    world.run(2 * SECOND);
+    assert_eq!(world.reason(by_hand), Reason::QuorumAtRisk);
+    world.machines[1].etcd_ready = Some(true);
+    world.run(10 * SECOND);
+    assert_eq!(world.machines[0].reboots.len(), 1);
 }
 
 #[test]

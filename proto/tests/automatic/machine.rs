@@ -36,11 +36,14 @@ pub(crate) struct Machine {
     pub(crate) node: Node,
     pub(crate) heartbeat: Heartbeat,
     pub(crate) role: Role,
+    pub(crate) etcd_ready: Option<bool>,
     pub(crate) is_on: bool,
     /// Its kubelet is silent until it is rebooted.
     pub(crate) is_hung: bool,
     /// Its kubelet reports that it is not Ready, also after a reboot.
     pub(crate) is_sick: bool,
+    /// The leader cannot reach its kubelet's port.
+    pub(crate) has_firewall: bool,
     pub(crate) has_dead_bmc: bool,
     pub(crate) boot_takes: u64,
     pub(crate) clock_error: i64,
@@ -54,6 +57,7 @@ pub(crate) struct Machine {
     pub(crate) released_at: Option<u64>,
     pub(crate) last_heard: u64,
     boots: u32,
+    booted_at: u64,
 }
 
 impl Machine {
@@ -69,7 +73,9 @@ impl Machine {
             },
             heartbeat: heartbeat(at(0).wall),
             role: Role::default(),
+            etcd_ready: None,
             is_on: true,
+            has_firewall: false,
             is_hung: false,
             is_sick: false,
             has_dead_bmc: false,
@@ -84,6 +90,7 @@ impl Machine {
             released_at: None,
             last_heard: 0,
             boots: 0,
+            booted_at: 0,
         }
     }
 
@@ -91,6 +98,11 @@ impl Machine {
         (self.is_on, self.is_hung) = (true, false);
         self.boots += 1;
         self.next_renewal = now + self.boot_takes;
+        self.booted_at = self.next_renewal;
+    }
+
+    pub(crate) fn kubelet_answers(&self, now: u64) -> bool {
+        self.is_on && !self.is_hung && !self.has_firewall && self.booted_at <= now
     }
 
     pub(crate) fn tick(&mut self, now: u64, api_is_up: bool, random: &mut fastrand::Rng) {

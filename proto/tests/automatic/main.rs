@@ -4,8 +4,11 @@
 #![allow(clippy::unwrap_used)]
 
 mod checks;
+mod connections;
 mod guards;
+mod leader;
 mod machine;
+mod power;
 mod random;
 mod timing;
 mod world;

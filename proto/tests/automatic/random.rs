@@ -31,7 +31,7 @@ fn outages_restarts_and_new_leaders_never_cost_a_live_node_its_power() {
         let mut world = random_world(seed);
         for _ in 0..12 {
             let node = world.random.usize(..world.machines.len());
-            match world.random.u8(..4) {
+            match world.random.u8(..5) {
                 0 => {
                     world.api_returns = world
                         .api_returns
@@ -39,6 +39,7 @@ fn outages_restarts_and_new_leaders_never_cost_a_live_node_its_power() {
                 }
                 1 => world.lose_leader(node),
                 2 => world.machines[node].clock_error = world.random.i64(-90_000..90_000),
+                3 => world.leader.watch_is_dead = true,
                 // A kubelet is restarted, and takes up to half a minute.
                 _ => {
                     world.machines[node].next_renewal =
@@ -61,7 +62,7 @@ fn the_guards_hold_through_any_history_of_faults() {
         for _ in 0..25 {
             let (node, now) = (world.random.usize(..world.machines.len()), world.now);
             let machine = &mut world.machines[node];
-            match world.random.u8(..12) {
+            match world.random.u8(..13) {
                 0 | 1 => machine.is_hung = true,
                 2 | 3 => machine.is_on = false,
                 4 => machine.is_sick ^= true,
@@ -70,6 +71,7 @@ fn the_guards_hold_through_any_history_of_faults() {
                 7 => world.rules.paused = world.random.u8(..3) == 0,
                 8 => world.api_returns = world.api_returns.max(now + world.random.u64(..MINUTE)),
                 9 => world.lose_leader(node),
+                10 => world.leader.watch_is_dead = true,
                 _ => (world.machines.iter_mut())
                     .filter(|it| !it.is_on)
                     .for_each(|it| it.boot(now)),

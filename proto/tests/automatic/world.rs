@@ -3,10 +3,11 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use nodebaton_proto::fence::{
-    admission::{Admission, Case, Policy, Step, Vetting},
+    admission::{Case, Policy, Step, Vetting},
     facts::{Job, Terms},
     guards::{Census, Climate, Situation, Target, Trigger},
     ledger::Ledger,
+    outage::Outage,
     quorum::Member,
     record::{Evidence, FenceAction, Phase, Reason, Record},
     rules::{Automatic, Rules},
@@ -14,7 +15,10 @@ use nodebaton_proto::fence::{
     taints::Mark,
 };
 
-use crate::machine::{MINUTE, Machine, SECOND, at};
+use crate::{
+    leader::Leader,
+    machine::{MINUTE, Machine, SECOND, at},
+};
 
 const TICK: u64 = 500;
 const EXECUTOR: &str = "elsewhere";
@@ -23,17 +27,9 @@ pub(crate) struct Order {
     pub(crate) job: Job,
     pub(crate) trigger: Trigger,
     pub(crate) overridden: bool,
+    found_off: bool,
     target: usize,
     admitted_at: Option<u64>,
-}
-
-#[derive(Default)]
-struct Leader {
-    takes_office: u64,
-    last_storm: Option<u64>,
-    sentry: Sentry,
-    admission: Admission,
-    evidence: BTreeMap<usize, Evidence>,
 }
 
 pub(crate) struct World {
@@ -46,7 +42,8 @@ pub(crate) struct World {
     pub(crate) api_returns: u64,
     pub(crate) job_takes: u64,
     pub(crate) ledger: Ledger,
-    leader: Leader,
+    pub(crate) leader: Leader,
+    pub(crate) outage: Option<Outage>,
 }
 
 impl World {
@@ -71,6 +68,7 @@ impl World {
             job_takes: 3 * SECOND,
             ledger: Ledger::default(),
             leader: Leader::default(),
+            outage: None,
         };
         world.run(MINUTE);
         world
@@ -84,7 +82,7 @@ impl World {
     pub(crate) fn lose_leader(&mut self, node: usize) {
         self.leader = Leader {
             takes_office: self.now + 10 * SECOND,
-            sentry: Sentry::new(Some(self.machines[node].name.clone())),
+            sentry: Sentry::new(Some(self.machines[node].name.clone()), self.outage),
             ..Leader::default()
         };
     }
@@ -109,6 +107,7 @@ impl World {
             job,
             trigger,
             overridden: false,
+            found_off: false,
             target,
             admitted_at: None,
         });
@@ -137,16 +136,8 @@ impl World {
 
     fn lead(&mut self) {
         let now = at(self.now);
+        self.leader.observe(&self.machines, self.now);
         for machine in &self.machines {
-            self.leader
-                .sentry
-                .saw(&machine.name, &machine.node, now.moment);
-            self.leader
-                .sentry
-                .heard(&machine.name, machine.heartbeat, now.moment);
-            if machine.standing.drained {
-                self.leader.sentry.excuse(&machine.name, now.moment);
-            }
             if let Some(ledger) = self.ledger.welcoming_back(&machine.name, &machine.node)
                 && self.leader.sentry.is_healthy(&machine.name, now)
             {
@@ -170,21 +161,35 @@ impl World {
     fn detect(&mut self, target: usize) {
         let (machine, now) = (&self.machines[target], at(self.now));
         let rules = self.rules.automatic.as_ref();
-        let Some(suspicion) =
-            rules.and_then(|rules| self.leader.sentry.suspicion(&machine.name, rules, now))
+        let Some(rules) = rules.filter(|_| self.leader.sentry.is_failing(&machine.name, now))
         else {
             return;
         };
-        if (self.orders.iter()).any(|it| it.target == target && !it.job.record.phase.is_final()) {
+        let says_off = !machine.is_on && !machine.has_dead_bmc;
+        let is_open = |it: &&mut Order| it.target == target && !it.job.record.phase.is_final();
+        if let Some(order) = self.orders.iter_mut().find(is_open) {
+            if order.job.record.reason.protects_running_node() {
+                let silent_after = self.leader.sentry.missed_renewal(&machine.name, now);
+                let evidence = (silent_after.filter(|_| says_off))
+                    .map(|it| (target, Evidence::new(&machine.node.boot_id, it, Vec::new())));
+                order.found_off = evidence.is_some();
+                self.leader.evidence.extend(evidence);
+            }
             return;
         }
         let situation = self.situation(target, Trigger::Unhealthy);
+        let Some(suspicion) = self.leader.sentry.suspicion(&machine.name, rules, now) else {
+            let (reason, _) = situation.why_not_yet(&self.ledger, now.wall);
+            self.held.insert(target, reason);
+            return;
+        };
         let verdict = situation
             .choose(suspicion, &self.ledger, now.wall)
             .and_then(|trigger| {
-                let says_off = !machine.is_on && !machine.has_dead_bmc;
                 let trigger = match trigger {
-                    Trigger::PoweredOff if !says_off && !suspicion.is_due => return Ok(None),
+                    Trigger::PoweredOff if !says_off && !suspicion.is_due => {
+                        return Err(situation.not_due_yet());
+                    }
                     Trigger::PoweredOff if !says_off => Trigger::Unhealthy,
                     trigger => trigger,
                 };
@@ -193,12 +198,11 @@ impl World {
                     ..situation
                 })
                 .check(&self.ledger, now.wall)
-                .map(|()| Some(trigger))
+                .map(|()| trigger)
             });
         match verdict {
             Err((reason, _)) => drop(self.held.insert(target, reason)),
-            Ok(None) => {}
-            Ok(Some(trigger)) => {
+            Ok(trigger) => {
                 let evidence = (suspicion.silent_after)
                     .map(|it| (target, Evidence::new(&machine.node.boot_id, it, Vec::new())));
                 self.leader.evidence.extend(evidence);
@@ -212,16 +216,17 @@ impl World {
             self.leader.sentry.is_in_doubt(&it.name, at(self.now)) || it.node.taints.mark.is_some()
         };
         let is_being_fenced = |it: &Machine| self.ledger.against(&it.name).is_some();
-        let counted = (self.machines.iter())
+        let (sentry, now) = (&self.leader.sentry, at(self.now));
+        let troubled = (self.machines.iter())
             .filter(|it| (is_down(it) || is_being_fenced(it)) && !it.standing.drained);
-        let census = Census {
-            nodes: self.machines.len(),
-            unhealthy: counted.count(),
-        };
+        let troubled = Vec::from_iter(troubled.map(|it| (it.name.as_str(), &it.node)));
+        let counted = sentry.count(&troubled, now).map(|(_, counted)| counted);
+        let census = Census::of(self.machines.len(), counted);
         let member = |it: &Machine| Member {
             name: it.name.clone(),
             role: it.role,
             live: !is_down(it),
+            etcd_ready: it.etcd_ready,
             taken: is_being_fenced(it) || it.standing.drained,
         };
         let machine = &self.machines[target];
@@ -230,6 +235,7 @@ impl World {
             rules: self.rules.clone(),
             trigger,
             overridden: false,
+            found_off: false,
             target: Target {
                 name: machine.name.clone(),
                 node: machine.node.clone(),
@@ -237,18 +243,19 @@ impl World {
                 excluded: machine.excluded,
                 lease_holder: machine.lease_holder.clone(),
                 standing: machine.standing,
-                starting_for: self.leader.sentry.starting_for(
-                    &machine.name,
-                    &machine.node,
-                    at(self.now),
-                ),
+                starting_for: sentry.starting_for(&machine.name, &machine.node, now),
+                unready_alone_for: sentry.unready_alone_for(&machine.name, now.moment),
+                power_cut: sentry.power_cut(&machine.name, now.wall),
             },
             climate: Climate {
                 covered: census,
                 cluster: census,
                 since_storm: (self.leader.last_storm)
                     .map(|it| Duration::from_millis(self.now - it)),
-                api_steady_for: Duration::from_millis(self.now - self.api_returns),
+                is_current: sentry.leases.are_current(now),
+                api_steady_for: Duration::from_millis(
+                    self.now - self.api_returns.max(self.leader.unsteady_at),
+                ),
             },
             members: (self.machines.iter())
                 .filter(|it| it.role.is_member())
@@ -256,7 +263,16 @@ impl World {
                 .collect(),
             queued: 0,
             detaching: self.detaching(),
+            fast_jobs: self.fast_jobs(),
         }
+    }
+
+    fn fast_jobs(&self) -> usize {
+        let records = self.orders.iter().map(|order| &order.job.record);
+        records
+            .filter(|it| it.phase == Phase::Running && it.reason != Reason::AwaitingDetach)
+            .filter(|it| it.evidence.is_some())
+            .count()
     }
 
     fn detaching(&self) -> usize {
@@ -274,11 +290,12 @@ impl World {
         let vetting = Vetting {
             situation: Situation {
                 overridden: order.overridden,
+                found_off: order.found_off,
                 ..self.situation(order.target, order.trigger)
             },
             is_healthy: self.leader.sentry.is_healthy(&machine.name, now),
             evidence: (self.leader.evidence.get(&order.target).cloned())
-                .filter(|_| order.trigger == Trigger::PoweredOff),
+                .filter(|_| order.trigger == Trigger::PoweredOff || order.found_off),
             never_seen_on: Vec::new(),
         };
         let case = Case {
@@ -312,23 +329,28 @@ impl World {
             return;
         }
         let (machine, rules) = (&self.machines[order.target], &self.rules);
-        let active = self.ledger.entries().len() - self.detaching();
+        let switches = order.job.record.evidence.is_none();
+        let active = match switches {
+            true => self.ledger.entries().len() - self.detaching(),
+            false => self.fast_jobs(),
+        };
         assert!(!rules.paused && active < rules.max_concurrent);
         assert!(!machine.standing.drained || machine.standing.overdue);
-        let is_unwell =
-            |it: &Machine| it.last_heard + 13 * SECOND < self.now || it.node.ready != Some(true);
+        let is_unwell = |it: &Machine| {
+            let is_silent = it.last_heard + 13 * SECOND < self.now && !it.kubelet_answers(self.now);
+            (is_silent || it.node.ready != Some(true)) && !it.node.taints.rest_on_proof()
+        };
         let mut peers =
             (self.machines.iter()).filter(|it| it.role.is_member() && it.name != machine.name);
-        let switches = order.trigger != Trigger::PoweredOff;
-        if machine.role.is_member() && rules.protect_control_plane {
+        if switches && machine.role.is_member() && rules.protect_control_plane {
             let (members, live) = (
                 peers.clone().count() + 1,
                 peers
                     .clone()
-                    .filter(|it| it.node.ready == Some(true))
+                    .filter(|it| it.node.ready == Some(true) && it.etcd_ready != Some(false))
                     .count(),
             );
-            assert!(!switches || live > members / 2, "quorum");
+            assert!(live > members / 2, "quorum");
             assert!(
                 peers.all(|it| self.ledger.against(&it.name).is_none()),
                 "one at a time"
@@ -345,8 +367,9 @@ impl World {
                 !is_known || unwell <= rules.max_unhealthy.of(self.machines.len()).max(1),
                 "F6"
             );
-            assert!(Duration::from_millis(self.now - self.api_returns) >= rules.api_grace);
-            assert!(switches || order.job.record.evidence.is_some());
+            let steady_for = Duration::from_millis(self.now - self.api_returns);
+            assert!(!switches || steady_for >= rules.api_grace);
+            assert!(!switches || order.trigger == Trigger::Unhealthy);
         }
     }
 
@@ -361,7 +384,7 @@ impl World {
         self.ledger = self.ledger.discharged(&order.job.uid, "claim").unwrap();
         (record.phase, record.reason) = if machine.has_dead_bmc {
             (Phase::Failed, Reason::DeviceFailed)
-        } else if order.trigger == Trigger::PoweredOff && machine.is_on {
+        } else if record.evidence.is_some() && machine.is_on {
             (Phase::Cancelled, Reason::NodeRecovered)
         } else {
             machine.node.taints.mark =

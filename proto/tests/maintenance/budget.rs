@@ -142,3 +142,16 @@ fn a_quorum_that_is_lost_in_mid_drain_withholds_drained() {
     world.node("b").off = false;
     world.after(3, "a", "Drained");
 }
+
+#[test]
+fn a_dead_etcd_member_under_a_live_kubelet_holds_back_the_other_voters() {
+    let mut world = World::new(3);
+    for name in ["a", "b", "c"] {
+        world.node(name).role.control_plane = true;
+        world.node(name).etcd_ready = Some(name != "b");
+    }
+    world.apply("a", json!({}));
+    assert!(world.after(5, "a", "Quorum").message.contains("etcd on b"));
+    world.node("b").etcd_ready = Some(true);
+    world.after(5, "a", "Drained");
+}

@@ -42,6 +42,7 @@ pub(crate) struct Machine {
     pub(crate) ready: bool,
     pub(crate) fenced: bool,
     pub(crate) role: Role,
+    pub(crate) etcd_ready: Option<bool>,
     pub(crate) marks: Marks,
 }
 
@@ -52,6 +53,7 @@ impl Machine {
             ready: self.ready,
             fenced: self.fenced,
             role: self.role,
+            etcd_ready: self.etcd_ready,
             marks: &self.marks,
         }
     }

@@ -141,6 +141,36 @@ fn every_term_of_an_affinity_is_divided_by_trust() {
 }
 
 #[test]
+fn trusted_agents_run_on_each_distribution_s_control_plane_whatever_else_is_tolerated() {
+    let own = json!({"key": "storage", "operator": "Exists"});
+    let all = objects(&json!({"tolerations": [own]}));
+    let [trusted, other] =
+        ["nodebaton-trusted", "nodebaton-agent"].map(|it| spec(&all, "DaemonSet", it));
+    let terms = |spec: &Value| {
+        let affinity = &spec["affinity"]["nodeAffinity"];
+        affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].clone()
+    };
+    let role = |name: &str, operator: &str| json!({"key": format!("node-role.kubernetes.io/{name}"), "operator": operator});
+    let names = ["control-plane", "master", "controlplane"];
+    let any = names.map(|name| json!({"matchExpressions": [role(name, "Exists")]}));
+    assert_eq!(terms(&trusted), json!(any));
+    let none = names.map(|name| role(name, "DoesNotExist"));
+    assert_eq!(terms(&other), json!([{"matchExpressions": none}]));
+
+    let tolerated = trusted["tolerations"].as_array().unwrap();
+    let critical = json!({"key": "CriticalAddonsOnly", "operator": "Exists"});
+    for toleration in [
+        &own,
+        &critical,
+        &role("master", "Exists"),
+        &role("etcd", "Exists"),
+    ] {
+        assert!(tolerated.contains(toleration), "{toleration}");
+    }
+    assert_eq!(other["tolerations"], json!([own]));
+}
+
+#[test]
 fn the_agents_take_a_selector_tolerations_a_priority_and_resources() {
     let tolerations = json!([{"key": "storage", "operator": "Exists"}]);
     let (small, large) = (
@@ -148,6 +178,7 @@ fn the_agents_take_a_selector_tolerations_a_priority_and_resources() {
         json!({"requests": {"cpu": 1}}),
     );
     let mut values = json!({
+        "trustedNodes": "node-restriction.kubernetes.io/trusted",
         "nodeSelector": {"rack": "1"},
         "tolerations": tolerations,
         "priorityClassName": "high",

@@ -44,6 +44,18 @@ impl Notice {
         }
     }
 
+    /// The nodes that a guard holds back, and not just the time that a failure must last.
+    fn guarded(&self) -> impl Iterator<Item = (&String, &Obstacle)> {
+        (self.held.iter()).filter(|(_, (reason, _))| *reason != Reason::NotDueYet)
+    }
+
+    /// The status has room for only so many, so those whose pods are known to be free come last.
+    fn by_urgency(&self) -> impl Iterator<Item = (&String, &Obstacle)> {
+        let mut held = Vec::from_iter(&self.held);
+        held.sort_by_key(|(_, it)| matches!(it.0, Reason::AlreadyFenced | Reason::InMaintenance));
+        held.into_iter()
+    }
+
     fn condition(&self, policy: &FencePolicy) -> (Option<bool>, &str, &str) {
         match (&policy.spec.automatic, &self.stopped) {
             (None, _) => (
@@ -114,9 +126,8 @@ impl Metrics {
                 gauge.with_label_values(&[policy, reason.as_str()]).inc();
             };
             notice
-                .held
-                .values()
-                .for_each(|it| count(&self.held_back, it));
+                .guarded()
+                .for_each(|(_, it)| count(&self.held_back, it));
             notice
                 .stopped
                 .iter()
@@ -157,7 +168,7 @@ pub(super) async fn publish(duty: &Duty, metrics: &Metrics, mut posted: Receiver
                     notice.generation,
                     Timestamp::now(),
                 );
-                status.set_held_back(notice.held.iter());
+                status.set_held_back(notice.by_urgency());
             });
             has_failed |= written
                 .await
@@ -202,7 +213,7 @@ fn announce(duty: &Duty, policy: &FencePolicy, before: &Notice, notice: &Notice)
             say("FencingStopped", None, stopped)
         }
         Some(_) => {}
-        None => (notice.held.iter())
+        None => (notice.guarded())
             .filter(|(node, obstacle)| reason(before.held.get(*node)) != Some(obstacle.0))
             .take(MOST_EVENTS)
             .for_each(|(node, obstacle)| say("FenceHeldBack", Some(node), obstacle)),

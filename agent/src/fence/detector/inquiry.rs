@@ -4,16 +4,17 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use jiff::Timestamp;
-use kube::{Api, Resource, ResourceExt, api::PostParams};
+use kube::{Resource, ResourceExt};
 use nodebaton_proto::fence::{
-    guards::{Obstacle, Situation, Trigger},
+    guards::{Obstacle, Trigger},
     protocol::{Action, Power, calls_suspended_off},
     record::{Evidence, Witness},
-    resources::{Device, FenceJob, FenceJobSpec, Origin},
+    resources::Device,
 };
+use tokio_util::sync::CancellationToken;
 
+use super::order::{self, Ordered};
 use crate::{
-    cluster::{CallError, call},
     fence::{
         device::{Loaded, Request, locked},
         duty::Duty,
@@ -21,7 +22,7 @@ use crate::{
         objects::{node_facts, now},
         policies,
         trouble::Trouble,
-        vetting::{Subject, TRIGGER_ANNOTATION},
+        vetting::Subject,
     },
     report::events::Severity,
 };
@@ -29,13 +30,15 @@ use crate::{
 /// A device that takes longer is no use to the fast path, and must not hold up the other.
 const LONGEST_PROBE: Duration = Duration::from_secs(20);
 
-/// Returns what held the job back, if a guard did.
+/// Returns what held the job back, if a guard did. `hurry` ends the wait for the devices.
 pub(super) async fn hold(
     duty: &Duty,
     lookout: &Lookout,
     name: &str,
+    hurry: &CancellationToken,
 ) -> Result<Option<Obstacle>, Trouble> {
     let mut evidence: Option<Evidence> = None;
+    let mut attempt = 0;
     // A second time after the devices have answered, since that may have taken a while.
     loop {
         let books = duty.ledger.read().await?.books()?;
@@ -55,12 +58,17 @@ pub(super) async fn hold(
             policy,
             node: &node,
         };
-        let situation = Situation {
-            queued: super::queued(duty, &books),
-            ..subject.situation(Trigger::Unhealthy, &books).await?
-        };
-        let (rules, now) = (situation.rules.automatic.as_ref(), now());
-        let suspicion = rules.and_then(|rules| lookout.sentry().suspicion(name, rules, now));
+        let mut situation = subject.situation(Trigger::PoweredOff, &books).await?;
+        let rules = situation.rules.automatic.clone();
+        let suspect = || lookout.sentry().suspicion(name, rules.as_ref()?, now());
+        let mut suspicion = suspect();
+        // Only the slow path needs the control plane to be read.
+        if suspicion.is_some_and(|it| it.is_due) {
+            situation = subject.situation(Trigger::Unhealthy, &books).await?;
+            suspicion = suspect();
+        }
+        situation.queued = super::queued(duty, &books);
+        let now = now();
         let is_free = books.ledger.against(name).is_none() && !super::has_open_job(duty, name);
         let Some(suspicion) = suspicion.filter(|_| is_free) else {
             return Ok(None);
@@ -73,22 +81,24 @@ pub(super) async fn hold(
             .silent_after
             .filter(|_| trigger == Trigger::PoweredOff)
         {
-            match evidence.take() {
+            match evidence.clone() {
                 Some(found) if found.lease_renewed_at == renewed_at => {
                     locked(&lookout.evidence).insert(name.into(), found);
                 }
                 Some(_) => return Ok(None),
                 None => {
-                    evidence = ask_devices(&subject, renewed_at).await?;
+                    let asking = hurry.run_until_cancelled(ask_devices(&subject, renewed_at));
+                    let Some(answer) = asking.await else {
+                        return Ok(None);
+                    };
+                    evidence = answer?;
                     match evidence {
                         Some(_) => continue,
                         // Only a guard can have kept a node that is due from the other path.
-                        None => {
-                            return Ok(suspicion
-                                .is_due
-                                .then(|| situation.check(&books.ledger, now.wall).err())
-                                .flatten());
+                        None if suspicion.is_due => {
+                            return Ok(situation.check(&books.ledger, now.wall).err());
                         }
+                        None => return subject.check_verified().await,
                     }
                 }
             }
@@ -96,20 +106,25 @@ pub(super) async fn hold(
         if let Some(obstacle) = subject.check_verified().await? {
             return Ok(Some(obstacle));
         }
-        return match (Situation {
-            trigger,
-            ..situation
-        })
-        .check(&books.ledger, now.wall)
-        {
-            Ok(()) => Ok(order(&subject, trigger).await.map(|()| None)?),
-            Err(obstacle) => Ok(Some(obstacle)),
-        };
+        situation.trigger = trigger;
+        if let Err(obstacle) = situation.check(&books.ledger, now.wall) {
+            return Ok(Some(obstacle));
+        }
+        let job = order::job(name, &policy.spec, trigger);
+        match order::create(&duty.objects.jobs, job, &situation.target.node, attempt).await? {
+            Ordered::Made(job) => announce(&subject, &job, trigger),
+            Ordered::AlreadyOpen => {}
+            Ordered::TryAs(next) => {
+                attempt = next;
+                continue;
+            }
+        }
+        return Ok(None);
     }
 }
 
 /// Looks for a level whose devices are all verified, and all say off.
-async fn ask_devices(
+pub(super) async fn ask_devices(
     subject: &Subject<'_>,
     renewed_at: Timestamp,
 ) -> Result<Option<Evidence>, Trouble> {
@@ -152,19 +167,8 @@ async fn says_off(duty: &Duty, device: &Device, loaded: &Loaded) -> Option<Witne
     (outcome.power == Some(Power::Off)).then(|| Witness::new(&device.name, &loaded.revision))
 }
 
-async fn order(subject: &Subject<'_>, trigger: Trigger) -> Result<(), CallError> {
+fn announce(subject: &Subject<'_>, job: &str, trigger: Trigger) {
     let (context, node) = (&subject.duty.context, subject.node.name_any());
-    let mut spec = FenceJobSpec::default();
-    spec.deadline = Some(format!(
-        "{}s",
-        subject.policy.spec.deadline_for(&node).as_secs()
-    ));
-    let mut job = FenceJob::ordered(&node, Origin::Automatic, spec);
-    (job.annotations_mut()).insert(TRIGGER_ANNOTATION.into(), trigger.as_str().into());
-    let jobs = Api::<FenceJob>::namespaced(context.clients.calls.clone(), &context.namespace);
-    let job = call(jobs.create(&PostParams::default(), &job))
-        .await?
-        .name_any();
     tracing::warn!(node, job, trigger = trigger.as_str(), "ordered a fence");
     let message = format!("made FenceJob {job} against {node}, as {}", trigger.cause());
     let policy = subject.policy.object_ref(&());
@@ -172,5 +176,4 @@ async fn order(subject: &Subject<'_>, trigger: Trigger) -> Result<(), CallError>
         .events
         .record(policy, Severity::Warning, "FenceOrdered", &message);
     subject.duty.automatic.ordered(trigger);
-    Ok(())
 }

@@ -17,7 +17,7 @@ use nodebaton_proto::{
 
 use super::{maintenances, say};
 use crate::{
-    cluster::call,
+    cluster::{call, etcd},
     contents,
     fence::objects::node_facts,
     terminal::{self, connection::Cluster, table::Table},
@@ -120,6 +120,7 @@ fn judge(
 }
 
 async fn members(client: &Client, others: &[NodeMaintenance]) -> anyhow::Result<Vec<Member>> {
+    let etcd = etcd::read(client).await?;
     let member = |node: Node| {
         let (facts, name) = (node_facts(&node), node.name_any());
         let has_started = |it: &NodeMaintenance| {
@@ -133,6 +134,7 @@ async fn members(client: &Client, others: &[NodeMaintenance]) -> anyhow::Result<
         Some(Member {
             role: Some(Role::of(node.labels())).filter(|role| role.is_member())?,
             live: facts.ready == Some(true),
+            etcd_ready: etcd.get(&name).copied(),
             taken: is_away || facts.taints.mark.is_some(),
             name,
         })

@@ -69,6 +69,10 @@ reasons! {
     InMaintenance,
     /// No level that could fence the node is verified to be its own, and no person ordered the job.
     Unverified,
+    /// The whole cluster was down a short while ago, and the node has yet to return.
+    PowerCut,
+    /// The node is not known to be off, and has not been unhealthy for long enough.
+    NotDueYet,
     /// The leader has named an executor.
     Admitted,
     /// The executor is loading the device and tainting the node.
@@ -155,5 +159,6 @@ impl Reason {
         Self::Excluded,
         Self::LeaseHeld,
         Self::InMaintenance,
+        Self::PowerCut,
     ];
 }

@@ -42,23 +42,23 @@ pub struct Guards {
     /// Start no job but those made by hand. Default: false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub paused: Option<bool>,
-    /// Wait while this many jobs are active in the cluster. Default: 2.
+    /// Wait while this many jobs are active in the cluster. The fast path counts only its own. Default: 2.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<i32>", range(min = 1, max = 16))]
     pub max_concurrent: Option<u8>,
-    /// Stop while more of the policy's nodes, or of the cluster's, are unhealthy, silent or being fenced. One always may be. Default: 49%.
+    /// Stop while more of the policy's nodes, or of the cluster's, are unhealthy, silent or being fenced. Fenced ones do not count, and one always may be. Default: 49%.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "count_or_share")]
     pub max_unhealthy: Option<IntOrString>,
-    /// How long it stays stopped after that. Default: 30s.
+    /// How long no running node is fenced after that. Default: 30s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "second_to_day")]
     pub storm_cooldown: Option<String>,
-    /// How long the API server must have answered steadily. Default: 30s.
+    /// How long the API server must have answered steadily before a running node is fenced. Default: 30s.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "second_to_day")]
     pub api_grace: Option<String>,
-    /// How long a node has to become Ready after a fence, or after it joined. Default: 15m.
+    /// How long a node has to become Ready after a fence, after it joined, or after a power cut of the whole cluster. Default: 15m.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "second_to_day")]
     pub boot_time: Option<String>,

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use nodebaton_tests::{
-    fencing::{WORKER, Workload, leader_and_follower, wait_for_taints},
-    lab::{AGENT_NAMESPACE, Lab},
+    fencing::{FENCING, OUT_OF_SERVICE, WORKER, Workload, leader_and_follower, wait_for_taints},
+    lab::{AGENT_NAMESPACE, Bmc, Lab},
     wait,
 };
 use serde_json::json;
 
 use super::{
     amend, arm, automatic_becomes, first_job, is_held_back, jobs, leader_reports,
-    policy_gets_event, status_when,
+    policy_gets_event, status_when, storms::wait_for_readiness,
 };
 
 const EXCLUDE: &str = "remediation.medik8s.io/exclude-from-remediation";
@@ -65,6 +65,7 @@ fn a_host_that_is_off_is_fenced_by_the_fast_path_once_no_guard_objects() {
 
     amend(&lab, json!({"automatic": {"dryRun": false}}));
     let status = first_job(&lab, WORKER, "PoweredOff").ends("Succeeded", "Fenced");
+    assert_eq!(status["action"], "PowerOff");
     assert_eq!(status["evidence"]["devices"][0]["name"], "bmc");
     web.moves();
     is_held_back(&lab, WORKER, "StillBooting");
@@ -85,6 +86,44 @@ fn the_next_leader_takes_the_fast_path_when_the_leaders_own_host_goes_off() {
     assert_eq!(status["executor"], follower);
     web.moves();
     assert!(lab.bmc_record(leader).is_empty());
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_host_that_is_off_gets_one_job_and_no_grace() {
+    let lab = Lab::exclusive();
+    arm(&lab, json!({"unhealthyFor": "1h"}));
+    amend(
+        &lab,
+        json!({"guards": {"apiGrace": "24h", "stormCooldown": "24h"}}),
+    );
+    automatic_becomes(&lab, "ApiGrace");
+    let (leader, follower) = leader_and_follower(&lab);
+
+    lab.power_off(WORKER);
+    first_job(&lab, WORKER, "PoweredOff").ends("Succeeded", "Fenced");
+    is_held_back(&lab, WORKER, "StillBooting");
+    assert_eq!(jobs(&lab).len(), 1);
+
+    // One of three nodes may be unhealthy, and the one that is fenced no longer counts.
+    wait_for_readiness(&lab, &[WORKER], false);
+    let next = [leader, follower]
+        .into_iter()
+        .find(|it| *it != leader_and_follower(&lab).0);
+    lab.power_off(next.unwrap());
+    wait_for_taints(&lab, next.unwrap(), &[FENCING, OUT_OF_SERVICE]);
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_node_with_a_silent_bmc_has_a_reason_until_it_has_a_job() {
+    let lab = Lab::exclusive();
+    arm(&lab, json!({"unhealthyFor": "1h"}));
+    lab.bmc(WORKER, Bmc::Silent);
+    lab.power_off(WORKER);
+    assert!(is_held_back(&lab, WORKER, "NotDueYet").contains("unhealthyFor"));
+    amend(&lab, json!({"automatic": {"unhealthyFor": "1s"}}));
+    first_job(&lab, WORKER, "Unhealthy");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use nodebaton_tests::{
-    fencing::{LONG, WORKER, leader_and_follower, text},
+    fencing::{FENCING, LONG, OUT_OF_SERVICE, WORKER, leader_and_follower, text, wait_for_taints},
     lab::{Lab, NODES, has_condition},
     wait,
 };
@@ -15,7 +15,7 @@ use super::{
 };
 
 #[track_caller]
-fn wait_for_readiness(lab: &Lab, nodes: &[&str], ready: bool) {
+pub(super) fn wait_for_readiness(lab: &Lab, nodes: &[&str], ready: bool) {
     wait::for_value_within(LONG, &format!("Ready to be {ready} on {nodes:?}"), || {
         let is_so = |node: &&str| has_condition(&lab.get(&["node", node]), "Ready") == ready;
         nodes.iter().all(is_so).then_some(())
@@ -101,4 +101,33 @@ fn nothing_is_fenced_after_the_api_server_was_down_for_longer_than_unhealthy_for
     automatic_becomes(&lab, "Active");
     wait::throughout(Duration::from_secs(3), "there is no job", has_no_job);
     assert!(NODES.iter().all(|node| lab.bmc_record(node).is_empty()));
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn nothing_is_fenced_after_a_power_cut_of_the_whole_cluster() {
+    let lab = Lab::exclusive();
+    arm(&lab, json!({"unhealthyFor": "1s"}));
+    let (leader, follower) = leader_and_follower(&lab);
+    for node in [leader, follower, WORKER] {
+        lab.power_off(node);
+    }
+    wait_for_readiness(&lab, &NODES, false);
+
+    lab.power_on(follower);
+    is_held_back(&lab, leader, "PowerCut");
+    lab.power_on(leader);
+    lab.wait_for_agent(leader);
+    automatic_becomes(&lab, "Active");
+    // The next leader never saw the Lease that the power cut left.
+    lab.restart_agent(follower);
+    leader_reports(
+        &lab,
+        r#"nodebaton_fence_nodes_held_back{policy="rack",reason="PowerCut"} 1"#,
+    );
+    is_held_back(&lab, WORKER, "PowerCut");
+    assert!(jobs(&lab).is_empty());
+
+    amend(&lab, json!({"guards": {"bootTime": "1s"}}));
+    wait_for_taints(&lab, WORKER, &[FENCING, OUT_OF_SERVICE]);
 }

@@ -1,0 +1,47 @@
+//! Why a node is to be fenced.
+
+use serde::{Deserialize, Serialize};
+
+/// Why a node is to be fenced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Trigger {
+    /// Node Health Check found it unhealthy.
+    NodeHealthCheck,
+    /// It has not been Ready for `unhealthyFor`.
+    Unhealthy,
+    /// It missed a renewal, and its devices say that it is off. Such a job switches nothing.
+    PoweredOff,
+    /// Somebody made a job.
+    #[serde(other)]
+    ByHand,
+}
+
+impl Trigger {
+    /// Whether the job is the leader's own idea.
+    pub fn is_automatic(self) -> bool {
+        matches!(self, Self::Unhealthy | Self::PoweredOff)
+    }
+
+    /// The name, as it is stored.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NodeHealthCheck => "NodeHealthCheck",
+            Self::Unhealthy => "Unhealthy",
+            Self::PoweredOff => "PoweredOff",
+            Self::ByHand => "ByHand",
+        }
+    }
+
+    /// A clause about the node.
+    pub fn cause(self) -> &'static str {
+        match self {
+            Self::NodeHealthCheck | Self::Unhealthy => "it is not Ready",
+            Self::PoweredOff => "it is silent and its devices say that it is off",
+            Self::ByHand => "it was asked for",
+        }
+    }
+
+    pub(super) fn counts_as_reboot(self) -> bool {
+        matches!(self, Self::NodeHealthCheck | Self::Unhealthy)
+    }
+}
