@@ -9,6 +9,7 @@
 
 mod catalog;
 mod children;
+mod dependencies;
 pub(super) mod guard;
 mod metadata;
 mod outcome;
@@ -36,6 +37,8 @@ use crate::clock;
 pub(super) const DEFAULT_AGENT_DIR: &str = "/usr/sbin";
 /// For the calls that do not use the device. They take a tenth of a second on an idle machine.
 pub(super) const LOAD_TIMEOUT: Duration = Duration::from_secs(20);
+/// For finding out what an agent that has failed lacks. The next attempt waits for it.
+const EXPLAIN_TIMEOUT: Duration = Duration::from_secs(5);
 const OUTPUT_LIMIT: usize = 16 * 1024;
 /// The largest metadata among Debian's agents has 11 KiB.
 const METADATA_LIMIT: usize = 256 * 1024;
@@ -166,6 +169,17 @@ impl Config {
         Ok(device)
     }
 
+    /// One line on what `agent` lacks on this host, with its default parameters.
+    pub(super) async fn missing_dependencies(
+        &self,
+        agent: &str,
+        metadata: &Metadata,
+        limits: &Limits,
+    ) -> Option<String> {
+        let default = |name: &str| metadata.parameter(name)?.effective(None);
+        dependencies::missing(&self.agent_dir.join(agent), metadata, default, limits).await
+    }
+
     fn checked(
         &self,
         agent: &str,
@@ -228,9 +242,24 @@ pub(crate) struct Device {
 impl Device {
     /// Runs the agent once. Dropping the future kills it too, and it is reaped in the background.
     pub(crate) async fn run(&self, action: Action, limits: &Limits) -> Outcome {
+        let start = clock::now();
         let input = self.parameters.input(action).into();
         let run = supervisor::run(&self.program, &[], input, limits, OUTPUT_LIMIT).await;
-        Outcome::of_action(action, run, self.parameters.redactor())
+        let outcome = Outcome::of_action(action, run, self.parameters.redactor());
+        self.explain(outcome, &limits.rest(start, EXPLAIN_TIMEOUT))
+            .await
+    }
+
+    /// Adds what the agent lacks to a failure, since its own words are often only a stack trace.
+    async fn explain(&self, mut outcome: Outcome, limits: &Limits) -> Outcome {
+        let value = |name: &str| self.parameters.effective(&self.metadata, name);
+        if matches!(outcome.ending, Ending::Failed { .. })
+            && let Some(line) =
+                dependencies::missing(&self.program, &self.metadata, value, limits).await
+        {
+            outcome.stderr.extend([&line, "\n"]);
+        }
+        outcome
     }
 
     pub(super) fn offers(&self, action: Action) -> bool {
@@ -249,6 +278,7 @@ impl Device {
         let input = self.parameters.validation_input().into();
         let run = supervisor::run(&self.program, &[], input, limits, OUTPUT_LIMIT).await;
         let outcome = Outcome::new("validate-all", run, self.parameters.redactor());
+        let outcome = self.explain(outcome, limits).await;
         match outcome.ending {
             Ending::Done => Ok(()),
             Ending::Failed { .. } => Err(Refusal::Rejected(outcome.summary()).into()),

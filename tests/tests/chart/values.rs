@@ -202,6 +202,34 @@ fn the_agents_take_a_selector_tolerations_a_priority_and_resources() {
 }
 
 #[test]
+fn fence_jobs_tolerate_every_distributions_control_plane_and_no_failed_node() {
+    let objects = objects(&every_feature());
+    let template = pod(find(&objects, "PodTemplate", "nodebaton-fence-job")).unwrap();
+    let tolerates = |key: &str| {
+        let mut tolerations = template["spec"]["tolerations"].as_array().unwrap().iter();
+        tolerations.any(|it| *it == json!({"key": key, "operator": "Exists"}))
+    };
+    for role in ["control-plane", "controlplane", "master", "etcd", "arbiter"] {
+        assert!(
+            tolerates(&format!("node-role.kubernetes.io/{role}")),
+            "{role}"
+        );
+    }
+    assert!(tolerates("CriticalAddonsOnly"));
+    for state in [
+        "not-ready",
+        "unreachable",
+        "unschedulable",
+        "out-of-service",
+    ] {
+        assert!(
+            !tolerates(&format!("node.kubernetes.io/{state}")),
+            "{state}"
+        );
+    }
+}
+
+#[test]
 fn the_metrics_service_selects_only_agents_and_has_a_node_port_only_if_given() {
     let service = |service| {
         let all = objects(&json!({"port": 9000, "metrics": {"service": service}}));

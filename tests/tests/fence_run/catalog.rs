@@ -18,7 +18,7 @@ const DANGEROUS: &str = "amttool_path cookie_file corosync_cmap_path debug_file 
 const HARMLESS: &str =
     "api_path cacert command_prompt identity_file suborg tlscacert tlscert tlskey";
 
-fn agents(arguments: &[&str]) -> Command {
+pub(crate) fn agents(arguments: &[&str]) -> Command {
     let mut command = programs::nodebaton();
     command.args(["fence", "agents"]).args(arguments);
     command
@@ -26,13 +26,14 @@ fn agents(arguments: &[&str]) -> Command {
 
 #[test]
 fn every_installed_agent_is_described_and_its_dangerous_parameters_are_denied() {
-    let list = run(&mut agents(&[]));
+    let list = run(&mut agents(&["-o", "json"])).json();
+    let list: Vec<String> = serde_json::from_value(list["agents"].clone()).unwrap();
     assert!(
-        list.stdout.contains("fence_ipmilan\n"),
+        list.iter().any(|name| name == "fence_ipmilan"),
         "install fence-agents: {list:?}"
     );
     let (mut denied, mut allowed) = (BTreeSet::new(), BTreeSet::new());
-    for name in list.stdout.lines() {
+    for name in &list {
         let agent = run(&mut agents(&[name, "-o", "json"]))
             .exits(0, name)
             .json();
@@ -101,7 +102,10 @@ fn only_executables_named_like_agents_are_listed_or_run() {
         write_program(&agent.path(name), &format!("touch {dir}/ran"));
     }
     let listed = run(&mut agents(&["--agent-dir", dir, "-o", "json"])).json();
-    assert_eq!(listed, json!({"agents": ["fence_script"]}));
+    assert_eq!(
+        listed,
+        json!({"agents": ["fence_script"], "cannotRun": {}, "refused": {}})
+    );
     for (name, words) in [
         ("other", "name is fence_"),
         ("fence_dir/inner", "name is fence_"),

@@ -16,3 +16,4 @@ mod redfish;
 mod support;
 mod sushy;
 mod system_uuid;
+mod usable;

@@ -1,9 +1,10 @@
 //! `nodebaton fence agents`.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
 
+use futures_util::{StreamExt, stream};
 use nodebaton_proto::{
-    fence::protocol::{Kind, Metadata, Parameter, Restriction},
+    fence::protocol::{FalseOff, Kind, Metadata, Parameter, Restriction},
     text::one_line,
 };
 use serde::Serialize;
@@ -12,6 +13,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Format, complain, print, run::Failure, until_done};
 use crate::fence::runner::{Config, DEFAULT_AGENT_DIR, LOAD_TIMEOUT, Limits};
+
+/// Each is a process of up to 35 MB, perhaps inside an agent's container.
+const INSPECTED_AT_ONCE: usize = 2;
+const REFUSED: &str = "is refused in a policy: it";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -35,23 +40,31 @@ struct Described<'a> {
     denied: Option<&'static str>,
 }
 
+/// An agent as this host has it.
+struct Inspected {
+    metadata: Metadata,
+    cannot_run: Option<String>,
+    /// Why no policy may use it, in words that continue its name.
+    refused: Option<String>,
+}
+
 impl Args {
     pub(super) fn run(self) -> anyhow::Result<ExitCode> {
         let config = Config {
             agent_dir: self.agent_dir.clone(),
             allowed_parameters: Vec::new(),
         };
-        let Some(name) = &self.name else {
-            return self.list(&config);
-        };
         let limits = Limits {
             timeout: LOAD_TIMEOUT,
             cancel: CancellationToken::new(),
             claim: None,
         };
-        let (metadata, signal) = until_done(&limits.cancel, config.metadata(name, &limits))?;
-        match metadata.map_err(Failure::from) {
-            Ok(metadata) => print(&describe(name, &metadata, self.output))?,
+        let Some(name) = &self.name else {
+            return self.list(&config, &limits);
+        };
+        let (agent, signal) = until_done(&limits.cancel, inspect(&config, name, &limits))?;
+        match agent {
+            Ok(agent) => print(&describe(name, &agent, self.output))?,
             Err(failure) => {
                 complain(&failure.message);
                 return Ok(failure.result.exit_code(signal));
@@ -60,23 +73,70 @@ impl Args {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn list(&self, config: &Config) -> anyhow::Result<ExitCode> {
+    fn list(&self, config: &Config, limits: &Limits) -> anyhow::Result<ExitCode> {
         let dir = one_line(&self.agent_dir.to_string_lossy(), 200);
         let names = config.agents().map_err(|error| {
             anyhow::anyhow!("cannot read {dir}: {error}; name the directory with --agent-dir")
         })?;
-        match self.output {
-            Format::Json => print(&format!("{:#}", json!({ "agents": names })))?,
-            Format::Text if names.is_empty() => complain(&format!(
+        let inspections = stream::iter(&names).map(|name| inspect(config, name, limits));
+        let inspections = inspections.buffered(INSPECTED_AT_ONCE).collect::<Vec<_>>();
+        let (agents, signal) = until_done(&limits.cancel, inspections)?;
+        if let Some(code) = signal {
+            return Ok(code.into());
+        }
+        let (mut cannot_run, mut refused) = (BTreeMap::new(), BTreeMap::new());
+        for (name, agent) in names.iter().zip(agents) {
+            match agent {
+                Ok(agent) => {
+                    cannot_run.extend(agent.cannot_run.map(|why| (name, why)));
+                    refused.extend(agent.refused.map(|why| (name, why)));
+                }
+                Err(failure) => {
+                    cannot_run.insert(name, format!("cannot run here: {}", failure.message));
+                }
+            }
+        }
+        if self.output == Format::Json {
+            let list = json!({"agents": names, "cannotRun": cannot_run, "refused": refused});
+            print(&format!("{list:#}"))?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        if names.is_empty() {
+            complain(&format!(
                 "no fence agents are in {dir}; install the package fence-agents, or use --agent-dir"
-            )),
-            Format::Text => print(&names.join("\n"))?,
+            ));
+        }
+        // Standard output stays a list of names, for scripts.
+        for name in &names {
+            if !cannot_run.contains_key(name) && !refused.contains_key(name) {
+                print(name)?;
+            }
+        }
+        for (name, why) in &cannot_run {
+            complain(&format!("{name} {why}"));
+        }
+        for (name, why) in &refused {
+            complain(&format!("{name} {REFUSED} {why}"));
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn describe(name: &str, metadata: &Metadata, format: Format) -> String {
+async fn inspect(config: &Config, name: &str, limits: &Limits) -> Result<Inspected, Failure> {
+    let metadata = config.metadata(name, limits).await?;
+    let absent = ["status", "off"]
+        .into_iter()
+        .find(|it| !metadata.offers(it));
+    Ok(Inspected {
+        cannot_run: config.missing_dependencies(name, &metadata, limits).await,
+        refused: (FalseOff::of_agent(name, &metadata).map(|why| why.to_string()))
+            .or(absent.map(|action| format!("has no {action} action"))),
+        metadata,
+    })
+}
+
+fn describe(name: &str, agent: &Inspected, format: Format) -> String {
+    let metadata = &agent.metadata;
     let parameters = metadata.parameters.iter().filter_map(|parameter| {
         let denied = match parameter.restriction() {
             Some(Restriction::Reserved(_)) => return None,
@@ -90,12 +150,20 @@ fn describe(name: &str, metadata: &Metadata, format: Format) -> String {
             "name": name,
             "description": metadata.description,
             "actions": metadata.actions,
+            "cannotRun": agent.cannot_run,
+            "refused": agent.refused,
             "parameters": parameters.collect::<Vec<_>>(),
         });
         return format!("{description:#}");
     }
+    let cannot_run = agent.cannot_run.iter().map(|why| format!("\nIt {why}."));
+    let refused = agent
+        .refused
+        .iter()
+        .map(|why| format!("\nIt {REFUSED} {why}."));
+    let caveats: String = cannot_run.chain(refused).collect();
     let heading = format!(
-        "{name}: {}\n\nActions: {}\n\nParameters:",
+        "{name}: {}{caveats}\n\nActions: {}\n\nParameters:",
         metadata.description,
         metadata.actions.join(", ")
     );

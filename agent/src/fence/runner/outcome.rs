@@ -8,7 +8,7 @@ use nodebaton_proto::{
     text::one_line,
 };
 
-use super::supervisor::Run;
+use super::{dependencies::CANNOT_RUN, supervisor::Run};
 
 const SUMMARY_LIMIT: usize = 512;
 /// The cause of a failure is in an agent's last lines, though seldom in the very last.
@@ -129,6 +129,8 @@ impl Outcome {
             .take(QUOTED_LINES)
             .collect();
         quoted.reverse();
+        // The cause comes first, so that the limit does not cut it off.
+        quoted.sort_by_key(|line| !line.starts_with(CANNOT_RUN));
         let colon = if quoted.is_empty() { "" } else { ": " };
         let summary = format!("{} {what}{colon}{}", self.action, quoted.join("; "));
         one_line(&summary, SUMMARY_LIMIT)

@@ -33,11 +33,9 @@ const GUARD_GRACE: Duration = Duration::from_millis(500);
 /// Only a process that is stuck in the kernel, or has become another user, outlasts this.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
+pub(super) const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const ENVIRONMENT: [(&str, &str); 5] = [
-    (
-        "PATH",
-        "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
-    ),
+    ("PATH", PATH),
     ("LC_ALL", "C.UTF-8"),
     ("PYTHONDONTWRITEBYTECODE", "1"),
     // Otherwise an agent that is killed takes its last words with it.

@@ -105,3 +105,48 @@ pub fn calls_suspended_off(agent: &str) -> bool {
     let mut all = SUSPENDED.iter().chain(&HIBERNATED).chain(&UNKNOWN);
     all.any(|name| agent.strip_prefix("fence_") == Some(name))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::{Kind, Parameter, Parameters},
+        *,
+    };
+
+    #[test]
+    fn a_flag_can_make_an_agent_stop_no_machine() {
+        for (name, why) in [
+            ("network_fencing", FalseOff::NetworkFencing),
+            ("baremetalsolution", FalseOff::BareMetalSolution),
+        ] {
+            let flag = Parameter {
+                name: name.into(),
+                kind: Kind::Boolean,
+                ..Parameter::default()
+            };
+            let metadata = Metadata {
+                parameters: vec![flag],
+                ..Metadata::default()
+            };
+            for (value, expected) in [("true", Some(why)), ("false", None)] {
+                let mut parameters = Parameters::default();
+                parameters.set(&name.replace('_', "-"), value);
+                let checked = parameters.check(&metadata, &[]).unwrap();
+                assert_eq!(
+                    FalseOff::of_device("fence_cloud", &metadata, &checked),
+                    expected
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn only_agents_that_report_the_power_itself_are_believed_at_first_sight() {
+        for agent in ["fence_vmware_rest", "fence_virsh", "fence_amt", "fence_pve"] {
+            assert!(calls_suspended_off(agent), "{agent}");
+        }
+        for agent in ["fence_ipmilan", "fence_redfish", "fence_xenapi", "fence_"] {
+            assert!(!calls_suspended_off(agent), "{agent}");
+        }
+    }
+}

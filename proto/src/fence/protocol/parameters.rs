@@ -131,19 +131,26 @@ impl Checked {
         format!("{}action=validate-all\n", self.lines)
     }
 
-    /// The value that the agent will use: the given one, or else its default. It may be secret.
+    /// As [`Parameter::effective`]. It may be secret.
     pub fn effective<'a>(&'a self, metadata: &'a Metadata, name: &str) -> Option<&'a str> {
         let known = metadata.parameter(name)?;
-        let value = self.values.get(&known.name).or(known.default.as_ref())?;
-        match known.kind {
-            Kind::Boolean => (boolean(value) == Some(true)).then_some("1"),
-            _ => Some(value),
-        }
+        known.effective(self.values.get(&known.name).map(String::as_str))
     }
 
     /// Hides the secret ones among these parameters.
     pub fn redactor(&self) -> &Redactor {
         &self.redactor
+    }
+}
+
+impl Parameter {
+    /// The value that the agent will use: the given one, or else its default. A flag is `1` or absent.
+    pub fn effective<'a>(&'a self, given: Option<&'a str>) -> Option<&'a str> {
+        let value = given.or(self.default.as_deref())?;
+        match self.kind {
+            Kind::Boolean => (boolean(value) == Some(true)).then_some("1"),
+            _ => Some(value),
+        }
     }
 }
 

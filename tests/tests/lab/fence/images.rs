@@ -1,5 +1,7 @@
 //! Devices that run in a Job, with a fence agent that only a custom image has.
 
+mod agents;
+
 use nix::sys::signal::Signal;
 use nodebaton_tests::{
     commands::feed,
@@ -109,6 +111,14 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
             fence.delete();
         };
         fails_with(json!({}), "runOn.image is off in the chart");
+        for place in [
+            json!(null),
+            json!({"image": IMAGE}),
+            json!({"executor": "site-a"}),
+        ] {
+            let fabric = json!({"agent": "fence_ifmib", "runOn": place});
+            fails_with(fabric, "the machine runs on");
+        }
         for (account, verb) in [("nodebaton-trusted", "create"), (ACCOUNT, "list")] {
             let question = ["auth", "can-i", verb, "jobs", &acting_as(account)];
             let answer = lab.try_kubectl(&[&question[..], &["-n", AGENT_NAMESPACE]].concat());
@@ -125,6 +135,9 @@ fn a_job_that_is_refused_cannot_start_hangs_or_is_cancelled_leaves_nothing() {
                 assert!(table.lines().any(is_row), "{node}: {table}");
             }
         };
+        let amt = json!({"name": "amt", "agent": "fence_amt", "secretName": "acme-new",
+            "nodes": {WORKER: {"parameters": {"ip": "127.0.0.1"}}}});
+        check(amt, &[(WORKER, "without the program /usr/bin/amttool")]);
         // Only node-1 is left for the checks, and it must not run its own.
         lab.kubectl(&["cordon", "node-2"]);
         let mut both = device("acme", json!({}));
