@@ -13,7 +13,10 @@ use nodebaton_proto::{
     },
     text::one_line,
 };
-use tokio::time::{sleep, timeout};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{sleep, timeout},
+};
 
 use super::{
     follow::follow,
@@ -77,10 +80,12 @@ impl Args {
         if drained != ExitCode::SUCCESS {
             return Ok(drained);
         }
+        let mut terminate = signal(SignalKind::terminate())?;
         let cycled = tokio::select! {
             biased;
             cycled = self.cycle_each(&site, &policy, &jobs) => cycled,
             _ = tokio::signal::ctrl_c() => Ok(130.into()),
+            _ = terminate.recv() => Ok(143.into()),
         };
         match &cycled {
             Ok(code) if *code == ExitCode::SUCCESS => hold.end().await?,
