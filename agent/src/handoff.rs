@@ -10,10 +10,16 @@ mod site;
 use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::Context as _;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use nodebaton_proto::{
     handoff::{
         coordinator::{Coordinator, Surroundings},
+        format::Reason,
         news::Pacer,
+        pause_check::{self, PauseCheck},
     },
     names,
     time::Moment,
@@ -48,6 +54,9 @@ pub(crate) struct Link {
 struct Duty {
     root: Root,
     coordinator: Coordinator,
+    pause_check: PauseCheck,
+    /// A read of the Node that is under way. It gives the moment at which it was sent.
+    node_read: Option<BoxFuture<'static, Option<(OwnNode, Moment)>>>,
     pacer: Pacer,
     reporter: Reporter,
     link: Option<Link>,
@@ -65,6 +74,8 @@ pub(crate) fn start(
     let mut duty = Duty {
         root: Root::open(root).with_context(|| format!("cannot read --root {root:?}"))?,
         coordinator: Coordinator::default(),
+        pause_check: PauseCheck::default(),
+        node_read: None,
         pacer: Pacer::default(),
         awaited: Some(board.wait_for("a first look at the Node and its pods")),
         reporter: Reporter::new(board),
@@ -86,6 +97,7 @@ impl Duty {
         loop {
             let began = processor_time();
             let wake_at = self.pass();
+            self.start_node_read();
             tokio::time::sleep(SHORTEST_REST.max((processor_time() - began) * REST_PER_WORK)).await;
             let node_changed = async { self.link.as_mut()?.node.changed().await.ok() };
             tokio::select! {
@@ -93,8 +105,33 @@ impl Duty {
                 () = clock::sleep_until(wake_at) => {}
                 Some(()) = node_changed => {}
                 Ok(()) = self.pods.changed() => {}
+                Some(answer) = OptionFuture::from(self.node_read.as_mut()) => {
+                    self.node_read = None;
+                    match answer {
+                        Some((node, sent)) => self.pause_check.read(pause_of(&node), sent, clock::now()),
+                        None => self.pause_check.failed(clock::now()),
+                    }
+                }
             }
         }
+    }
+
+    fn start_node_read(&mut self) {
+        let (Some(link), Some(due), None) =
+            (&self.link, self.pause_check.next_read(), &self.node_read)
+        else {
+            return;
+        };
+        let context = link.context.clone();
+        let read = async move {
+            clock::sleep_until(Some(due)).await;
+            let sent = clock::now();
+            let read = own_node::read(&context.clients, &context.node_name);
+            let answer = tokio::time::timeout(pause_check::LONGEST_WAIT, read).await;
+            // The watch of the Node reports the same failures.
+            Some((answer.ok()?.ok()?, sent))
+        };
+        self.node_read = Some(read.boxed());
     }
 
     /// Returns when to pass again if nothing happens.
@@ -102,7 +139,10 @@ impl Duty {
         self.root.hear();
         let around = self.surroundings();
         let workloads = self.root.survey(&around);
-        let orders: BTreeMap<_, _> = self.coordinator.step(&workloads, &around, clock::now());
+        let mut orders: BTreeMap<_, _> = self.coordinator.step(&workloads, &around, clock::now());
+        if self.link.is_some() {
+            self.pause_check.hold_back(&mut orders, clock::now());
+        }
         self.root.give(&orders);
         let news = self.pacer.step(workloads, &orders, &around, clock::now());
         for workload in &news.too_loud {
@@ -126,6 +166,7 @@ impl Duty {
             .wake_at()
             .into_iter()
             .chain(self.coordinator.wake_at())
+            .chain(self.pause_check.wake_at())
             .chain(self.pacer.wake_at())
             .min()
     }
@@ -143,25 +184,17 @@ impl Duty {
         let Some((node, pods)) = node.zip(pods.as_ref()) else {
             return Surroundings::Unknown;
         };
-        let paused = match node {
-            OwnNode {
-                handoffs_paused: true,
-                ..
-            } => Some(
-                format!(
-                    "hand-offs are paused: the Node has {}",
-                    names::PAUSE_HANDOFFS
-                )
-                .into(),
-            ),
-            OwnNode {
-                being_fenced: true, ..
-            } => Some("the node is being fenced".into()),
-            _ => None,
-        };
         Surroundings::Cluster {
-            paused,
+            paused: self.pause_check.paused(pause_of(&node)),
             pods: pods.values().map(|local| local.pod.clone()).collect(),
         }
     }
+}
+
+fn pause_of(node: &OwnNode) -> Option<Reason> {
+    if node.handoffs_paused {
+        let key = names::PAUSE_HANDOFFS;
+        return Some(format!("hand-offs are paused: the Node has {key}").into());
+    }
+    node.being_fenced.then(|| "the node is being fenced".into())
 }

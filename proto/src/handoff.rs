@@ -16,6 +16,7 @@ pub mod format;
 pub mod hook;
 pub mod member;
 pub mod news;
+pub mod pause_check;
 pub mod proof;
 pub mod roster;
 pub mod summary;

@@ -8,7 +8,8 @@ use nodebaton_proto::names;
 use tokio::sync::watch::{Receiver, Sender};
 
 use super::{
-    Clients,
+    CallError, Clients, call,
+    lean_node::LeanNode,
     nodes::is_cordoned,
     watch::{self, Mirror},
 };
@@ -28,6 +29,12 @@ pub(crate) struct OwnNode {
 pub(crate) fn current(mirror: &mut Receiver<Mirror<OwnNode>>) -> Option<OwnNode> {
     let nodes = mirror.borrow_and_update();
     nodes.as_ref()?.values().next().cloned()
+}
+
+/// The Node as it is now.
+pub(crate) async fn read(clients: &Clients, name: &str) -> Result<OwnNode, CallError> {
+    let node: LeanNode = call(Api::all(clients.calls.clone()).get(name)).await?;
+    Ok(OwnNode::of(&node.into()))
 }
 
 pub(crate) async fn follow(clients: Clients, name: String, mirror: Sender<Mirror<OwnNode>>) {

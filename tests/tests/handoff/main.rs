@@ -10,6 +10,7 @@ mod limits;
 mod overlap;
 mod rollback;
 mod soak;
+mod stale_watch;
 mod units;
 mod usage;
 

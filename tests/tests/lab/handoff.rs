@@ -5,7 +5,7 @@ use std::{fs, time::Duration};
 use nix::sys::signal::Signal;
 use nodebaton_proto::names::{HANDOFF_ANNOTATION, PAUSE_HANDOFFS};
 use nodebaton_tests::{
-    lab::{AGENT_NAMESPACE, AGENT_PORT, Lab, NODES, has_condition},
+    lab::{AGENT_NAMESPACE, AGENT_PORT, ApiClient, Lab, NODES, has_condition},
     programs, wait,
 };
 use serde_json::Value;
@@ -359,6 +359,28 @@ fn a_pause_holds_across_an_agent_restart_with_no_api_server() {
     lab.kubectl(&["annotate", "node/node-3", &format!("{PAUSE_HANDOFFS}-")]);
     web.reported("/last/result", "HandedOver");
     assert_eq!(web.served_by("node-3").as_deref(), Some("v2"));
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_pause_holds_though_the_agents_watches_have_gone_silent() {
+    let lab = Lab::exclusive();
+    let web = Web::deploy(
+        &lab,
+        &[ONE_NODE, ("minReadySeconds: 10", "minReadySeconds: 1")],
+    );
+    let daemon = web.daemons("node-3");
+    let pause = |value| {
+        let annotation = format!("{PAUSE_HANDOFFS}={value}");
+        lab.kubectl(&["annotate", "--overwrite", "node/node-3", &annotation]);
+    };
+    lab.stall_connections("node-3", ApiClient::Agent);
+    pause(true);
+    web.release(&["VERSION=v2"]);
+    web.reported("/candidates/0/reason", "paused");
+    assert_eq!(web.daemons("node-3"), daemon);
+    pause(false);
+    web.reported("/last/result", "HandedOver");
 }
 
 #[test]
