@@ -1944,6 +1944,24 @@ spec:
         - name: journal
           hostPath: {path: /var/lib/nodebaton, type: DirectoryOrCreate}
 ---
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: nodebaton-trusted
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  # After Kubernetes' own components, and before its schema for all service accounts, at 9000.
+  matchingPrecedence: 1000
+  priorityLevelConfiguration: {name: workload-high}
+  distinguisherMethod: {type: ByUser}
+  rules:
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount: {name: nodebaton-trusted, namespace: "nodebaton"}
+      resourceRules:
+        - {verbs: ["*"], apiGroups: ["*"], resources: ["*"], namespaces: ["*"], clusterScope: true}
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -74,6 +74,12 @@ impl CallError {
     pub(crate) fn is_outdated(&self) -> bool {
         matches!(self, Self::Refused(status) if status.code == 409 || status.code == 404)
     }
+
+    /// Whether a connection had been made, and died under the request.
+    pub(crate) fn is_lost_connection(&self) -> bool {
+        matches!(self, Self::Transport(kube::Error::Service(error))
+            if matches!(error.downcast_ref(), Some(http2::Error::Lost(_))))
+    }
 }
 
 /// Writes a whole object if it still has the version that it carries, or, if it carries none, if it

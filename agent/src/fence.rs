@@ -2,6 +2,7 @@
 
 mod checker;
 pub(crate) mod cli;
+mod delay;
 mod detector;
 mod device;
 mod dispatcher;

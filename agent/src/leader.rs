@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::{api::coordination::v1::Lease, apimachinery::pkg::apis::meta::v1::MicroTime};
 use kube::{Api, api::ObjectMeta, runtime::watcher};
 use nodebaton_proto::{
-    election::{Election, Seat, TERM},
+    election::{Election, Seat},
     fence::outage::{self, Outage},
     time::Moment,
 };
@@ -21,12 +21,15 @@ use crate::{
 };
 
 pub(crate) const LEASE: &str = "nodebaton-leader";
-/// Kubelets whose writes take this long may well be missing renewals.
-const SLOW_WRITE: Duration = Duration::from_secs(2);
+/// Kubelets whose writes take this long may well be missing renewals. That is not so if a read is
+/// prompt meanwhile: then this write waits for a webhook, or was lost on its own.
+const SLOW_WRITE: Duration = Duration::from_secs(4);
+const READ_AFTER: Duration = Duration::from_secs(1);
+const PROMPT_READ: Duration = Duration::from_secs(2);
 
 /// What the election's writes show of the way to the API server. Only a write proves a quorum.
 pub(crate) struct Contact {
-    /// Since when none has failed or been slow.
+    /// Since when the API server has not been away or slow. One lost connection does not count.
     pub(crate) steady_since: Moment,
     /// The node whose agent led before this one, if it fell silent and did not resign.
     pub(crate) lapsed_leader: Option<String>,
@@ -62,6 +65,7 @@ pub(crate) async fn campaign(
         contact,
         has_failed: false,
         started: Timestamp::now(),
+        was_troubled: false,
     };
     let (mirror, seen) = watch::channel(None);
     let follow = cluster::watch::mirror(
@@ -132,6 +136,8 @@ struct Candidate {
     /// Whether the last write did.
     has_failed: bool,
     started: Timestamp,
+    /// Whether the API server has been away or slow since the last write that was answered.
+    was_troubled: bool,
 }
 
 impl Candidate {
@@ -154,8 +160,11 @@ impl Candidate {
                 () = clock::sleep_until(self.election.next_write()) => match self.write().await {
                     Ok(()) => backoff.reset(),
                     Err(error) => {
-                        self.has_failed = true;
-                        self.contact.send_modify(|it| it.steady_since = clock::now());
+                        let is_repeated = std::mem::replace(&mut self.has_failed, true);
+                        if is_repeated || !error.is_lost_connection() {
+                            self.was_troubled = true;
+                            self.contact.send_modify(|it| it.steady_since = clock::now());
+                        }
                         tracing::warn!(%error, "cannot write the leader's Lease; retrying");
                         context.shutdown.run_until_cancelled(backoff.wait()).await;
                     }
@@ -170,6 +179,9 @@ impl Candidate {
                 .and_then(|spec| spec.holder_identity.clone())
                 .filter(|holder| !holder.is_empty()),
             version: lease.metadata.resource_version.clone(),
+            term: (lease.spec.as_ref())
+                .and_then(|spec| spec.lease_duration_seconds?.try_into().ok())
+                .map_or(Duration::ZERO, Duration::from_secs),
         });
         self.election
             .observe(seat.unwrap_or_default(), clock::now());
@@ -194,12 +206,12 @@ impl Candidate {
                 Some(spec.lease_transitions.map_or(0, |n| n.saturating_add(1)));
         }
         spec.renew_time = wall;
-        spec.lease_duration_seconds = TERM.as_secs().try_into().ok();
+        spec.lease_duration_seconds = self.election.sending().as_secs().try_into().ok();
 
         let sent = clock::now();
-        match cluster::create_or_replace(&self.leases, &lease).await {
+        match self.send(&lease).await {
             Ok(written) => {
-                self.note_contact(sent);
+                self.note_contact();
                 let version = written.metadata.resource_version.clone();
                 self.election.won(version, sent, clock::now());
                 self.lease = Some(written);
@@ -210,7 +222,7 @@ impl Candidate {
                 if current == self.lease {
                     return Err(error);
                 }
-                self.note_contact(sent);
+                self.note_contact();
                 self.observe(current);
             }
             Err(error) => return Err(error),
@@ -236,10 +248,29 @@ impl Candidate {
         self.contact.send_modify(|contact| contact.outage = last);
     }
 
+    /// Writes the Lease, and finds out by a read whether a slow write means a slow API server.
+    async fn send(&mut self, lease: &Lease) -> Result<Lease, CallError> {
+        let (sent, mut reads_promptly) = (clock::now(), false);
+        let probe = async {
+            tokio::time::sleep(READ_AFTER).await;
+            let read = tokio::time::timeout(PROMPT_READ, self.leases.get_opt(LEASE));
+            reads_promptly = matches!(read.await, Ok(Ok(_)));
+            std::future::pending().await
+        };
+        let written = tokio::select! {
+            written = cluster::create_or_replace(&self.leases, lease) => written,
+            never = probe => never,
+        };
+        let was_lost = written.as_ref().is_err_and(CallError::is_lost_connection);
+        self.was_troubled |= sent + SLOW_WRITE <= clock::now() && !reads_promptly && !was_lost;
+        written
+    }
+
     /// For a write that was answered, before the election is told.
-    fn note_contact(&mut self, sent: Moment) {
+    fn note_contact(&mut self) {
         let now = clock::now();
-        let was_troubled = std::mem::take(&mut self.has_failed) || sent + SLOW_WRITE <= now;
+        let was_troubled = std::mem::take(&mut self.was_troubled);
+        self.has_failed = false;
         let rival = self.election.holder().filter(|it| *it != self.identity);
         self.contact.send_modify(|contact| {
             contact.lapsed_leader = rival.and_then(|it| it.split('_').next()).map(Into::into);

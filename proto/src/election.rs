@@ -5,6 +5,9 @@
 //! from the moment it sent its last successful write. So no two agents lead at once, whatever their
 //! wall clocks say. Still, a leader can be paused between a check and a write, so nothing that must be
 //! exclusive rests on this alone.
+//!
+//! A holder whose writes are too slow for that term, as behind a webhook that times out, states a
+//! longer one in the Lease.
 
 use std::time::Duration;
 
@@ -15,6 +18,10 @@ pub const TERM: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 /// The leader stops this much earlier, which covers clocks that run at different rates.
 const MARGIN: Duration = Duration::from_secs(1);
+/// Two writes in a row must fit into a term.
+const SLOWEST_USUAL_WRITE: Duration = Duration::from_secs(4);
+/// Three of the slowest writes that an API server completes.
+const LONGEST_TERM: Duration = Duration::from_secs(135);
 
 /// The Lease as it was read. One that does not exist has neither holder nor version.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,16 +30,23 @@ pub struct Seat {
     pub holder: Option<String>,
     /// Its `resourceVersion`.
     pub version: Option<String>,
+    /// Its `leaseDurationSeconds`.
+    pub term: Duration,
 }
 
 /// One agent's side of the election. Report what is read to [`observe`](Self::observe). At
 /// [`next_write`](Self::next_write), write the Lease with this agent as its holder, on condition of
-/// the version last observed, and report success to [`won`](Self::won).
+/// the version last observed, and with the term that [`sending`](Self::sending) gives. Report success to
+/// [`won`](Self::won).
 #[derive(Clone, Debug)]
 pub struct Election {
     identity: String,
     seat: Unchanged<Seat>,
     last_won: Option<Moment>,
+    /// The shortest term that the Lease may state since then.
+    held_term: Duration,
+    /// What the next write states.
+    next_term: Duration,
 }
 
 impl Election {
@@ -42,6 +56,8 @@ impl Election {
             identity,
             seat: Unchanged::default(),
             last_won: None,
+            held_term: TERM,
+            next_term: TERM,
         }
     }
 
@@ -53,26 +69,44 @@ impl Election {
         self.seat.observe(seat, now);
     }
 
+    /// The term to state in a write that is about to be sent. It may land though no answer comes.
+    pub fn sending(&mut self) -> Duration {
+        self.held_term = self.held_term.min(self.next_term);
+        self.next_term
+    }
+
     /// A write that was sent at `sent` has succeeded, and the Lease now has `version`.
     pub fn won(&mut self, version: Option<String>, sent: Moment, now: Moment) {
-        let holder = Some(self.identity.clone());
-        self.seat.observe(Seat { holder, version }, now);
-        self.last_won = Some(sent);
+        let (holder, term) = (Some(self.identity.clone()), self.next_term);
+        self.seat.observe(
+            Seat {
+                holder,
+                version,
+                term,
+            },
+            now,
+        );
+        (self.last_won, self.held_term) = (Some(sent), term);
+        self.next_term = match now.since(sent) {
+            took if took <= SLOWEST_USUAL_WRITE => TERM,
+            took => Duration::from_secs(3 * took.as_secs() + 3).min(LONGEST_TERM),
+        };
     }
 
     /// When to write, which may be in the past. `None` until something has been observed.
     pub fn next_write(&self) -> Option<Moment> {
         let since = self.seat.since()?;
+        let term = self.seat.value()?.term.clamp(TERM, LONGEST_TERM);
         Some(match (self.last_won, self.holder()) {
             (Some(sent), _) => sent + RENEW_EVERY,
-            (None, Some(holder)) if holder != self.identity => since + TERM,
+            (None, Some(holder)) if holder != self.identity => since + term,
             (None, _) => since,
         })
     }
 
     /// This agent leads before that moment, and not from then on.
     pub fn leads_until(&self) -> Option<Moment> {
-        self.last_won.map(|sent| sent + (TERM - MARGIN))
+        self.last_won.map(|sent| sent + (self.held_term - MARGIN))
     }
 
     /// The holder as last observed.
@@ -95,6 +129,7 @@ mod tests {
         Seat {
             holder: holder.map(Into::into),
             version: Some(version.to_string()),
+            term: TERM,
         }
     }
 
@@ -123,6 +158,33 @@ mod tests {
         assert_eq!(election.leads_until(), None);
     }
 
+    #[test]
+    fn a_leader_whose_writes_are_slow_leads_without_a_gap_and_is_waited_for() {
+        for took in [5, 10, 30] {
+            let (mut leader, mut follower) = (Election::new("a".into()), Election::new("b".into()));
+            for round in 0..6 {
+                let (sent, answered) = (at(round * took), at((round + 1) * took));
+                let term = leader.sending();
+                if round >= 2 {
+                    assert!(leader.leads_until() > Some(answered));
+                    assert!(follower.next_write() > Some(answered));
+                }
+                leader.won(Some(round.to_string()), sent, answered);
+                assert!(leader.next_write() <= Some(answered));
+                follower.observe(
+                    Seat {
+                        term,
+                        ..seat(Some("a"), round as u32)
+                    },
+                    answered,
+                );
+            }
+            leader.won(None, at(1000), at(1000));
+            assert_eq!(leader.sending(), TERM);
+            assert_eq!(leader.leads_until(), Some(at(1009)));
+        }
+    }
+
     proptest! {
         /// Reads are stale, writes and their answers are late or lost, and each clock has its own origin.
         #[test]
@@ -143,13 +205,14 @@ mod tests {
                         let index = history.len().saturating_sub(1 + amount as usize / 2);
                         election.observe(history[index].clone(), now);
                     }
-                    2 if election.next_write().is_some_and(|due| due <= now) => {
-                        requests[agent] = election.seat.value().map(|seat| (seat.clone(), now));
+                    2 if answers[agent].is_none() && election.next_write().is_some_and(|due| due <= now) => {
+                        let term = election.sending();
+                        requests[agent] = election.seat.value().map(|seat| (seat.clone(), term, now));
                     }
-                    3 => if let Some((expected, sent)) = requests[agent].take()
+                    3 => if let Some((expected, term, sent)) = requests[agent].take()
                         && history.last() == Some(&expected)
                     {
-                        let written = seat(Some(&agent.to_string()), history.len() as u32);
+                        let written = Seat { term, ..seat(Some(&agent.to_string()), history.len() as u32) };
                         answers[agent] = (amount > 0).then(|| (written.version.clone(), sent));
                         history.push(written);
                     },

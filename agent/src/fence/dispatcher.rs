@@ -1,23 +1,27 @@
 //! What the leader does: it drives [`Admission`] for each open job, and keeps a vigil for each node
 //! that carries our taint.
 
+mod waiting;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use nodebaton_proto::fence::{
     admission::{Admission, Case, Step, Vetting, without_ledger},
-    facts::Terms,
+    facts::{Job, Terms},
     identity::Identity,
-    ledger::MOST_ENTRIES,
+    ledger::{Ledger, MOST_ENTRIES},
     record::{Reason, job_id},
-    resources::{FenceJob, FencePolicy},
+    resources::FencePolicy,
     taints::Vigil,
 };
 
 use nodebaton_proto::report::AgentReport;
 
+use self::waiting::{Look, Waiting};
 use super::{
+    delay::put_off,
     duty::{Duty, OpenJob},
     lookout::Lookout,
     objects::{node_facts, now},
@@ -42,10 +46,35 @@ const MOST_STEPS: usize = 8;
 /// Enough to leave a choice when every place in the ledger is taken.
 const MOST_EXECUTORS: usize = 2 * MOST_ENTRIES;
 
+/// What the leader keeps from one round to the next.
+#[derive(Default)]
+struct Memory {
+    admission: Admission,
+    waiting: Waiting,
+    /// By UID: the agent's total delay when it first saw the job.
+    delay_before: BTreeMap<String, Duration>,
+}
+
+impl Memory {
+    fn begin_round(&mut self, duty: &Duty, open: &[OpenJob]) {
+        self.admission.writes_take(duty.ledger.write_time());
+        self.waiting.begin_round(open);
+        let (known, total) = (&self.delay_before, duty.objects.delay.total());
+        let before = |job: &OpenJob| (job.uid.clone(), *known.get(&job.uid).unwrap_or(&total));
+        self.delay_before = open.iter().map(before).collect();
+    }
+
+    /// For how long the job has waited for slow requests.
+    fn delay(&self, duty: &Duty, ledger: &Ledger, uid: &str) -> Duration {
+        let here = (self.delay_before.get(uid)).map(|before| duty.objects.delay.total() - *before);
+        (here.max(ledger.entry(uid).map(|entry| entry.delay()))).unwrap_or_default()
+    }
+}
+
 pub(super) async fn dispatch(duty: &Duty, lookout: &Lookout) {
     let mut nodes = lookout.term.nodes.clone();
     let mut jobs = duty.jobs.clone();
-    let mut admission = Admission::default();
+    let mut memory = Memory::default();
     let (mut backoff, mut pace) = (Backoff::default(), Pace::default());
     let can_fence = duty.runner.has_agents();
     let _ = nodes.wait_for(Option::is_some).await;
@@ -58,7 +87,7 @@ pub(super) async fn dispatch(duty: &Duty, lookout: &Lookout) {
         let own = can_fence.then_some(duty.context.node_name.as_str());
         nodes.mark_unchanged();
         let executors = executors(lookout, own, &open);
-        let Some(tick) = round(duty, lookout, &mut admission, &open, &executors).await else {
+        let Some(tick) = round(duty, lookout, &mut memory, &open, &executors).await else {
             backoff.wait().await;
             continue;
         };
@@ -131,12 +160,13 @@ fn best_first(
 async fn round(
     duty: &Duty,
     lookout: &Lookout,
-    admission: &mut Admission,
+    memory: &mut Memory,
     open: &[OpenJob],
     executors: &[Executor],
 ) -> Option<Duration> {
-    let ledger = match duty.ledger.read().await {
-        Ok(read) => read.ledger,
+    memory.begin_round(duty, open);
+    let mut read = match duty.ledger.read().await {
+        Ok(read) => read,
         Err(error) => {
             tracing::warn!(%error, "cannot admit fence jobs");
             if matches!(error, Trouble::Ledger(_)) {
@@ -146,19 +176,23 @@ async fn round(
             return None;
         }
     };
+    let ledger = read.ledger.clone();
     let admitted = ledger.entries().iter().map(|job| (&job.name, &job.uid));
     let waiting = (open.iter())
         .filter(|job| ledger.entry(&job.uid).is_none())
         .map(|job| (&job.name, &job.uid));
     let jobs: Vec<_> = admitted.chain(waiting).collect();
     for (name, uid) in jobs {
-        if admission.is_in_hand(&ledger, uid, clock::now()) {
+        if memory.admission.is_in_hand(&ledger, uid, clock::now())
+            || waiting::goes_on(duty, lookout, memory, &read, uid, executors)
+        {
             continue;
         }
+        memory.waiting.forget(uid);
         // One for each job, so that a job is never judged by policies from before it was made.
         let mut reader = duty.policies.reader();
         for _ in 0..MOST_STEPS {
-            match step(duty, lookout, admission, &mut reader, name, uid, executors).await {
+            match step(duty, lookout, memory, &mut reader, name, uid, executors).await {
                 Ok(true) => {}
                 Ok(false) => break,
                 Err(error) if error.is_outdated() => {}
@@ -167,6 +201,10 @@ async fn round(
                     break;
                 }
             }
+        }
+        // The job may have taken or freed the place for which the others wait.
+        if !memory.waiting.has(uid) {
+            read = duty.ledger.read().await.unwrap_or(read);
         }
     }
     Some(match open.is_empty() && ledger.entries().is_empty() {
@@ -190,15 +228,18 @@ async fn explain_to(duty: &Duty, open: &[OpenJob], why: &str) -> Result<(), Trou
 async fn step(
     duty: &Duty,
     lookout: &Lookout,
-    admission: &mut Admission,
+    memory: &mut Memory,
     reader: &mut policies::Reader<'_>,
     name: &str,
     uid: &str,
     executors: &[Executor],
 ) -> Result<bool, Trouble> {
     let objects = &duty.objects;
+    let watched = waiting::Watched::now(duty, lookout, name);
     let read = duty.ledger.read().await?;
     let job = objects.job(name, uid).await?;
+    let delay = memory.delay(duty, &read.ledger, uid);
+    let job_facts = job.as_ref().map(|job| put_off(job.facts(), delay));
     let node = match &job {
         Some(job) => objects.node(&job.node_name()).await?,
         None => None,
@@ -228,9 +269,7 @@ async fn step(
             .await
             {
                 // A job that is to end does so whatever cannot be read.
-                Err(_) if job.facts().is_halted() || job.facts().deadline + TICK <= now().wall => {
-                    None
-                }
+                Err(_) if job_facts.as_ref().is_some_and(is_to_end) => None,
                 Err(error @ Trouble::Ledger(_)) => {
                     if let Some(record) = without_ledger(&job.facts(), &error.to_string()) {
                         duty.reporter.store(objects, job, None, &record).await?;
@@ -242,10 +281,7 @@ async fn step(
         }
         _ => None,
     };
-    let (job_facts, node_facts) = (
-        job.as_ref().map(FenceJob::facts),
-        node.as_ref().map(node_facts),
-    );
+    let node_facts = node.as_ref().map(node_facts);
     let case = Case {
         ledger: &read.ledger,
         uid,
@@ -255,12 +291,12 @@ async fn step(
         executors,
     };
     match (
-        admission.next_vetted(case, vetting.as_ref(), now()),
+        memory.admission.next_vetted(case, vetting.as_ref(), now()),
         &job,
         &node,
     ) {
         (Some(Step::Ledger(ledger)), ..) => {
-            let before = read.ledger.clone();
+            let (before, ledger) = (read.ledger.clone(), ledger.delayed(uid, delay));
             duty.ledger.replace(read, &ledger).await?;
             duty.reporter.ledger_changed(&before, &ledger);
         }
@@ -279,9 +315,20 @@ async fn step(
         (Some(Step::Taint(taints)), _, Some(node)) => objects.set_taints(node, &taints).await?,
         (Some(Step::Hold), Some(job), _) => objects.set_finalizer(job, true).await?,
         (Some(Step::LetGo), Some(job), _) => objects.set_finalizer(job, false).await?,
-        _ => return Ok(false),
+        _ => {
+            if let (Some(job), Some(node), Some(watched)) = (job, node, watched)
+                && read.ledger.entry(uid).is_none()
+            {
+                (memory.waiting).remember(Look::new(watched, job.facts(), node, vetting));
+            }
+            return Ok(false);
+        }
     }
     Ok(true)
+}
+
+fn is_to_end(job: &Job) -> bool {
+    job.is_halted() || job.deadline + TICK <= now().wall
 }
 
 pub(super) async fn untaint(duty: &Duty, mut nodes: Nodes) {

@@ -68,6 +68,7 @@ pub(super) struct OpenJob {
     pub(super) created_at: jiff::Timestamp,
     pub(super) halted: bool,
     pub(super) confirmed: bool,
+    pub(super) overridden: bool,
     /// It rests on devices that say off, and so switches nothing off.
     pub(super) has_evidence: bool,
     pub(super) reason: Reason,
@@ -86,12 +87,13 @@ pub(crate) async fn run(context: Context, runner: runner::Config, leadership: Le
     let (books, watched_books) = watch::channel(None);
     let (policies, watch_policies) = Policies::new(&context);
     let checks = checker::Metrics::new(&context.board);
+    let objects = Objects::new(&context);
     let duty = Duty {
         watched_books,
         policies,
         automatic: detector::Metrics::new(&context.board),
-        objects: Objects::new(&context),
-        ledger: SharedLedger::new(&context),
+        ledger: SharedLedger::new(&context, objects.delay.clone()),
+        objects,
         reporter: Reporter::new(&context),
         jobs: open_jobs,
         context: context.clone(),
@@ -114,11 +116,13 @@ pub(crate) async fn run(context: Context, runner: runner::Config, leadership: Le
 }
 
 pub(super) fn summarise(job: FenceJob) -> Option<OpenJob> {
+    let overridden = super::vetting::is_overridden(&job);
     let job = job.facts();
     (!job.record.phase.is_final() || job.has_finalizer).then_some(OpenJob {
         halted: job.is_halted(),
         confirmed: job.terms.confirmation.is_some(),
         has_evidence: job.record.evidence.is_some(),
+        overridden,
         name: job.name,
         uid: job.uid,
         node: job.record.node_name,

@@ -1,5 +1,6 @@
 //! One turn at one job: take it up, keep the claim alive, and carry out [`Execution`]'s orders.
 
+mod claim;
 mod devices;
 mod identity;
 
@@ -11,7 +12,7 @@ use nodebaton_proto::{
     fence::{
         execution::{Execution, Order, View},
         facts::Job,
-        ledger::{Claim, Entry, Ledger, RENEW_EVERY},
+        ledger::{Claim, Entry, Ledger},
         record::job_id,
         resources::FenceJob,
     },
@@ -19,8 +20,12 @@ use nodebaton_proto::{
 };
 use tokio::sync::watch;
 
-use self::devices::{Devices, Holding};
+use self::{
+    claim::Claimant,
+    devices::{Devices, Holding},
+};
 use super::{
+    delay::put_off,
     duty::{Duty, OpenJob},
     objects::{node_facts, now},
     release::{self, Volumes},
@@ -31,22 +36,21 @@ use crate::{
     cluster::{Backoff, watch::Mirror},
 };
 
-/// A failed renewal is repeated well within the claim's term.
-const RETRY_RENEWAL: Duration = Duration::from_millis(500);
 /// Controllers write to a Node and its pods as soon as it is tainted, so some writes lose to theirs.
 /// That many are repeated at once and in silence.
 const USUAL_RACES: u32 = 10;
 
 pub(super) async fn run(duty: &Duty, entry: &Entry) {
-    let name = format!("{:016x}", fastrand::u64(..));
-    let Some(claim) = take_up(duty, entry, &name).await else {
+    let claimant = Claimant::new(duty, entry);
+    let Some(claim) = claimant.take_up().await else {
         return;
     };
     let turn = Turn {
         duty,
         entry,
         id: job_id(&entry.uid),
-        claim_name: name,
+        claim_name: claimant.name.clone(),
+        claimant,
         claim: watch::Sender::new(claim),
         expiry: watch::Sender::new(claim.expires()),
     };
@@ -75,27 +79,6 @@ pub(super) async fn run(duty: &Duty, entry: &Entry) {
     }
 }
 
-async fn take_up(duty: &Duty, entry: &Entry, claim_name: &str) -> Option<Claim> {
-    let mut backoff = Backoff::default();
-    loop {
-        match renew(duty, entry, claim_name).await {
-            Ok(sent) => return sent.map(Claim::taken),
-            Err(error) => {
-                tracing::warn!(id = job_id(&entry.uid), %error, "cannot take a fence job up; retrying");
-                backoff.wait().await;
-            }
-        }
-    }
-}
-
-async fn renew(duty: &Duty, entry: &Entry, claim_name: &str) -> Result<Option<Moment>, Trouble> {
-    let node = &duty.context.node_name;
-    (duty
-        .ledger
-        .change(|ledger| ledger.renewed(&entry.uid, node, claim_name)))
-    .await
-}
-
 /// Returns when the watch shows that the job has been stopped or confirmed since it was read, or is
 /// gone, as it is at once if somebody has removed its finalizer. A job that the watch has yet to show
 /// is not gone.
@@ -117,6 +100,7 @@ struct Turn<'a> {
     entry: &'a Entry,
     id: String,
     claim_name: String,
+    claimant: Claimant<'a>,
     claim: watch::Sender<Claim>,
     /// The claim's expiry, for the runner's guard.
     expiry: watch::Sender<Moment>,
@@ -143,47 +127,6 @@ enum End {
 }
 
 impl Turn<'_> {
-    fn holds_claim(&self) -> bool {
-        self.claim.borrow().holds(clock::now())
-    }
-
-    async fn lapse(&self) {
-        while self.holds_claim() {
-            let expires = self.claim.borrow().expires();
-            clock::sleep_until(Some(expires)).await;
-        }
-    }
-
-    /// Returns when a renewal is refused.
-    async fn keep_claim(&self) {
-        loop {
-            let due = self.claim.borrow().renewed() + RENEW_EVERY;
-            clock::sleep_until(Some(due)).await;
-            match self.renew().await {
-                Ok(true) => {}
-                Ok(false) => return,
-                Err(error) => {
-                    tracing::warn!(id = self.id, %error, "cannot renew the claim on a fence job");
-                    tokio::time::sleep(RETRY_RENEWAL).await;
-                }
-            }
-        }
-    }
-
-    /// Returns whether the job is still ours.
-    async fn renew(&self) -> Result<bool, Trouble> {
-        if !self.holds_claim() {
-            return Ok(false);
-        }
-        let Some(sent) = renew(self.duty, self.entry, &self.claim_name).await? else {
-            return Ok(false);
-        };
-        self.claim
-            .send_modify(|claim| claim.renew(sent, clock::now()));
-        self.expiry.send_replace(self.claim.borrow().expires());
-        Ok(true)
-    }
-
     async fn life_cycle(&self) -> End {
         let mut work = Work {
             execution: Execution::new(&self.duty.context.node_name, &self.claim_name),
@@ -194,7 +137,10 @@ impl Turn<'_> {
         let mut races = 0;
         let mut holding = Holding::default();
         loop {
-            match self.step(&mut work, &mut holding).await {
+            let (began, delay) = (clock::now(), self.claimant.delay());
+            let flow = self.step(&mut work, &mut holding).await;
+            work.execution.delayed(self.claimant.delay() - delay, began);
+            match flow {
                 Ok(Flow::Stored) => {}
                 Ok(Flow::Continue) => {
                     work.execution.hindered(None);
@@ -227,7 +173,8 @@ impl Turn<'_> {
             );
             return Ok(Flow::End(End::Finished));
         };
-        let (facts, node_facts) = (job.facts(), node.as_ref().map(node_facts));
+        let facts = put_off(job.facts(), self.claimant.delay());
+        let node_facts = node.as_ref().map(node_facts);
         let view = View {
             asked_at,
             job: &facts,

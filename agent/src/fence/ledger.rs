@@ -1,11 +1,11 @@
 //! Fencing's key in the ledger's ConfigMap.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use nodebaton_proto::{fence::ledger::Ledger, maintenance::slots::Slots, time::Moment};
 use tokio::sync::{Mutex, watch};
 
-use super::trouble::Trouble;
+use super::{delay::Delay, device::locked, trouble::Trouble};
 use crate::{
     clock,
     cluster::{
@@ -18,11 +18,15 @@ use crate::{
 
 const KEY: &str = "fence";
 const TRIES: usize = 8;
+const WRITE_TIME_KEEPS: Duration = Duration::from_secs(60);
 
 pub(super) struct SharedLedger {
     store: Store,
     /// This agent's own executors take turns, so as not to spoil each other's writes.
     turn: Mutex<()>,
+    delay: Delay,
+    /// When a write last ended, and how long it took.
+    last_write: std::sync::Mutex<(Moment, Duration)>,
 }
 
 /// The ledger as it was read.
@@ -48,10 +52,12 @@ impl Snapshot {
 }
 
 impl SharedLedger {
-    pub(super) fn new(context: &Context) -> Self {
+    pub(super) fn new(context: &Context, delay: Delay) -> Self {
         Self {
             store: Store::new(context),
             turn: Mutex::default(),
+            delay,
+            last_write: Default::default(),
         }
     }
 
@@ -64,7 +70,7 @@ impl SharedLedger {
     }
 
     pub(super) async fn read(&self) -> Result<Snapshot, Trouble> {
-        let page = self.store.read().await?;
+        let page = self.delay.count(self.store.read()).await?;
         Ok(Snapshot {
             ledger: parse(&page)?,
             page,
@@ -72,14 +78,33 @@ impl SharedLedger {
     }
 
     pub(super) async fn replace(&self, read: Snapshot, ledger: &Ledger) -> Result<(), CallError> {
-        self.store.replace(read.page, KEY, ledger).await
+        let sent = clock::now();
+        let write = self.store.replace(read.page, KEY, ledger);
+        let (written, now) = (self.delay.count(write).await, clock::now());
+        let took = match &written {
+            Ok(()) => now.since(sent),
+            // A conflict may be found before the webhooks are asked.
+            Err(error) if error.is_outdated() => now.since(sent).max(self.write_time()),
+            Err(_) => return written,
+        };
+        *locked(&self.last_write) = (now, took);
+        written
+    }
+
+    /// How long a write takes, as far as this agent has lately seen.
+    pub(super) fn write_time(&self) -> Duration {
+        let (at, took) = *locked(&self.last_write);
+        match clock::now() < at + WRITE_TIME_KEEPS {
+            true => took,
+            false => Duration::ZERO,
+        }
     }
 
     /// Applies `change` to the current ledger. Returns when the write that succeeded was sent, or
     /// `None` if `change` declined.
     pub(super) async fn change(
         &self,
-        change: impl Fn(&Ledger) -> Option<Ledger>,
+        mut change: impl FnMut(&Ledger) -> Option<Ledger>,
     ) -> Result<Option<Moment>, Trouble> {
         let _turn = self.turn.lock().await;
         let mut tries = 1;

@@ -1,5 +1,7 @@
 //! Direct reads of jobs, Nodes and their Leases, and writes that hold only if those are unchanged.
 
+mod annotations;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
@@ -22,7 +24,8 @@ use nodebaton_proto::{
 };
 use serde_json::json;
 
-use super::trouble::Trouble;
+use self::annotations::Annotations;
+use super::{delay::Delay, trouble::Trouble};
 use crate::{
     clock,
     cluster::{CallError, call},
@@ -34,6 +37,8 @@ pub(crate) struct Objects {
     pub(crate) jobs: Api<FenceJob>,
     nodes: Api<Node>,
     heartbeats: Api<Lease>,
+    annotations: Annotations,
+    pub(super) delay: Delay,
 }
 
 impl Objects {
@@ -48,21 +53,30 @@ impl Objects {
             jobs: Api::namespaced(client(), namespace),
             nodes: Api::all(client()),
             heartbeats: Api::namespaced(client(), "kube-node-lease"),
+            annotations: Annotations::new(Api::all(client())),
+            delay: Delay::default(),
         }
+    }
+
+    async fn call<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, CallError> {
+        self.delay.count(call(request)).await
     }
 
     /// `None` also if another job has taken the name.
     pub(super) async fn job(&self, name: &str, uid: &str) -> Result<Option<FenceJob>, CallError> {
-        let job = call(self.jobs.get_opt(name)).await?;
+        let job = self.call(self.jobs.get_opt(name)).await?;
         Ok(job.filter(|job| job.metadata.uid.as_deref() == Some(uid)))
     }
 
     pub(super) async fn node(&self, name: &str) -> Result<Option<Node>, CallError> {
-        call(self.nodes.get_opt(name)).await
+        self.call(self.nodes.get_opt(name)).await
     }
 
     pub(super) async fn heartbeat(&self, node: &str) -> Result<Heartbeat, CallError> {
-        let lease = call(self.heartbeats.get_opt(node)).await?;
+        let lease = self.call(self.heartbeats.get_opt(node)).await?;
         Ok(lease.map(heartbeat_of).unwrap_or_default())
     }
 
@@ -77,7 +91,9 @@ impl Objects {
         let mut job = read.clone();
         job.set_record(record.clone(), Timestamp::now());
         let (name, options) = (job.name_any(), PostParams::default());
-        let stored = call(self.jobs.replace_status(&name, &options, &job)).await?;
+        let stored = self
+            .call(self.jobs.replace_status(&name, &options, &job))
+            .await?;
         match stored.facts().record == *record {
             true => Ok(()),
             false => Err(Trouble::OldSchema),
@@ -96,7 +112,7 @@ impl Objects {
             "metadata": {"resourceVersion": read.resource_version(), "finalizers": finalizers},
         }));
         let name = read.name_any();
-        call(
+        self.call(
             self.jobs
                 .patch_metadata(&name, &PatchParams::default(), &patch),
         )
@@ -105,31 +121,30 @@ impl Objects {
     }
 
     pub(crate) async fn set_taints(&self, read: &Node, wanted: &Taints) -> Result<(), CallError> {
-        let patch = Patch::Merge(json!({
+        let mut patch = json!({
             "metadata": {"resourceVersion": read.resource_version()},
             "spec": {"taints": with_ours(taints_of(read), wanted)},
-        }));
-        let name = read.name_any();
-        call(self.nodes.patch(&name, &PatchParams::default(), &patch)).await?;
-        Ok(())
+        });
+        let carried = self.annotations.withdraw(read);
+        if let Some(annotations) = &carried {
+            patch["metadata"]["annotations"] = annotations.clone();
+        }
+        let (name, options, patch) = (read.name_any(), PatchParams::default(), Patch::Merge(patch));
+        let written = self.call(self.nodes.patch(&name, &options, &patch)).await;
+        if let (Err(_), Some(annotations)) = (&written, carried) {
+            self.annotations.resume(read, annotations);
+        }
+        written.map(drop)
     }
 
+    /// A write that is slow goes on in the background.
     pub(super) async fn annotate(
         &self,
         node: &Node,
         key: &str,
         value: &str,
     ) -> Result<(), CallError> {
-        let patch = Patch::Merge(json!({
-            "metadata": {"uid": node.uid(), "annotations": {key: value}},
-        }));
-        let name = node.name_any();
-        call(
-            self.nodes
-                .patch_metadata(&name, &PatchParams::default(), &patch),
-        )
-        .await?;
-        Ok(())
+        self.annotations.set(node, json!({key: value})).await
     }
 }
 

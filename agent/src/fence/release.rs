@@ -19,7 +19,8 @@ use crate::{
     contents::{list, pods_on},
 };
 
-const DELETIONS_AT_ONCE: usize = 8;
+/// Each may wait for a webhook that ran on the same node.
+const DELETIONS_AT_ONCE: usize = 32;
 
 /// Deletes, with no grace period, the node's pods that do not tolerate the out-of-service taint.
 /// Kubernetes would do the same, but only on a 20 s tick, and only once the node is not Ready.

@@ -87,9 +87,7 @@ impl Subject<'_> {
         trigger: Trigger,
         books: &Books,
     ) -> Result<Situation, CallError> {
-        let (name, lookout) = (self.node.name_any(), self.lookout);
-        // No control-plane guard binds the fast path.
-        let is_member = Role::of(self.node.labels()).is_member() && trigger != Trigger::PoweredOff;
+        let (lookout, is_member) = (self.lookout, self.is_member(trigger));
         let mut lease_holder = None;
         if trigger.is_automatic() {
             refresh(self.duty, lookout, self.node).await?;
@@ -98,7 +96,6 @@ impl Subject<'_> {
         let (mut fenced, mut etcd) = (Vec::new(), etcd::Readiness::new());
         if is_member {
             etcd = etcd::read(&self.duty.context.clients.calls).await?;
-            // One by one: reads side by side would open connections, perhaps to the API server that has failed.
             for member in lookout.members(books, now()) {
                 match self.duty.objects.node(&member.name).await? {
                     Some(node) if node_facts(&node).taints.mark.is_none() => {
@@ -108,18 +105,31 @@ impl Subject<'_> {
                 }
             }
         }
-        let now = now();
-        // A job by hand against a worker need not wait for a pass over all nodes.
-        let survey = (is_member || trigger.is_automatic()).then(|| lookout.survey(books, now));
-        let climate = (survey.as_ref()).map(|survey| lookout.climate(survey, self.policy, now));
-        let mut members = survey.map(|survey| survey.members).unwrap_or_default();
-        for member in &mut members {
+        let mut situation = self.watched_situation(trigger, books);
+        situation.target.lease_holder = lease_holder;
+        for member in &mut situation.members {
             member.live &= !fenced.contains(&member.name);
             member.etcd_ready = etcd.get(&member.name).copied();
         }
+        Ok(situation)
+    }
+
+    /// No control-plane guard binds the fast path.
+    fn is_member(&self, trigger: Trigger) -> bool {
+        Role::of(self.node.labels()).is_member() && trigger != Trigger::PoweredOff
+    }
+
+    /// As far as the watches show it. It asks the API server nothing.
+    pub(super) fn watched_situation(&self, trigger: Trigger, books: &Books) -> Situation {
+        let (name, lookout, now) = (self.node.name_any(), self.lookout, now());
+        let is_member = self.is_member(trigger);
+        // A job by hand against a worker need not wait for a pass over all nodes.
+        let survey = (is_member || trigger.is_automatic()).then(|| lookout.survey(books, now));
+        let climate = (survey.as_ref()).map(|survey| lookout.climate(survey, self.policy, now));
+        let members = survey.map(|survey| survey.members).unwrap_or_default();
         let (facts, fast_jobs) = (node_facts(self.node), fast_jobs(self.duty, books));
         let sentry = lookout.sentry();
-        Ok(Situation {
+        Situation {
             policy_uid: self.policy.uid().unwrap_or_default(),
             rules: self.policy.spec.rules(),
             trigger,
@@ -128,7 +138,7 @@ impl Subject<'_> {
             target: Target {
                 cordoned: is_cordoned(self.node),
                 excluded: (self.node.labels().get(EXCLUDE_LABEL)).is_some_and(|it| it == "true"),
-                lease_holder,
+                lease_holder: None,
                 standing: lookout.standing(books, &name, &facts.uid, now),
                 starting_for: sentry.starting_for(&name, &facts, now),
                 unready_alone_for: sentry.unready_alone_for(&name, now.moment),
@@ -141,7 +151,7 @@ impl Subject<'_> {
             queued: 0,
             detaching: self.duty.detaching(),
             fast_jobs,
-        })
+        }
     }
 
     /// Those of `devices` that are verified to be the node's, at their present address.

@@ -110,6 +110,7 @@ pub enum Step {
 #[derive(Clone, Debug, Default)]
 pub struct Admission {
     watched: BTreeMap<String, Watched>,
+    write_time: Duration,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -120,6 +121,11 @@ struct Watched {
 }
 
 impl Admission {
+    /// Says how long a write to the ledger takes now, since an executor needs one to take a job up.
+    pub fn writes_take(&mut self, time: Duration) {
+        self.write_time = time;
+    }
+
     /// Whether the job is an executor's business, so that nothing more need be read.
     pub fn is_in_hand(&mut self, ledger: &Ledger, uid: &str, now: Moment) -> bool {
         self.watched.retain(|uid, _| ledger.entry(uid).is_some());
@@ -133,8 +139,8 @@ impl Admission {
         );
         let patience = match (&entry.executor, &entry.claim) {
             (None, _) => return false,
-            (Some(_), None) => TAKE_UP,
-            (Some(_), Some(_)) => CLAIM_TERM + SETTLING_TIME,
+            (Some(_), None) => TAKE_UP + (ledger.term_for(self.write_time) - CLAIM_TERM),
+            (Some(_), Some(_)) => entry.term() + SETTLING_TIME,
         };
         claim.since().is_some_and(|since| now < since + patience)
     }
@@ -222,7 +228,8 @@ impl Admission {
             .let_us_down;
         silent.retain(|node| Some(node) != entry.executor.as_ref());
         silent.extend(entry.executor.clone());
-        Step::Ledger(ledger.with(entry.vacated()))
+        let delay = entry.delay() + (entry.term() - CLAIM_TERM);
+        Step::Ledger(ledger.with(entry.vacated().delayed(delay)))
     }
 
     /// The entry that hands the job to an executor.

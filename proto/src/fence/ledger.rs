@@ -5,14 +5,20 @@
 //! - no executor is the target of any entry, its own included.
 //!
 //! A successful write is also an executor's proof that it can still reach a quorum.
+//!
+//! Where writes are slow, as behind a webhook that times out, none can follow another within
+//! [`CLAIM_TERM`]. The executor then states a longer term in its entry, which the leader waits out.
+//! Its right to act still ends [`CLAIM_TERM`] after it last saw that entry, since reads pass no webhook.
+
+mod claim;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
+pub use self::claim::Claim;
 use super::{facts::Node, history::History};
-use crate::time::Moment;
 
 /// How long a claim lasts after the request that renewed it was sent.
 pub const CLAIM_TERM: Duration = Duration::from_secs(10);
@@ -22,9 +28,17 @@ pub const RENEW_EVERY: Duration = Duration::from_secs(2);
 pub const SETTLING_TIME: Duration = Duration::from_secs(5);
 /// The most jobs that are active at once. All their renewals contend for one object.
 pub const MOST_ENTRIES: usize = 16;
+/// If one write for each job and one more take longer than this, the usual term cannot be kept.
+const SLOWEST_USUAL_ROUND: Duration = Duration::from_secs(5);
+const LONGEST_TERM: Duration = Duration::from_secs(900);
+/// The most that slow requests add to a job's deadline.
+pub const LONGEST_DELAY: Duration = Duration::from_secs(1800);
 
 /// Of both duties' keys.
 pub(crate) const VERSION: u32 = 1;
+/// Of this key while a claim has a longer term. A release that would not wait that out leaves the
+/// ledger alone for so long.
+const VERSION_WITH_TERMS: u32 = 2;
 
 /// The active fence jobs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +69,12 @@ pub struct Entry {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) device: Option<String>,
     pub(super) renewals: u64,
+    /// The claim's term in seconds, if it is longer than usual. It never shrinks under one claim.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) term: Option<u64>,
+    /// For how many seconds the job has waited for slow requests.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) delay: Option<u64>,
     /// The claim is not to be renewed, because a job against the executor is waiting.
     pub(super) recalled: bool,
     #[serde(flatten)]
@@ -62,11 +82,27 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// For how long the claim may stand still and yet be held.
+    pub fn term(&self) -> Duration {
+        Duration::from_secs(self.term.unwrap_or(0)).clamp(CLAIM_TERM, LONGEST_TERM)
+    }
+
+    /// How much later than stated the job's deadline is.
+    pub fn delay(&self) -> Duration {
+        Duration::from_secs(self.delay.unwrap_or(0)).min(LONGEST_DELAY)
+    }
+
+    pub(super) fn delayed(self, delay: Duration) -> Self {
+        let delay = Some(self.delay().max(delay).as_secs()).filter(|it| *it > 0);
+        Self { delay, ..self }
+    }
+
     pub(super) fn vacated(&self) -> Self {
         Self {
             executor: None,
             claim: None,
             device: None,
+            term: None,
             recalled: false,
             ..self.clone()
         }
@@ -80,7 +116,7 @@ pub enum Unreadable {
     #[error("it is damaged ({0}); delete it, and the leader makes it again from the jobs")]
     Damaged(#[from] serde_json::Error),
     /// A later release wrote it.
-    #[error("it has version {0}, and this agent reads {VERSION}; finish the upgrade")]
+    #[error("it has version {0}, which this agent does not read; finish the upgrade")]
     Newer(u32),
 }
 
@@ -110,7 +146,10 @@ impl Default for Ledger {
 impl Ledger {
     /// Reads the stored JSON.
     pub fn parse(text: &str) -> Result<Self, Unreadable> {
-        parse_key(text)
+        match parse_key(text) {
+            Err(Unreadable::Newer(VERSION_WITH_TERMS)) => Ok(serde_json::from_str(text)?),
+            parsed => parsed,
+        }
     }
 
     /// The active jobs.
@@ -144,18 +183,57 @@ impl Ledger {
         self.jobs.iter().find(|entry| entry.node == node)
     }
 
-    /// The ledger with a job taken up or its claim renewed; `None` if the job is not this executor's.
-    pub fn renewed(&self, uid: &str, executor: &str, claim: &str) -> Option<Self> {
+    /// The entry of a job that this executor may take up or go on with.
+    fn renewable(&self, uid: &str, executor: &str, claim: &str) -> Option<&Entry> {
         let entry = self.entry(uid)?;
         let ours = entry.executor.as_deref() == Some(executor)
             && entry.claim.as_deref().is_none_or(|holder| holder == claim);
-        (ours && !entry.recalled && self.against(executor).is_none()).then(|| {
-            self.with(Entry {
-                claim: Some(claim.into()),
-                renewals: entry.renewals.wrapping_add(1),
+        (ours && !entry.recalled && self.against(executor).is_none()).then_some(entry)
+    }
+
+    /// The ledger with a job taken up or its claim renewed; `None` if the job is not this executor's.
+    pub fn renewed(&self, uid: &str, executor: &str, claim: &str) -> Option<Self> {
+        let entry = self.renewable(uid, executor, claim)?;
+        Some(self.with(Entry {
+            claim: Some(claim.into()),
+            renewals: entry.renewals.wrapping_add(1),
+            ..entry.clone()
+        }))
+    }
+
+    /// The term of a claim that stands and could be renewed.
+    pub fn term_of(&self, uid: &str, executor: &str, claim: &str) -> Option<Duration> {
+        self.held(uid, claim)?;
+        self.renewable(uid, executor, claim).map(Entry::term)
+    }
+
+    /// The term that a claim needs if a write takes this long. Only one write can succeed in that
+    /// time, so there must be room for the other jobs' renewals, and as many writes besides.
+    pub fn term_for(&self, write_time: Duration) -> Duration {
+        match write_time * (self.jobs.len().min(MOST_ENTRIES) as u32 + 1) {
+            round if round <= SLOWEST_USUAL_ROUND => CLAIM_TERM,
+            round => Duration::from_secs((round * 4).as_secs()).min(LONGEST_TERM),
+        }
+    }
+
+    /// The ledger with a job's claim lasting at least as long as such writes need.
+    pub fn allowing_for(self, uid: &str, write_time: Duration) -> Self {
+        let term = self.term_for(write_time);
+        match self.entry(uid).filter(|entry| entry.term() < term) {
+            Some(entry) => self.with(Entry {
+                term: Some(term.as_secs()),
                 ..entry.clone()
-            })
-        })
+            }),
+            None => self,
+        }
+    }
+
+    /// The ledger with a job's deadline put off by at least `delay` in all.
+    pub fn delayed(self, uid: &str, delay: Duration) -> Self {
+        match self.entry(uid) {
+            Some(entry) => self.with(entry.clone().delayed(delay)),
+            None => self,
+        }
     }
 
     /// The ledger without a job that has ended; `None` if it is not held under this claim.
@@ -196,49 +274,21 @@ impl Ledger {
             Some(old) => *old = entry,
             None => ledger.jobs.push(entry),
         }
-        ledger
+        ledger.versioned()
     }
 
     pub(super) fn without(&self, uid: &str) -> Self {
         let mut ledger = self.clone();
         ledger.jobs.retain(|entry| entry.uid != uid);
-        ledger
-    }
-}
-
-/// An executor's right to act on one job. Once it has lapsed it is over: the job is resumed under a
-/// new claim, by an executor that assumes nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Claim {
-    renewed: Moment,
-}
-
-impl Claim {
-    /// The write that took the job up was sent at `sent`, and has succeeded.
-    pub fn taken(sent: Moment) -> Self {
-        Self { renewed: sent }
+        ledger.versioned()
     }
 
-    /// A renewal that was sent at `sent` is known, at `now`, to have succeeded.
-    pub fn renew(&mut self, sent: Moment, now: Moment) {
-        if self.holds(now) {
-            self.renewed = self.renewed.max(sent);
-        }
-    }
-
-    /// When the last successful renewal was sent.
-    pub fn renewed(self) -> Moment {
-        self.renewed
-    }
-
-    /// When fence agents must be dead.
-    pub fn expires(self) -> Moment {
-        self.renewed + CLAIM_TERM
-    }
-
-    /// Whether the executor may still act.
-    pub fn holds(self, now: Moment) -> bool {
-        now < self.expires()
+    fn versioned(self) -> Self {
+        let v = match self.jobs.iter().any(|entry| entry.term.is_some()) {
+            true => VERSION_WITH_TERMS,
+            false => VERSION,
+        };
+        Self { v, ..self }
     }
 }
 
@@ -271,8 +321,8 @@ mod tests {
     #[test]
     fn an_unknown_version_or_damage_is_not_taken_for_an_empty_ledger() {
         assert!(matches!(
-            Ledger::parse(r#"{"v":2}"#),
-            Err(Unreadable::Newer(2))
+            Ledger::parse(r#"{"v":3}"#),
+            Err(Unreadable::Newer(3))
         ));
         assert!(matches!(
             Ledger::parse(r#"{"v":1}"#),
@@ -281,12 +331,26 @@ mod tests {
     }
 
     #[test]
-    fn a_late_answer_does_not_revive_a_claim() {
-        let at = |seconds| Moment::from_origin(Duration::from_secs(seconds));
-        let mut claim = Claim::taken(at(0));
-        claim.renew(at(2), at(7));
-        assert_eq!(claim.expires(), at(12));
-        claim.renew(at(11), at(12));
-        assert!(!claim.holds(at(12)));
+    fn a_longer_term_never_shrinks_and_keeps_the_first_release_out_while_it_lasts() {
+        let first_release =
+            |ledger: &Ledger| parse_key::<Ledger>(&serde_json::json!(ledger).to_string());
+        let taken = Ledger::parse(STORED).unwrap().renewed("u", "b", "claim");
+        let usual = taken.unwrap().allowing_for("u", Duration::from_secs(2));
+        assert_eq!(usual.term_of("u", "b", "claim"), Some(CLAIM_TERM));
+        assert!(first_release(&usual).is_ok());
+
+        let slow =
+            (usual.allowing_for("u", Duration::from_secs(10))).allowing_for("u", Duration::ZERO);
+        assert_eq!(
+            slow.term_of("u", "b", "claim"),
+            Some(Duration::from_secs(80))
+        );
+        assert!(matches!(first_release(&slow), Err(Unreadable::Newer(2))));
+        assert_eq!(
+            Ledger::parse(&serde_json::json!(slow).to_string()).unwrap(),
+            slow
+        );
+        assert!(first_release(&slow.discharged("u", "claim").unwrap()).is_ok());
+        assert!(first_release(&slow.handed_back("u", "claim").unwrap()).is_ok());
     }
 }

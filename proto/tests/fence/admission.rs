@@ -11,7 +11,7 @@ use nodebaton_proto::fence::{
 
 use crate::{
     endings::{DEADLINE, WORKER},
-    world::{SECOND, Tick, World, wall},
+    world::{SECOND, Tick, World, span, wall},
 };
 
 #[test]
@@ -150,4 +150,22 @@ fn with_no_executor_left_the_finalizer_holds_only_while_a_power_on_is_owed() {
         world.finish();
         assert!(world.cluster.jobs.is_empty());
     }
+}
+
+#[test]
+fn a_takeover_waits_for_a_longer_term_and_that_does_not_use_up_the_deadline() {
+    let mut world = World::with_lost(WORKER);
+    let job = world.order(WORKER, Reboot, DEADLINE);
+    world.until("off is sent", |world| world.history(&job).commands == [Off]);
+    world.agent("a").trusted = false;
+    let slow = |ledger: &mut Ledger| *ledger = ledger.clone().allowing_for(&job, span(10 * SECOND));
+    world.cluster.ledger.edit(slow);
+    world.run(84 * SECOND);
+    assert_eq!(world.history(&job).executors, ["a"]);
+    world.until("a takeover", |world| {
+        world.history(&job).executors.len() == 2
+    });
+    let entry = world.cluster.ledger.value.entry(&job).unwrap();
+    assert_eq!(entry.delay(), span(70 * SECOND));
+    world.assert_ends(&job, Phase::Succeeded, Reason::Fenced);
 }

@@ -2,6 +2,7 @@
 
 mod automatic;
 mod chart;
+mod connections;
 mod csi;
 mod external;
 mod fence;

@@ -114,7 +114,7 @@ async fn a_silent_connection_fails_a_write_and_every_watch_moves_to_one_new_conn
     start_watches(&clients, 3);
     watches_begun(&mut log, 3).await;
     let error = create(&clients).await.unwrap_err();
-    assert!(matches!(error, CallError::Transport(_)), "{error}");
+    assert!(error.is_lost_connection(), "{error}");
     watches_begun(&mut log, 6).await;
     // Three lists, three watches and the write; then the watches resume with no list.
     assert_eq!(connections(&log), [0, 0, 0, 0, 0, 0, 0, 1, 1, 1]);

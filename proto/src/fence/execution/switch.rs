@@ -82,6 +82,15 @@ impl Execution {
         self.note(&device, started, result, summary);
     }
 
+    /// The order that was asked for at `since` has waited so long for a slow API server. The readings
+    /// from before it last that much longer, or each would be too old by the time that it was stored.
+    pub fn delayed(&mut self, by: Duration, since: Moment) {
+        let readings = (self.switches.values_mut()).filter_map(|it| it.reading.as_mut());
+        for reading in readings.filter(|reading| reading.at <= since) {
+            reading.keeps_until = reading.keeps_until + by;
+        }
+    }
+
     /// Puts a status run in the record.
     pub(super) fn note(&mut self, device: &str, at: Timestamp, result: RunResult, summary: &str) {
         let mut attempt = self.attempt(device, Operation::Status, at);
