@@ -45,6 +45,8 @@ struct Health {
     unready_since: Option<Moment>,
     has_been_ready: bool,
     has_been_healthy: bool,
+    /// Whether its kubelet itself has said that it is not Ready, as one does that is starting.
+    has_reported_unready: bool,
 }
 
 /// What is wrong with a node.
@@ -117,6 +119,7 @@ impl Sentry {
         let is_ready = node.ready == Some(true);
         known.ready = node.ready;
         known.has_been_ready |= is_ready;
+        known.has_reported_unready |= node.ready == Some(false);
         known.starting_since = known.starting_since.filter(|_| !is_ready);
         // A node that goes from Unknown to False is still in the same trouble.
         known.unready_since = (!is_ready).then(|| known.unready_since.unwrap_or(now));
@@ -284,7 +287,9 @@ impl Sentry {
         let (outage, health) = (self.outage?, self.nodes.get(name)?);
         let pulse = self.leases.pulses.get(name)?;
         let is_back = health.has_been_healthy || (health.ready == Some(true) && pulse.witnessed);
-        (outage.effect(pulse.heartbeat.renewed_at?, wall)).filter(|_| !is_back)
+        // It may have come back under an earlier leader, and failed since.
+        (outage.effect(pulse.heartbeat.renewed_at?, wall))
+            .filter(|cut| !is_back && (!cut.has_renewed || health.has_reported_unready))
     }
 
     /// If the node has yet to become Ready after it booted, joined or left maintenance: for how long.

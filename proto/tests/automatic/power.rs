@@ -148,6 +148,8 @@ fn a_power_cut_spares_no_node_that_fails_after_it_and_none_for_ever() {
     world.run(MINUTE);
     switch_off(&mut world, 5);
     world.machines[4].is_hung = true;
+    // The next leader never sees it healthy.
+    world.lose_leader(0);
     world.run(13 * MINUTE);
     assert_eq!([0, 1].map(|it| world.reason(it)), [Reason::Fenced; 2]);
     assert_eq!(world.held[&6], Reason::PowerCut);
