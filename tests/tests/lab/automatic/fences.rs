@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nodebaton_tests::{
     fencing::{FENCING, OUT_OF_SERVICE, WORKER, Workload, leader_and_follower, wait_for_taints},
-    lab::{AGENT_NAMESPACE, Bmc, Lab},
+    lab::{AGENT_NAMESPACE, ApiClient, Bmc, Lab},
     wait,
 };
 use serde_json::json;
@@ -90,7 +90,7 @@ fn the_next_leader_takes_the_fast_path_when_the_leaders_own_host_goes_off() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
-fn a_host_that_is_off_gets_one_job_and_no_grace() {
+fn a_host_that_is_off_gets_one_job_and_no_grace_while_the_leaders_connections_are_silent() {
     let lab = Lab::exclusive();
     arm(&lab, json!({"unhealthyFor": "1h"}));
     amend(
@@ -100,6 +100,7 @@ fn a_host_that_is_off_gets_one_job_and_no_grace() {
     automatic_becomes(&lab, "ApiGrace");
     let (leader, follower) = leader_and_follower(&lab);
 
+    lab.stall_connections(leader, ApiClient::Agent);
     lab.power_off(WORKER);
     first_job(&lab, WORKER, "PoweredOff").ends("Succeeded", "Fenced");
     is_held_back(&lab, WORKER, "StillBooting");
