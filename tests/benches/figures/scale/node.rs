@@ -106,7 +106,8 @@ fn status() -> Value {
         "allocatable": resources,
         "capacity": resources,
         "conditions": conditions,
-        "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+        // No kubelet port: these machines do not exist, so the leader must not try to connect to them.
+        "daemonEndpoints": {},
         "images": Vec::from_iter(images),
         "nodeInfo": {
             "architecture": "amd64", "bootID": "@ID@", "containerRuntimeVersion": "containerd://2.1.4",
