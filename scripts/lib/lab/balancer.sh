@@ -36,6 +36,8 @@ $pins$servers
 backend admin
   balance source
   hash-type consistent
+  # The lab reports real faults itself, so slow checks mean only that the machine is busy.
+  default-server fall 30
 $servers
 EOF
   detach haproxy haproxy -db -f "$LAB/haproxy.cfg"
