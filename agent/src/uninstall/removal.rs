@@ -4,6 +4,7 @@ use std::{fmt::Debug, time::Duration};
 
 use anyhow::{Context, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
 use k8s_openapi::{
     NamespaceResourceScope,
     api::{
@@ -11,13 +12,18 @@ use k8s_openapi::{
         coordination::v1::Lease,
         core::v1::{ConfigMap, Node, Pod, ServiceAccount},
     },
+    apimachinery::pkg::apis::meta::v1::Condition,
 };
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions},
 };
 use nodebaton_proto::{
-    fence::{guards::EXCLUDE_LABEL, ledger::Ledger, resources::FenceJob},
+    fence::{
+        guards::EXCLUDE_LABEL,
+        ledger::Ledger,
+        resources::{FenceJob, FencePolicy, FencePolicyStatus},
+    },
     maintenance::lease,
     names::FENCING_TAINT,
 };
@@ -128,6 +134,7 @@ impl Installation {
         self.silence_agents().await?;
         self.clear_nodes(closed).await?;
         self.remove_finalizers().await?;
+        self.retire_policies().await?;
         self.delete_node_leases().await?;
         self.delete::<Lease>(leader::LEASE).await?;
         self.delete::<ConfigMap>(LEDGER).await
@@ -224,6 +231,18 @@ impl Installation {
         bail!("somebody keeps changing the fence jobs")
     }
 
+    /// No agent is left to correct what their statuses say. What is known of the devices stays true.
+    async fn retire_policies(&self) -> anyhow::Result<()> {
+        let (policies, options) = (self.namespaced::<FencePolicy>(), PatchParams::default());
+        let reported = gather(&policies, |it| Some((it.name_any(), it.status?)));
+        for (name, status) in reported.await.context("cannot list the policies")? {
+            let patch = json!({"status": {"conditions": retired(status), "heldBack": null}});
+            let written = call(policies.patch_status(&name, &options, &Patch::Merge(patch))).await;
+            unless_gone(written).with_context(|| format!("cannot mark the policy {name}"))?;
+        }
+        Ok(())
+    }
+
     /// One that changes meanwhile has been taken by somebody else.
     async fn delete_node_leases(&self) -> anyhow::Result<()> {
         let leases = Api::<Lease>::namespaced(self.clients.calls.clone(), lease::NAMESPACE);
@@ -267,6 +286,18 @@ impl Installation {
     fn objects(&self) -> Objects {
         Objects::in_namespace(&self.clients.calls, &self.namespace)
     }
+}
+
+/// They name no generation, so nobody takes them for a leader's word after a new install.
+fn retired(mut status: FencePolicyStatus) -> Vec<Condition> {
+    for condition in status.conditions.clone() {
+        let holds = (condition.type_ == "AutomaticFencing").then_some(false);
+        let why =
+            "nodebaton was uninstalled, so nothing checks these devices or fences these nodes";
+        let state = (holds, "Uninstalled", why);
+        status.set_condition(&condition.type_, state, None, Timestamp::now());
+    }
+    status.conditions
 }
 
 fn unless_outdated(error: CallError) -> Result<(), CallError> {

@@ -36,6 +36,8 @@ rules:
 {{ include "nodebaton.grant" (set $grant "namespace" .Release.Namespace) }}
 rules:
   - {apiGroups: [nodebaton.io], resources: [fencejobs], verbs: [list, patch]}
+  - {apiGroups: [nodebaton.io], resources: [fencepolicies], verbs: [list]}
+  - {apiGroups: [nodebaton.io], resources: [fencepolicies/status], verbs: [patch]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [nodebaton-agent, nodebaton-trusted], verbs: [delete]}
   - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [nodebaton-agent, nodebaton-trusted], verbs: [delete]}
   - {apiGroups: [""], resources: [pods], verbs: [list]}

@@ -63,6 +63,13 @@ fn an_uninstall_is_refused_during_a_fence_or_maintenance_and_then_leaves_nothing
     });
 
     lab.uninstall_chart(&[]).unwrap();
+    let policy = lab.get(&["fencepolicy", "rack", "-n", AGENT_NAMESPACE]);
+    let conditions = policy["status"]["conditions"].as_array().unwrap();
+    assert!(conditions.len() >= 2, "{policy}");
+    for condition in conditions {
+        assert_eq!(condition["reason"], "Uninstalled");
+        assert_ne!(condition["status"], "True");
+    }
     apply_injected(&lab, &[], &nginx_manifest_on(&[leader], port, "v2"));
     complete(&lab);
     assert_eq!(lab.http_get(leader, port, "/").unwrap(), "v2");
