@@ -16,18 +16,35 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{order::UNKNOWN, site::Site};
+use super::{
+    order::{UNKNOWN, waits_on_guard},
+    site::Site,
+};
 use crate::{cluster, terminal};
 
 /// A watch that is broken or forbidden says nothing, so after this much silence the job is read.
 const PATIENCE: Duration = Duration::from_secs(3);
 const LONGEST_LINE: usize = 1200;
 
+pub(super) enum Followed {
+    Ended(Box<FenceJob>),
+    /// The job was deleted, or goes on unwatched.
+    Left(ExitCode),
+}
+
 pub(super) async fn follow(
     site: &Site,
     job: FenceJob,
     limit: Option<Duration>,
 ) -> anyhow::Result<ExitCode> {
+    Ok(show_steps(site, job, limit).await?.conclude(site))
+}
+
+pub(super) async fn show_steps(
+    site: &Site,
+    job: FenceJob,
+    limit: Option<Duration>,
+) -> anyhow::Result<Followed> {
     let name = job.name_any();
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -59,14 +76,14 @@ pub(super) async fn follow(
         "the job goes on\n  to follow it: kubectl{flags} get fencejob {name} -o wide --watch\n  \
          to cancel it: kubectl{flags} delete fencejob {name}"
     ));
-    Ok(code.into())
+    Ok(Followed::Left(code.into()))
 }
 
 async fn show(
     site: &Site,
     mut job: FenceJob,
     mut versions: mpsc::UnboundedReceiver<FenceJob>,
-) -> anyhow::Result<ExitCode> {
+) -> anyhow::Result<Followed> {
     let (name, uid) = (job.name_any(), job.uid().unwrap_or_default());
     let started = Instant::now();
     let (mut steps, mut is_cut_off) = (Steps::default(), false);
@@ -80,7 +97,16 @@ async fn show(
             ))?;
         }
         if record.phase.is_final() {
-            return Ok(conclude(site, &job, &record));
+            return Ok(Followed::Ended(job.into()));
+        }
+        let is_held = waits_on_guard(&job.facts())
+            && !job.annotations().contains_key(FenceJob::OVERRIDE_GUARDS);
+        if is_held && !std::mem::replace(&mut steps.was_held, true) {
+            terminal::complain(&format!(
+                "the job waits for that guard\n  to go past it: nodebaton fence node {} --override-guards{}",
+                one_line(&record.node_name, 253),
+                site.flags
+            ));
         }
         match timeout(PATIENCE, versions.recv()).await {
             Ok(Some(next)) if next.uid() == job.uid() => job = next,
@@ -88,7 +114,7 @@ async fn show(
                 Ok(Some(read)) => (job, is_cut_off) = (read, false),
                 Ok(None) => {
                     terminal::complain(&format!("FenceJob {name} was deleted"));
-                    return Ok(ExitCode::FAILURE);
+                    return Ok(Followed::Left(ExitCode::FAILURE));
                 }
                 Err(_) if is_cut_off => {}
                 Err(error) => {
@@ -104,6 +130,16 @@ async fn show(
     }
 }
 
+impl Followed {
+    /// Says what is left to do after a job that did not succeed, and returns the exit code.
+    pub(super) fn conclude(self, site: &Site) -> ExitCode {
+        match self {
+            Self::Ended(job) => conclude(site, &job, &job.facts().record),
+            Self::Left(code) => code,
+        }
+    }
+}
+
 fn conclude(site: &Site, job: &FenceJob, record: &Record) -> ExitCode {
     if job.is_release() && record.reason == Reason::Fenced {
         terminal::complain("an older agent took the job for a fence; finish the upgrade");
@@ -114,7 +150,12 @@ fn conclude(site: &Site, job: &FenceJob, record: &Record) -> ExitCode {
     }
     let (name, node, flags) = (job.name_any(), &record.node_name, &site.flags);
     let mut text = format!("FenceJob {name} ended as {}", record.phase);
-    if matches!(record.reason, Reason::DeviceFailed | Reason::InvalidDevice) && !job.is_release() {
+    let blames_device = match record.reason {
+        Reason::DeviceFailed | Reason::InvalidDevice => true,
+        Reason::DeadlineExceeded => !record.attempts.is_empty(),
+        _ => false,
+    };
+    if blames_device && !job.is_release() {
         text += &format!(
             "\n  once you have cut the power by hand: nodebaton fence confirm {}{flags}",
             one_line(node, 253)
@@ -133,6 +174,7 @@ struct Steps {
     said: (Reason, String),
     failures: Vec<Attempt>,
     was_unseen: bool,
+    was_held: bool,
 }
 
 impl Steps {

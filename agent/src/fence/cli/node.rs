@@ -2,8 +2,12 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use anyhow::ensure;
-use kube::ResourceExt;
+use anyhow::{bail, ensure};
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    ResourceExt,
+    api::{DeleteParams, Patch, PatchParams, Preconditions},
+};
 use nodebaton_proto::{
     duration,
     fence::{
@@ -11,8 +15,19 @@ use nodebaton_proto::{
         resources::{FenceJob, FenceJobSpec},
     },
 };
+use serde_json::json;
 
-use super::order::{Order, create, readiness, usual_action};
+use super::{
+    order::{
+        Order, TRIES, busy, create, is_near_deadline, readiness, usual_action, waits_on_guard,
+        written,
+    },
+    site::Site,
+};
+use crate::{
+    cluster::{CallError, call},
+    terminal,
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,7 +40,7 @@ pub(crate) struct Args {
     /// Switch the node on in the end, even if it was off before
     #[arg(long)]
     power_on_if_off: bool,
-    /// Go ahead even if a guard objects, such as that of the control plane's quorum
+    /// Go ahead even if a guard objects, such as that of the control plane's quorum. A job that already waits on one goes ahead
     #[arg(long)]
     override_guards: bool,
     #[command(flatten)]
@@ -42,37 +57,101 @@ enum Action {
 
 impl Args {
     pub(super) async fn run(self) -> anyhow::Result<ExitCode> {
-        let order = &self.order;
-        let place = async |site: &_, node| {
-            order.ensure_no_open_job(site).await?;
-            let mut spec = FenceJobSpec::default();
-            // The job carries the action that the user agreed to, even if the policy changes.
-            spec.action = (self.action.map(Into::into)).or(usual_action(site, &node).await?);
-            spec.deadline = self.deadline.clone();
-            spec.power_on_if_off = self.power_on_if_off.then_some(true);
-            let then = match spec.action {
-                Some(FenceAction::Reboot) => "switch it on again",
-                Some(FenceAction::PowerOff) => "leave it off",
-                None => "then do as its policy says",
-            };
-            ensure!(
-                !self.power_on_if_off || spec.action != Some(FenceAction::PowerOff),
-                "--power-on-if-off is for a reboot; add --action reboot"
-            );
-            let mut job = order.draft(site, spec).await?;
-            if self.override_guards {
-                (job.annotations_mut()).insert(FenceJob::OVERRIDE_GUARDS.into(), "true".into());
-            }
-            let (name, state) = (&order.node, readiness(&node));
-            order.ask(&format!(
-                "{name} is {state}. Cut its power with no shutdown, delete its pods, and {then}?"
-            ))?;
-            // The question may have stood for a long time.
-            order.ensure_no_open_job(site).await?;
-            create(site, &job).await.map(Some)
-        };
-        order.carry_out(place).await
+        let place = async |site: &_, node| self.fence(site, &node).await.map(Some);
+        self.order.carry_out(place).await
     }
+
+    async fn fence(&self, site: &Site, node: &Node) -> anyhow::Result<FenceJob> {
+        let (order, name) = (&self.order, &self.order.node);
+        let held = self.held_job(site).await?;
+        let usual = usual_action(site, node).await?;
+        let mut spec = FenceJobSpec::default();
+        // The job carries the action that the user agreed to, even if the policy changes.
+        spec.action = (self.action.map(Into::into))
+            .or(held.as_ref().and_then(|job| job.facts().record.action))
+            .or(usual);
+        spec.deadline = self.deadline.clone();
+        spec.power_on_if_off = (self.power_on_if_off.then_some(true))
+            .or(held.and_then(|job| job.spec.power_on_if_off))
+            .filter(|_| spec.action != Some(FenceAction::PowerOff));
+        let then = match spec.action {
+            Some(FenceAction::Reboot) => "switch it on again",
+            Some(FenceAction::PowerOff) => "leave it off",
+            None => "then do as its policy says",
+        };
+        ensure!(
+            !self.power_on_if_off || spec.action != Some(FenceAction::PowerOff),
+            "--power-on-if-off is for a reboot; add --action reboot"
+        );
+        let mut job = order.draft(site, spec).await?;
+        if self.override_guards {
+            (job.annotations_mut()).insert(FenceJob::OVERRIDE_GUARDS.into(), "true".into());
+        }
+        order.ask(&format!(
+            "{name} is {}. Cut its power with no shutdown, delete its pods, and {then}?",
+            readiness(node)
+        ))?;
+        // The question may have stood for a long time, and a job that waits may move on.
+        for _ in 0..TRIES {
+            let Some(held) = self.held_job(site).await? else {
+                return create(site, &job).await;
+            };
+            let reply = match can_stand_in(&held, &job.spec) {
+                true => override_guards(site, &held).await.map(Some),
+                false => withdraw(site, &held).await.map(|()| None),
+            };
+            if reply.as_ref().is_err_and(CallError::is_outdated) {
+                continue;
+            }
+            return match written(reply)? {
+                Some(freed) => Ok(freed),
+                None => create(site, &job).await,
+            };
+        }
+        bail!("the job against {name} keeps changing; nothing was done, so try again")
+    }
+
+    /// The job that `--override-guards` is to free. Any other would switch the node a second time.
+    async fn held_job(&self, site: &Site) -> anyhow::Result<Option<FenceJob>> {
+        match site.open_job(&self.order.node).await? {
+            Some(job) if !(self.override_guards && waits_on_guard(&job.facts())) => {
+                Err(busy(site, &job))
+            }
+            held => Ok(held),
+        }
+    }
+}
+
+/// Whether a job that waits will do what was asked for. Its spec cannot be changed.
+fn can_stand_in(held: &FenceJob, wanted: &FenceJobSpec) -> bool {
+    let facts = held.facts();
+    facts.record.action == wanted.action
+        && facts.terms.power_on_if_off == (wanted.power_on_if_off == Some(true))
+        && wanted.deadline.is_none()
+        && !is_near_deadline(&facts)
+}
+
+async fn override_guards(site: &Site, held: &FenceJob) -> Result<FenceJob, CallError> {
+    let patch = Patch::Merge(json!({"metadata": {
+        "resourceVersion": held.resource_version(),
+        "annotations": {FenceJob::OVERRIDE_GUARDS: "true"},
+    }}));
+    let (name, options) = (held.name_any(), PatchParams::default());
+    call(site.objects.jobs.patch(&name, &options, &patch)).await
+}
+
+/// It is deleted only as it was read, when it had done nothing.
+async fn withdraw(site: &Site, held: &FenceJob) -> Result<(), CallError> {
+    let unchanged = DeleteParams::default().preconditions(Preconditions {
+        resource_version: held.resource_version(),
+        uid: held.uid(),
+    });
+    let name = held.name_any();
+    call(site.objects.jobs.delete(&name, &unchanged)).await?;
+    terminal::complain(&format!(
+        "FenceJob {name} had other settings or too little time left, so a new job replaces it"
+    ));
+    Ok(())
 }
 
 impl From<Action> for FenceAction {

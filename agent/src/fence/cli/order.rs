@@ -1,8 +1,9 @@
 //! What `fence node`, `fence confirm` and `fence release` share: they ask, write a job and follow it.
 
-use std::{process::ExitCode, time::Duration};
+use std::{io, process::ExitCode, time::Duration};
 
 use anyhow::{bail, ensure};
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
     Api, ResourceExt,
@@ -10,7 +11,8 @@ use kube::{
 };
 use nodebaton_proto::{
     fence::{
-        record::FenceAction,
+        facts::Job,
+        record::{FenceAction, Phase, Reason},
         resources::{FenceJob, FenceJobSpec, FencePolicy, Origin},
     },
     names::AGENT_ANNOTATION,
@@ -71,21 +73,35 @@ impl Order {
         &self,
         place: impl AsyncFnOnce(&Site, Node) -> anyhow::Result<Option<FenceJob>>,
     ) -> anyhow::Result<ExitCode> {
+        match self.place(place).await {
+            Ok((site, job)) if self.announce(&job)? => follow(&site, job, self.limit()).await,
+            Ok(_) => Ok(ExitCode::SUCCESS),
+            Err(code) => Ok(code),
+        }
+    }
+
+    /// The error is the exit code of a command that has no job to follow.
+    pub(super) async fn place(
+        &self,
+        place: impl AsyncFnOnce(&Site, Node) -> anyhow::Result<Option<FenceJob>>,
+    ) -> Result<(Site, FenceJob), ExitCode> {
         let placed = async {
             let site = self.place.reach().await?;
             let job = place(&site, site.node(&self.node).await?).await?;
-            anyhow::Ok((site, job))
+            anyhow::Ok(job.map(|job| (site, job)))
         };
-        let (site, job) = match placed.await {
-            Ok((site, Some(job))) => (site, job),
-            Ok((_, None)) => return Ok(ExitCode::SUCCESS),
-            Err(error) => return Ok(refusal(&error)),
-        };
+        (placed.await.map_err(|error| refusal(&error))?).ok_or(ExitCode::SUCCESS)
+    }
+
+    /// Prints the job's name, and returns whether it is to be followed.
+    pub(super) fn announce(&self, job: &FenceJob) -> io::Result<bool> {
         terminal::print(&format!("fencejob/{}", job.name_any()))?;
-        match self.no_wait {
-            true => Ok(ExitCode::SUCCESS),
-            false => follow(&site, job, self.timeout.filter(|it| !it.is_zero())).await,
-        }
+        Ok(!self.no_wait)
+    }
+
+    /// For how long a job is followed.
+    pub(super) fn limit(&self) -> Option<Duration> {
+        self.timeout.filter(|it| !it.is_zero())
     }
 
     pub(super) fn ask(&self, question: &str) -> anyhow::Result<()> {
@@ -167,12 +183,44 @@ pub(super) fn written<T>(reply: Result<T, CallError>) -> anyhow::Result<T> {
 }
 
 pub(super) fn busy(site: &Site, job: &FenceJob) -> anyhow::Error {
-    let (name, record, flags) = (job.name_any(), job.facts().record, &site.flags);
+    let (job, flags) = (job.facts(), &site.flags);
+    let (name, node, phase) = (&job.name, &job.record.node_name, job.record.phase);
+    let other_way = if waits_on_guard(&job) {
+        format!(
+            ", take it past its guard with `nodebaton fence node {node} --override-guards{flags}`,"
+        )
+    } else if job.terms.release || job.record.proof.is_some() {
+        ",".into()
+    } else {
+        format!(", cut the power yourself and then run `nodebaton fence confirm {node}{flags}`,")
+    };
     anyhow::anyhow!(
-        "FenceJob {name} against {} has not ended ({}); wait for it, or cancel it with `kubectl{flags} delete fencejob {name}`",
-        record.node_name,
-        record.phase,
+        "FenceJob {name} against {node} has not ended ({phase}); wait for it{other_way} or cancel it with `kubectl{flags} delete fencejob {name}`"
     )
+}
+
+/// Whether the annotation [`FenceJob::OVERRIDE_GUARDS`] would set the job going.
+pub(crate) fn waits_on_guard(job: &Job) -> bool {
+    const NO_GUARDS: [Reason; 7] = [
+        Reason::NoPolicy,
+        Reason::SeveralPolicies,
+        Reason::NodeBusy,
+        Reason::NodeIsExecutor,
+        Reason::TooManyJobs,
+        Reason::LedgerUnreadable,
+        Reason::NoExecutor,
+    ];
+    let reason = &job.record.reason;
+    job.record.phase == Phase::Pending
+        && !job.is_halted()
+        && Reason::OBSTACLES.contains(reason)
+        && !NO_GUARDS.contains(reason)
+}
+
+/// Whether the job may time out before a node that is off can be proved so. That takes half a
+/// Lease's duration of silence, and the devices' answers.
+pub(super) fn is_near_deadline(job: &Job) -> bool {
+    job.deadline.duration_since(Timestamp::now()) < SignedDuration::from_secs(60)
 }
 
 /// The action of the one policy that covers the node; `None` if the user may not read policies.

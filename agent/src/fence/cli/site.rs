@@ -89,6 +89,14 @@ pub(crate) fn covering<'a>(
         .filter(move |it| it.spec.node_selector.selects(node.labels()) && it.spec.lists(&name))
 }
 
+pub(crate) fn oldest_first(jobs: &mut [FenceJob]) {
+    // Creation is known only to the second.
+    jobs.sort_by_cached_key(|job| {
+        let facts = job.facts();
+        (facts.created_at, facts.record.started_at)
+    });
+}
+
 impl Site {
     pub(crate) async fn node(&self, name: &str) -> anyhow::Result<Node> {
         (self.objects.node(name).await?)
@@ -107,11 +115,7 @@ impl Site {
                 .then_some(job)
         };
         let mut jobs = contents::list(&self.objects.jobs, ListParams::default(), wanted).await?;
-        // Creation is known only to the second.
-        jobs.sort_by_cached_key(|job| {
-            let facts = job.facts();
-            (facts.created_at, facts.record.started_at)
-        });
+        oldest_first(&mut jobs);
         Ok(jobs)
     }
 
