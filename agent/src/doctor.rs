@@ -4,6 +4,8 @@ mod checks;
 mod facts;
 mod finding;
 mod gather;
+mod health_checks;
+pub(crate) mod outage;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -13,6 +15,10 @@ use std::{process::ExitCode, time::Duration};
 use nodebaton_proto::{duration, text::one_line};
 
 use self::{checks::Check, report::Report};
+pub(crate) use self::{
+    facts::NodeFacts,
+    gather::{count_workloads, misplaced_policies},
+};
 use crate::{
     fence::cli::site::Place,
     terminal::{self, Format},

@@ -1,6 +1,7 @@
 //! `nodebaton status`. It changes nothing, and asks no agent, so it works whatever state they are in.
 
 mod local;
+mod outages;
 mod overview;
 mod sources;
 mod standing;
@@ -92,7 +93,8 @@ impl Args {
         terminal::block_on(async {
             let cluster = (self.connection.connect().await)
                 .context("cannot ask a cluster (on a node, --local needs none)")?;
-            let mut sources = Sources::find(cluster, self.namespace.as_deref()).await?;
+            let mut sources =
+                Sources::find(cluster, self.namespace.as_deref(), self.connection.flags()).await?;
             match &self.node {
                 Some(node) => {
                     let story = Story::gather(&mut sources, node, tail).await?;

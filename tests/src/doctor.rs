@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     commands::{Run, feed},
@@ -45,12 +45,63 @@ pub fn finds(lab: &Lab, names: &[&str]) -> Value {
 pub fn follow_advice(lab: &Lab, report: &Value, names: &[&str]) {
     let chosen = each(&report["findings"]).filter(|it| names.contains(&text(&it["name"])));
     for command in chosen.flat_map(|finding| each(&finding["commands"])) {
-        let script = format!("PATH=$1:$PATH; {}", text(command));
-        let mut shell = lab.client("bash");
-        shell
-            .args(["-o", "pipefail", "-c", &script, "bash"])
-            .arg(programs::path(""));
-        feed(&mut shell, "").text();
+        paste(lab, text(command)).text();
+    }
+}
+
+/// Runs a command line on a terminal, which util-linux's `script` gives it, and agrees if it asks.
+pub fn paste(lab: &Lab, command: &str) -> Run {
+    let line = format!("set -o pipefail; PATH=$PROGRAMS:$PATH; {command}");
+    let programs = format!("PROGRAMS={}", programs::path("").display());
+    let mut script = lab.client("env");
+    script.args([
+        &programs,
+        "SHELL=/bin/bash",
+        "script",
+        "--quiet",
+        "--return",
+    ]);
+    feed(script.args(["--command", &line, "/dev/null"]), "y\n")
+}
+
+/// A NodeHealthCheck for every node, without its operator. Dropping it removes its CRD.
+pub struct HealthCheck<'a>(pub &'a Lab);
+
+impl<'a> HealthCheck<'a> {
+    const CRD: &'static str = "nodehealthchecks.remediation.medik8s.io";
+
+    pub fn install(lab: &'a Lab) -> Self {
+        let schema = json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true});
+        let definition = json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": Self::CRD},
+            "spec": {
+                "group": "remediation.medik8s.io",
+                "scope": "Cluster",
+                "names": {"kind": "NodeHealthCheck", "plural": "nodehealthchecks"},
+                "versions": [{"name": "v1alpha1", "served": true, "storage": true, "schema": {"openAPIV3Schema": schema}}],
+            },
+        });
+        let object = json!({
+            "apiVersion": "remediation.medik8s.io/v1alpha1",
+            "kind": "NodeHealthCheck",
+            "metadata": {"name": "all"},
+            "spec": {"selector": {}, "remediationTemplate": {"kind": "FenceJobTemplate"}},
+        });
+        let installed = Self(lab);
+        lab.apply(&definition.to_string());
+        wait::until("the kind to be served", || {
+            lab.try_apply(&object.to_string()).is_ok()
+        });
+        installed
+    }
+}
+
+impl Drop for HealthCheck<'_> {
+    fn drop(&mut self) {
+        let deleted = self.0.try_kubectl(&["delete", "crd", Self::CRD]);
+        assert!(deleted.is_ok() || std::thread::panicking(), "{deleted:?}");
     }
 }
 

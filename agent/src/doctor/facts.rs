@@ -14,16 +14,20 @@ use nodebaton_proto::{
         resources::{FenceJob, FencePolicy},
         taints::Taints,
     },
-    maintenance::resource::NodeMaintenance,
+    maintenance::{MaintenanceReport, Phase, resource::NodeMaintenance},
     names,
     report::{AgentReport, HandoffReport, MemberReport, UnitPhase, UnitReport},
 };
 use serde::de::DeserializeOwned;
 
+use super::{
+    health_checks::HealthCheck,
+    outage::{Cluster, Inputs},
+};
 use crate::{fence::objects::node_facts, terminal::table};
 
 /// The error says why it could not be read.
-pub(super) type Known<T> = Result<T, String>;
+pub(crate) type Known<T> = Result<T, String>;
 
 pub(super) struct Facts {
     pub(super) now: Timestamp,
@@ -39,6 +43,9 @@ pub(super) struct Facts {
     pub(super) agents: Known<BTreeMap<String, Vec<AgentPod>>>,
     pub(super) leader: Known<Leader>,
     pub(super) policies: Known<Vec<FencePolicy>>,
+    /// The policies of other namespaces.
+    pub(super) misplaced: Known<Vec<FencePolicy>>,
+    pub(super) health_checks: Known<Vec<HealthCheck>>,
     /// Oldest first.
     pub(super) jobs: Known<Vec<FenceJob>>,
     pub(super) maintenances: Known<Vec<NodeMaintenance>>,
@@ -57,7 +64,7 @@ pub(super) enum Leader {
 }
 
 /// A small part of a Node, since there may be thousands.
-pub(super) struct NodeFacts {
+pub(crate) struct NodeFacts {
     pub(super) name: String,
     pub(super) labels: BTreeMap<String, String>,
     pub(super) is_ready: bool,
@@ -69,6 +76,9 @@ pub(super) struct NodeFacts {
     pub(super) is_paused: bool,
     pub(super) agent: Option<AgentReport>,
     pub(super) fence: Option<FenceReport>,
+    maintenance: Option<Phase>,
+    /// How many of its pods belong elsewhere. They are counted only on a Drained node that is down.
+    pub(crate) workloads: Known<usize>,
     /// Without the units that simply serve.
     pub(super) handoff: Option<HandoffReport>,
 }
@@ -110,6 +120,20 @@ impl Facts {
         (self.leader.as_ref()).is_ok_and(|leader| *leader != Leader::Active)
     }
 
+    /// What explains the nodes that are down.
+    pub(super) fn cluster(&self) -> Cluster<'_> {
+        Cluster::new(Inputs {
+            now: self.now,
+            namespace: &self.namespace,
+            flags: &self.flags,
+            lacks_leader: self.lacks_leader(),
+            nodes: self.nodes.as_deref().ok(),
+            policies: self.policies.as_deref().ok(),
+            misplaced: self.misplaced.as_deref().unwrap_or_default(),
+            jobs: self.jobs.as_deref().ok(),
+        })
+    }
+
     /// A command for the same cluster.
     pub(super) fn command(&self, words: &str) -> String {
         format!("{words}{}", self.flags)
@@ -143,6 +167,9 @@ impl From<Node> for NodeFacts {
                 .any(|value| !value.eq_ignore_ascii_case("false")),
             agent: report(&node, names::AGENT_ANNOTATION),
             fence: report(&node, names::FENCE_ANNOTATION),
+            maintenance: report(&node, names::MAINTENANCE_ANNOTATION)
+                .map(|it: MaintenanceReport| it.phase),
+            workloads: Ok(0),
             handoff,
             labels: node.labels().clone(),
         }
@@ -154,6 +181,26 @@ fn report<T: DeserializeOwned>(node: &Node, annotation: &str) -> Option<T> {
 }
 
 impl NodeFacts {
+    pub(super) fn covered_by<'a>(&self, policies: &'a [FencePolicy]) -> Vec<&'a FencePolicy> {
+        let covers = |it: &&FencePolicy| {
+            it.spec.node_selector.selects(&self.labels) && it.spec.lists(&self.name)
+        };
+        policies.iter().filter(covers).collect()
+    }
+
+    /// Whether a maintenance has started on it.
+    pub(super) fn is_draining(&self) -> bool {
+        self.maintenance.is_some_and(|it| it != Phase::Pending)
+    }
+
+    pub(super) fn is_drained(&self) -> bool {
+        self.maintenance == Some(Phase::Drained)
+    }
+
+    pub(super) fn is_off_on_purpose(&self) -> bool {
+        self.is_drained() && !matches!(self.workloads, Ok(1..))
+    }
+
     /// The members that should soon have the duty, each with its unit's key. A Node that is not
     /// Ready has only old news.
     pub(super) fn waiting(&self) -> impl Iterator<Item = (&str, &MemberReport)> {

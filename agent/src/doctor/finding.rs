@@ -3,6 +3,8 @@
 use nodebaton_proto::text::one_line;
 use serde::Serialize;
 
+use super::outage::Outage;
+
 const LONGEST_TEXT: usize = 800;
 const MOST_NAMED: usize = 10;
 
@@ -46,9 +48,12 @@ kinds! {
     NoLeader: Error,
     NodeWithoutPolicy: Warning,
     NodeWithSeveralPolicies: Error,
+    PolicyInWrongNamespace: Warning,
+    HealthCheckOverlap: Warning,
     DeviceFailing: Error,
     FencingStopped: Error,
     FencingPaused: Warning,
+    NodeDown: Error,
     FenceHeldBack: Warning,
     FenceStuck: Error,
     FenceFailed: Error,
@@ -101,6 +106,17 @@ impl Finding {
     pub(super) fn command(mut self, command: String) -> Self {
         self.commands.push(command);
         self
+    }
+
+    /// `outage` is that of `node`.
+    pub(super) fn of_outage(name: Kind, node: &str, outage: Outage) -> Self {
+        let mut finding = Self::new(name, outage.message)
+            .about_all("fencejob", outage.job.as_deref().as_slice())
+            .about_all("fencepolicy", outage.policy.as_deref().as_slice())
+            .about("node", node)
+            .mend(outage.mend);
+        finding.commands.extend(outage.command);
+        finding
     }
 }
 

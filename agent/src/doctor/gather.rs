@@ -15,17 +15,22 @@ use k8s_openapi::{
     apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
 };
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use nodebaton_proto::election::TERM;
+use nodebaton_proto::{
+    election::TERM,
+    fence::resources::FencePolicy,
+    maintenance::pods::{self, Owner, Stage},
+};
 use tokio::time::{Instant, sleep};
 
 use super::{
     Args,
     checks::Check,
     facts::{AgentPod, Facts, Known, Leader, NodeFacts, Shim},
+    health_checks,
 };
 use crate::{
     cluster::{CallError, call},
-    contents::list,
+    contents::{list, pods_on},
     crds, leader,
 };
 
@@ -42,12 +47,13 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
     let (client, namespace) = (&site.cluster.clients.calls, &site.namespace);
     let now = Timestamp::now();
     let nodes_then_jobs = async {
-        let nodes: Result<Vec<NodeFacts>, _> = list(
+        let mut nodes: Result<Vec<NodeFacts>, _> = list(
             &Api::all(client.clone()),
             ListParams::default(),
             |node: Node| Some(node.into()),
         )
         .await;
+        count_workloads(client, nodes.as_deref_mut().unwrap_or_default()).await;
         // Afterwards, so that every taint's job is among them.
         let jobs = site.jobs(None).await;
         let starts = starts(client, nodes.as_deref().unwrap_or_default()).await;
@@ -71,6 +77,10 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         site.policies(),
         list(&maintenances, ListParams::default(), Some),
     );
+    let (misplaced, health_checks) = tokio::join!(
+        misplaced_policies(client, namespace),
+        health_checks::read(client)
+    );
     Ok(Facts {
         now,
         stuck_after: args.stuck_after,
@@ -81,6 +91,8 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         agents: explain(agents, "list the agents' pods"),
         leader,
         policies: explain(policies, "list fencepolicies"),
+        misplaced,
+        health_checks: explain(health_checks, "list nodehealthchecks"),
         jobs: explain(jobs, "list fencejobs"),
         maintenances: explain(maintenances, "list nodemaintenances"),
         starts,
@@ -95,6 +107,29 @@ fn explain<T>(reply: Result<T, CallError>, request: &str) -> Known<T> {
         }
         _ => format!("cannot {request}: {error}"),
     })
+}
+
+pub(crate) async fn misplaced_policies(
+    client: &Client,
+    namespace: &str,
+) -> Known<Vec<FencePolicy>> {
+    let elsewhere = ListParams::default().fields(&format!("metadata.namespace!={namespace}"));
+    let listed = list(&Api::all(client.clone()), elsewhere, Some).await;
+    explain(listed, "list the fencepolicies of other namespaces")
+}
+
+/// A pod that tolerates the cordon can come to a node after its drain.
+pub(crate) async fn count_workloads(client: &Client, nodes: &mut [NodeFacts]) {
+    let is_workload = |pod: &pods::Pod| {
+        matches!(pod.owner, Owner::None | Owner::Controller) && pod.stage != Stage::Finished
+    };
+    let count = async |node: &mut NodeFacts| {
+        let pick = |pod| is_workload(&pods::Pod::of(&pod)).then_some(());
+        let listed = pods_on(client, &node.name, pick).await;
+        node.workloads = explain(listed.map(|it| it.len()), "list a Drained node's pods");
+    };
+    let down = (nodes.iter_mut()).filter(|node| node.is_drained() && !node.is_ready);
+    (stream::iter(down).for_each_concurrent(READS_AT_ONCE, count)).await;
 }
 
 async fn definitions(

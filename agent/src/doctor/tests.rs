@@ -2,6 +2,7 @@
 
 mod fencing;
 mod installation;
+mod outages;
 mod workloads;
 
 use std::time::Duration;
@@ -88,6 +89,8 @@ impl Facts {
             agents: Ok([].into()),
             leader: Ok(Leader::Active),
             policies: Ok(vec![policy(json!({}))]),
+            misplaced: Ok(Vec::new()),
+            health_checks: Ok(Vec::new()),
             jobs: Ok(Vec::new()),
             maintenances: Ok(Vec::new()),
             starts: [].into(),
@@ -174,7 +177,8 @@ fn what_could_not_be_read_is_said_and_never_passed() {
         Err("you may not look".into())
     }
     type Spoil = fn(&mut Facts);
-    let cases: [(Spoil, &[&str]); 7] = [
+    let cases: [(Spoil, &[&str]); 8] = [
+        (|it| it.health_checks = refused(), &["policies"]),
         (|it| it.definitions = refused(), &["crds"]),
         (
             |it| it.nodes = refused(),

@@ -8,13 +8,15 @@ use nodebaton_proto::report::UnitPhase;
 use serde::Serialize;
 
 use super::{
-    View,
+    View, outages,
     sources::Sources,
     standing::{AgentState, Standing},
     units, word,
 };
 use crate::{
     contents,
+    doctor::{NodeFacts, outage::Cause},
+    report::reading::Fence,
     terminal::table::{Table, age},
 };
 
@@ -30,14 +32,17 @@ impl Overview {
         label_selector: Option<String>,
     ) -> anyhow::Result<Self> {
         let (agents, now) = (sources.agents(None).await, Timestamp::now());
+        let is_all = label_selector.is_none();
         let selection = ListParams {
             label_selector,
             ..ListParams::default()
         };
         let api = Api::<Node>::all(sources.client.clone());
-        let stand = |node| Some(Standing::of(&node, &agents, now));
-        let nodes =
+        let stand = |node| Some((Standing::of(&node, &agents, now), NodeFacts::from(node)));
+        let listed =
             (contents::list(&api, selection, stand).await).context("cannot list the Nodes")?;
+        let (mut nodes, facts): (Vec<_>, _) = listed.into_iter().unzip();
+        outages::explain(sources, &mut nodes, facts, is_all).await;
         if nodes.is_empty() {
             sources.notes.push("found no Nodes".into());
         }
@@ -50,7 +55,8 @@ impl Overview {
 
 impl View for Overview {
     fn blocks(&self, now: Timestamp) -> Vec<String> {
-        Vec::from_iter((!self.nodes.is_empty()).then(|| table(&self.nodes, now)))
+        let table = (!self.nodes.is_empty()).then(|| table(&self.nodes, now));
+        Vec::from_iter(table.into_iter().chain(outages::blocks(&self.nodes)))
     }
 }
 
@@ -108,10 +114,20 @@ fn handoff(node: &Standing) -> Option<String> {
     })
 }
 
+/// The last job may be of an earlier failure, so what is true of the node now comes first.
 fn fence(node: &Standing, now: Timestamp) -> Option<String> {
-    let fence = node.fence.as_ref()?;
-    let mut cell = word(&fence.phase, 16);
-    if let Some(time) = fence.finished_at.or(fence.started_at) {
+    let outage = node.outage.as_ref();
+    let is_current = |fence: &&Fence| match outage {
+        Some(outage) => outage.freed || outage.job.as_ref() == Some(&fence.job),
+        None => node.ready == Some(true) || node.fencing_taint || fence.finished_at.is_none(),
+    };
+    let fence = node.fence.as_ref().filter(is_current);
+    let mut cell = match (outage.map(|it| it.cause), fence) {
+        (Some(cause @ (Cause::LeftOff | Cause::Booting)), _) => format!("{cause:?}"),
+        (_, Some(fence)) => word(&fence.phase, 16),
+        (cause, None) => cause.map(|_| "NotFenced")?.into(),
+    };
+    if let Some(time) = fence.and_then(|it| it.finished_at.or(it.started_at)) {
         let since = now.duration_since(time).try_into().unwrap_or_default();
         cell += &format!("({})", age(since));
     }

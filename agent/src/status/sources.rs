@@ -29,12 +29,20 @@ pub(super) struct Sources {
     /// The agents'.
     pub(super) namespace: String,
     context_namespace: String,
+    /// The flags that take a command to the same cluster.
+    pub(super) flags: String,
+    /// Whether the Lease was read, and names no live leader.
+    pub(super) lacks_leader: bool,
     pub(super) notes: Vec<String>,
 }
 
 impl Sources {
     /// Fails if the API server is out of reach, before each other read would wait for it in turn.
-    pub(super) async fn find(cluster: Cluster, given: Option<&str>) -> anyhow::Result<Self> {
+    pub(super) async fn find(
+        cluster: Cluster,
+        given: Option<&str>,
+        flags: String,
+    ) -> anyhow::Result<Self> {
         let client = cluster.clients.calls;
         let first_choice = given.unwrap_or(&cluster.default_namespace);
         let pods = Api::<Pod>::namespaced(client.clone(), first_choice);
@@ -53,6 +61,8 @@ impl Sources {
                 false => USUAL_NAMESPACE.into(),
             },
             context_namespace: cluster.default_namespace,
+            flags,
+            lacks_leader: false,
             notes: Vec::new(),
         })
     }
@@ -66,7 +76,10 @@ impl Sources {
             }
             Err(error) => error.to_string(),
         };
-        self.notes.push(format!("doing without {what}: {why}"));
+        let note = format!("doing without {what}: {why}");
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
+        }
         None
     }
 
@@ -111,7 +124,8 @@ impl Sources {
         let reply = call(leases.get_opt(leader::LEASE)).await;
         let lease = self.do_without("the Leases that name the leader", reply)?;
         let leader = lease.and_then(|lease| holder(lease, Timestamp::now()));
-        if leader.is_none() {
+        self.lacks_leader = leader.is_none();
+        if self.lacks_leader {
             self.notes.push(
                 "no agent leads, so nothing is fenced or drained and those reports may be old; try `nodebaton doctor`"
                     .into(),

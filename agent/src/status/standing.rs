@@ -15,6 +15,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{line, units};
 use crate::{
     cluster::own_node::OwnNode,
+    doctor::outage::Outage,
     report::{
         log_level,
         reading::{self, Fence},
@@ -87,6 +88,8 @@ pub(super) struct Standing {
     pub(super) agent: Agent,
     pub(super) handoff: Option<HandoffReport>,
     pub(super) fence: Option<Fence>,
+    /// Present while it is down with its pods, or fenced and not back.
+    pub(super) outage: Option<Outage>,
     pub(super) maintenance: Option<MaintenanceReport>,
     /// What a person should know, the gravest first.
     pub(super) details: Vec<String>,
@@ -180,6 +183,7 @@ impl Standing {
             },
             handoff,
             fence,
+            outage: None,
             maintenance,
             details: details.iter().map(|detail| line(detail)).collect(),
         }

@@ -9,7 +9,9 @@ use nodebaton_proto::fence::resources::FenceJob;
 use serde::Serialize;
 
 use self::telling::Material;
-use super::{View, overview, sources::Sources, standing::Standing, timeline::Timeline, units};
+use super::{
+    View, outages, overview, sources::Sources, standing::Standing, timeline::Timeline, units,
+};
 use crate::{cluster::call, terminal::table::Table};
 
 #[derive(Serialize)]
@@ -34,7 +36,9 @@ impl Story {
             ));
         }
         let (node, agents) = (node.flatten(), sources.agents(Some(name)).await);
-        let standing = node.as_ref().map(|node| Standing::of(node, &agents, now));
+        let mut standing = node.as_ref().map(|node| Standing::of(node, &agents, now));
+        let facts = Vec::from_iter(node.clone().map(Into::into));
+        outages::explain(sources, standing.as_mut_slice(), facts, false).await;
 
         let api = Api::namespaced(client.clone(), &sources.namespace);
         let against = |job: FenceJob| (job.node_name() == name).then_some(job);
@@ -76,7 +80,8 @@ impl View for Story {
     fn blocks(&self, now: Timestamp) -> Vec<String> {
         let node = (self.node.as_ref()).map(|_| overview::table(self.node.as_slice(), now));
         let units = self.node.as_ref().and_then(units_table);
-        Vec::from_iter([node, units, self.history.table()].into_iter().flatten())
+        let tables = [node, units, self.history.table()].into_iter().flatten();
+        Vec::from_iter(tables.chain(outages::blocks(self.node.as_slice())))
     }
 }
 

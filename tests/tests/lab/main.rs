@@ -13,6 +13,7 @@ mod install;
 mod machines;
 mod maintenance;
 mod monitoring;
+mod on_call;
 mod ovs;
 mod rollout;
 mod stacked;

@@ -51,7 +51,13 @@ fn doctor_finds_what_is_wrong_and_its_commands_mend_it() {
         "nodebaton.io/fencing=by-hand:NoSchedule",
     ]);
     amend(&lab, json!({"guards": {"paused": true}}));
-    let expected = ["CrdOutdated", "StrandedTaint", "FencingPaused"];
+    let _health_check = doctor::HealthCheck::install(&lab);
+    let expected = [
+        "CrdOutdated",
+        "StrandedTaint",
+        "FencingPaused",
+        "HealthCheckOverlap",
+    ];
     let report = doctor::finds(&lab, &expected);
     let run = doctor::run(&lab, &["--skip=leader"]);
     assert_eq!(run.code, Some(1));

@@ -169,6 +169,32 @@ fn a_story_does_without_what_the_user_may_not_read() {
 }
 
 #[test]
+fn a_node_that_has_died_since_its_last_fence_is_not_shown_as_fenced() {
+    let dead = |number| {
+        let mut node = node(
+            &format!("n{number}"),
+            json!({"nodebaton.io/fence": SUCCESS}),
+        );
+        node["status"]["conditions"][0]["status"] = "Unknown".into();
+        node
+    };
+    let server = Server::start((0..12).map(dead).collect());
+    let text = server.status(&["--context=here"]).text();
+    assert_eq!(row(&text, "n0")[7], "NotFenced");
+    assert!(!text.contains("Succeeded"), "{text}");
+    assert_eq!(text.matches("not yet fenced: no agent leads").count(), 10);
+    assert!(text.contains("2 more nodes"), "{text}");
+
+    let view = server.status(&["--context=here", "n11", "-o=json"]).json();
+    let outage = &view["node"]["outage"];
+    assert_eq!(outage["cause"], "NoLeader");
+    assert_eq!(
+        outage["command"],
+        "kubectl taint node n11 node.kubernetes.io/out-of-service=nodeshutdown:NoExecute --context 'here'"
+    );
+}
+
+#[test]
 fn whatever_a_node_says_stays_in_its_own_row() {
     let evil = format!("a b\n\x1b[2J\u{9b}31m\u{202e}{}", "x".repeat(2000));
     let member = json!({"id": evil, "pod": evil, "reason": evil});

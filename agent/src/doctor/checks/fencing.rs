@@ -1,6 +1,6 @@
-//! Whether a fence that is needed is held back, stuck or has failed.
+//! Whether a node is down with its pods, and whether a fence is held back, stuck or has failed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::ResourceExt;
 use nodebaton_proto::fence::{
@@ -11,16 +11,11 @@ use nodebaton_proto::fence::{
 
 use super::{Verdict, policies::current};
 use crate::doctor::{
-    facts::{Facts, Known, NodeFacts, known},
-    finding::{Finding, Kind, plain},
+    facts::{Facts, Known, known},
+    finding::{Finding, Kind},
+    outage::{Cause, Outage},
 };
 
-/// The node needs no fence.
-const ROUTINE: [Reason; 3] = [
-    Reason::StillBooting,
-    Reason::AlreadyFenced,
-    Reason::InMaintenance,
-];
 /// A job's turn comes by itself.
 const QUEUES: [Reason; 4] = [
     Reason::NodeBusy,
@@ -35,20 +30,46 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
             .for_each(|policy| judge_automatic(facts, policy, verdict)),
         Err(unread) => verdict.doubt(unread),
     }
-    let mut latest = BTreeMap::new();
-    for job in known(&facts.jobs)?.iter().map(FenceJob::facts) {
-        if !job.record.phase.is_final() {
-            verdict.findings.extend(open_job(facts, &job));
+    let jobs = known(&facts.jobs).inspect_err(|unread| verdict.doubt(unread));
+    let jobs = jobs.into_iter().flatten().map(FenceJob::facts);
+    let jobs = BTreeMap::from_iter(jobs.map(|job| (job.name.clone(), job)));
+    let nodes = known(&facts.nodes).inspect_err(|unread| verdict.doubt(unread));
+    let (cluster, mut explained) = (facts.cluster(), BTreeSet::new());
+    for node in nodes.into_iter().flatten() {
+        if let Err(unread) = &node.workloads {
+            verdict.doubt(unread);
         }
-        latest.insert(job.record.node_name.clone(), job);
+        let Some(outage) = cluster.outage(node) else {
+            continue;
+        };
+        let job = outage.job.as_ref().and_then(|name| jobs.get(name));
+        if let Some(kind) = kind_of(facts, &outage, job) {
+            explained.extend(outage.job.clone());
+            verdict.add(Finding::of_outage(kind, &node.name, outage));
+        }
     }
-    for node in known(&facts.nodes)? {
-        let job = latest.get(&node.name);
-        verdict
-            .findings
-            .extend(job.and_then(|job| failed_job(facts, job, node)));
-    }
+    let open = jobs.values().filter(|job| !job.record.phase.is_final());
+    let unexplained = open.filter(|job| !explained.contains(&job.name));
+    (verdict.findings).extend(unexplained.filter_map(|job| open_job(facts, job)));
     Ok(())
+}
+
+/// `job` is the one that the outage speaks of. A fenced node that stays away is for the check `taints`.
+fn kind_of(facts: &Facts, outage: &Outage, job: Option<&Job>) -> Option<Kind> {
+    let has_failed =
+        job.is_some_and(|it| matches!(it.record.phase, Phase::Failed | Phase::TimedOut));
+    match (outage.cause, job) {
+        _ if has_failed => Some(Kind::FenceFailed),
+        _ if outage.freed => None,
+        (Cause::HeldBack, _) => Some(Kind::FenceHeldBack),
+        (_, Some(job)) if needs_help(job) => Some(Kind::FenceHeldBack),
+        (_, Some(job)) if facts.is_long_ago(job.created_at) => Some(Kind::FenceStuck),
+        _ => Some(Kind::NodeDown),
+    }
+}
+
+fn needs_help(job: &Job) -> bool {
+    Reason::OBSTACLES.contains(&job.record.reason) && !QUEUES.contains(&job.record.reason)
 }
 
 fn judge_automatic(facts: &Facts, policy: &FencePolicy, verdict: &mut Verdict) {
@@ -84,33 +105,16 @@ fn judge_automatic(facts: &Facts, policy: &FencePolicy, verdict: &mut Verdict) {
             .command(facts.command_here(&format!("kubectl patch fencepolicy {name} {resume}"))),
         );
     }
-    for held in status
-        .held_back
-        .iter()
-        .filter(|it| !ROUTINE.contains(&it.reason))
-    {
-        let (node, reason) = (&held.node, held.reason.as_str());
-        let message = format!(
-            "{node} looks dead, and is not being fenced: {reason}: {}",
-            held.message
-        );
-        verdict.add(
-            Finding::new(Kind::FenceHeldBack, message)
-                .about("fencepolicy", &name)
-                .about("node", node)
-                .mend("Remove that cause, or fence the node by hand.")
-                .command(facts.command_here(&format!("nodebaton fence node {}", plain(node)))),
-        );
-    }
 }
 
+/// A job whose node works, is free, or is off on purpose.
 fn open_job(facts: &Facts, job: &Job) -> Option<Finding> {
     let (name, node, reason) = (&job.name, &job.record.node_name, job.record.reason);
     let state = match reason {
         Reason::Unknown => "no leader has taken it up".into(),
         _ => format!("{}: {}", reason.as_str(), job.record.message),
     };
-    let finding = if Reason::OBSTACLES.contains(&reason) && !QUEUES.contains(&reason) {
+    let finding = if needs_help(job) {
         let finding = Finding::new(
             Kind::FenceHeldBack,
             format!("job {name} against {node} waits: {state}"),
@@ -130,47 +134,10 @@ fn open_job(facts: &Facts, job: &Job) -> Option<Finding> {
             facts.age(job.created_at)
         );
         Finding::new(Kind::FenceStuck, message)
-            .mend(match reason {
-                Reason::AwaitingDetach => "The node's VolumeAttachments say why their storage driver does not detach them.",
-                _ => "Its attempts say what the devices answer. If none can, cut the power yourself and use `nodebaton fence confirm`.",
-            })
+            .mend("Its attempts say what the devices answer. If none can, cut the power yourself and use `nodebaton fence confirm`.")
             .command(facts.command_here(&format!("kubectl describe fencejob {name}")))
     } else {
         return None;
     };
     Some(finding.about("fencejob", name).about("node", node))
-}
-
-/// `job` is the latest against the node.
-fn failed_job(facts: &Facts, job: &Job, node: &NodeFacts) -> Option<Finding> {
-    let (record, name) = (&job.record, &node.name);
-    // A job may end before the node controller has noticed, but not minutes before.
-    let is_of_this_outage = (node.since.zip(record.finished_at))
-        .is_none_or(|(down, ended)| down.duration_since(ended).as_secs() < 120);
-    if node.is_ready
-        || !is_of_this_outage
-        || !matches!(record.phase, Phase::Failed | Phase::TimedOut)
-    {
-        return None;
-    }
-    let (mend, command) = match node.taints.rest_on_proof() {
-        true => (
-            "Its pods are free. Mend the device, and switch the node on.",
-            "release --power-on",
-        ),
-        false => (
-            "Its pods are not free. Mend the cause and fence it again, or cut its power yourself and use `nodebaton fence confirm`.",
-            "node",
-        ),
-    };
-    let message = format!(
-        "{name} is not Ready, and job {} ended {}: {}",
-        job.name, record.phase, record.message
-    );
-    let finding = Finding::new(Kind::FenceFailed, message)
-        .about("fencejob", &job.name)
-        .about("node", name)
-        .mend(mend)
-        .command(facts.command_here(&format!("nodebaton fence {command} {name}")));
-    Some(finding)
 }

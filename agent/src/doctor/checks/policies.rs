@@ -1,6 +1,6 @@
-//! Whether each node has one policy, and its devices answer.
+//! Whether each node has one policy and one remediator, and its devices answer.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, slice};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
@@ -11,18 +11,29 @@ use nodebaton_proto::fence::{
 
 use super::Verdict;
 use crate::doctor::{
-    facts::{Facts, Known, known},
+    facts::{Facts, Known, NodeFacts, known},
     finding::{Finding, Kind, listed, plain},
+    health_checks::HealthCheck,
 };
 
 pub(super) fn judge_coverage(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
     let policies = known(&facts.policies)?;
     let mut nodes_by_policies = BTreeMap::<Vec<String>, Vec<&str>>::new();
-    for node in known(&facts.nodes)? {
-        let covering = (policies.iter())
-            .filter(|it| it.spec.node_selector.selects(&node.labels) && it.spec.lists(&node.name));
-        let names = covering.map(ResourceExt::name_any).collect();
-        nodes_by_policies.entry(names).or_default().push(&node.name);
+    let misplaced = facts.misplaced.as_deref().unwrap_or_default();
+    let nodes = known(&facts.nodes)?;
+    for node in nodes {
+        let covering = node.covered_by(policies);
+        // A policy that is only misplaced has a finding of its own.
+        if !covering.is_empty() || node.covered_by(misplaced).is_empty() {
+            let names = covering.into_iter().map(ResourceExt::name_any).collect();
+            nodes_by_policies.entry(names).or_default().push(&node.name);
+        }
+    }
+    (verdict.findings).extend(misplaced.iter().map(|it| wrong_namespace(facts, it)));
+    if let Err(unread) = &facts.misplaced
+        && nodes_by_policies.contains_key(&Vec::new())
+    {
+        verdict.doubt(unread);
     }
     for (names, nodes) in nodes_by_policies {
         let (names, which) = (
@@ -60,7 +71,59 @@ pub(super) fn judge_coverage(facts: &Facts, verdict: &mut Verdict) -> Known<()> 
                 .about_all("fencepolicy", &names),
         );
     }
+    for policy in policies.iter().filter(|it| fences_by_itself(it)) {
+        for check in known(&facts.health_checks)? {
+            verdict
+                .findings
+                .extend(overlap(facts, policy, check, nodes));
+        }
+    }
     Ok(())
+}
+
+/// No command moves it: whoever may write policies elsewhere must not get at the agents' Secrets that way.
+fn wrong_namespace(facts: &Facts, policy: &FencePolicy) -> Finding {
+    let (name, theirs) = (policy.name_any(), policy.namespace().unwrap_or_default());
+    let ours = &facts.namespace;
+    let message = format!(
+        "policy {name} is in the namespace {theirs}, and does nothing: the agents read only those in {ours}"
+    );
+    Finding::new(Kind::PolicyInWrongNamespace, message)
+        .about("fencepolicy", &name)
+        .about("namespace", &theirs)
+        .mend(format!(
+            "Apply it and its Secrets in the namespace {ours}, and delete them from {theirs}."
+        ))
+}
+
+fn fences_by_itself(policy: &FencePolicy) -> bool {
+    (policy.spec.rules().automatic).is_some_and(|it| !it.dry_run)
+}
+
+fn overlap(
+    facts: &Facts,
+    policy: &FencePolicy,
+    check: &HealthCheck,
+    nodes: &[NodeFacts],
+) -> Option<Finding> {
+    let is_shared = |node: &&NodeFacts| {
+        check.selector.selects(&node.labels) && !node.covered_by(slice::from_ref(policy)).is_empty()
+    };
+    let shared = Vec::from_iter(nodes.iter().filter(is_shared).map(|it| it.name.as_str()));
+    let (name, theirs) = (policy.name_any(), &check.name);
+    let message = format!(
+        "both `automatic` in policy {name} and the NodeHealthCheck {theirs} remediate {}, so one failure can get two remedies",
+        listed(&shared)
+    );
+    let end = r#"--type=merge -p '{"spec":{"automatic":null}}'"#;
+    (!shared.is_empty()).then(|| {
+        Finding::new(Kind::HealthCheckOverlap, message)
+            .about("fencepolicy", &name)
+            .about("nodehealthcheck", theirs)
+            .about_all("node", &shared)
+            .mend("Narrow a selector, or delete the NodeHealthCheck. Or, to end automatic fencing for all of the policy's nodes:")
+            .command(facts.command_here(&format!("kubectl patch fencepolicy {name} {end}")))
+    })
 }
 
 /// The policy's status and its condition of this kind, if the leader has seen its last edit.

@@ -12,10 +12,11 @@ use super::Verdict;
 use crate::doctor::{
     facts::{Facts, Known, NodeFacts, known},
     finding::{Finding, Kind},
+    outage::Cluster,
 };
 
 pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
-    let nodes = known(&facts.nodes)?;
+    let (nodes, cluster) = (known(&facts.nodes)?, facts.cluster());
     let (mut being_fenced, mut ended) = (BTreeSet::new(), BTreeMap::new());
     for job in known(&facts.jobs)?.iter().map(FenceJob::facts) {
         match job.record.phase.is_final() {
@@ -36,17 +37,20 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
             .and_then(|it| it.finished_at.or(it.started_at));
         let fenced_at = ended.get(&node.name).copied().flatten().max(reported);
         let findings = [
-            our_taint(facts, node, fenced_at),
+            our_taint(facts, &cluster, node, fenced_at),
             lone_out_of_service(facts, node),
         ];
-        for finding in findings.into_iter().flatten() {
-            verdict.add(finding.about("node", &node.name));
-        }
+        verdict.findings.extend(findings.into_iter().flatten());
     }
     Ok(())
 }
 
-fn our_taint(facts: &Facts, node: &NodeFacts, fenced_at: Option<Timestamp>) -> Option<Finding> {
+fn our_taint(
+    facts: &Facts,
+    cluster: &Cluster<'_>,
+    node: &NodeFacts,
+    fenced_at: Option<Timestamp>,
+) -> Option<Finding> {
     let name = &node.name;
     if node.taints.mark.is_none() {
         let message = format!(
@@ -54,6 +58,7 @@ fn our_taint(facts: &Facts, node: &NodeFacts, fenced_at: Option<Timestamp>) -> O
         );
         return node.has_our_key.then(|| {
             Finding::new(Kind::StrandedTaint, message)
+                .about("node", name)
                 .mend("Remove it.")
                 .command(facts.command(&format!("kubectl taint node {name} {FENCING_TAINT}-")))
         });
@@ -62,28 +67,25 @@ fn our_taint(facts: &Facts, node: &NodeFacts, fenced_at: Option<Timestamp>) -> O
     if !(fenced_at.max(node.since)).is_none_or(|time| facts.is_long_ago(time)) {
         return None;
     }
-    let release = format!("nodebaton fence release {name}");
-    Some(match node.is_ready {
-        true => Finding::new(Kind::StrandedTaint, format!("{name} is Ready and no job runs against it, but it still has the taint {FENCING_TAINT}"))
+    if node.is_ready {
+        let finding = Finding::new(Kind::StrandedTaint, format!("{name} is Ready and no job runs against it, but it still has the taint {FENCING_TAINT}"))
+            .about("node", name)
             .mend("A leader would have removed it. Release the node yourself.")
-            .command(facts.command_here(&release)),
-        false => {
-            let when = fenced_at.map_or_else(String::new, |time| format!(" {} ago", facts.age(time)));
-            Finding::new(Kind::NodeStillFenced, format!("{name} was tainted by a fence{when}, and is not back"))
-                .mend(match node.taints.rest_on_proof() {
-                    true => "If it is not booting, repair it and switch it on, or delete its Node.",
-                    // Deleting the Node would start its pods a second time.
-                    false => "It was not proved off, and may still run its pods. Fence it again, or cut its power and use `nodebaton fence confirm`. To have it back instead:",
-                })
-                .command(facts.command_here(&format!("{release} --power-on")))
-        }
-    })
+            .command(facts.command_here(&format!("nodebaton fence release {name}")));
+        return Some(finding);
+    }
+    // One that still has its pods is for the check `fencing`.
+    let mut outage = cluster.outage(node).filter(|outage| outage.freed)?;
+    let when = fenced_at.map(|time| format!("; its last job was {} ago", facts.age(time)));
+    outage.message.extend(when);
+    Some(Finding::of_outage(Kind::NodeStillFenced, name, outage))
 }
 
 fn lone_out_of_service(facts: &Facts, node: &NodeFacts) -> Option<Finding> {
     let name = &node.name;
     (node.is_ready && node.taints.cleared().out_of_service).then(|| {
         Finding::new(Kind::StrandedTaint, format!("{name} is Ready, but has a taint {OUT_OF_SERVICE} that is not nodebaton's to remove"))
+            .about("node", name)
             .mend("It evicts the node's pods. Remove it, unless another remediator is at work there.")
             .command(facts.command(&format!("kubectl taint node {name} {OUT_OF_SERVICE}-")))
     })

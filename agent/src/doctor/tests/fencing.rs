@@ -1,6 +1,7 @@
 use serde_json::{Value, json};
 
 use super::{Facts, Kind, LONG, NOW, ago, annotated, conditions, patched, policy, readiness, says};
+use crate::doctor::health_checks::HealthCheck;
 
 const OURS: (&str, &str) = ("nodebaton.io/fencing", "released.0a1b.boot");
 const OUT_OF_SERVICE: (&str, &str) = ("node.kubernetes.io/out-of-service", "nodeshutdown");
@@ -21,11 +22,21 @@ fn node_patch(ready: &str, seconds_ago: i64, taints: &[(&str, &str)]) -> Value {
 }
 
 impl Facts {
+    pub(super) fn with_health_check(self, selector: Value) -> Self {
+        let step = json!({"remediationTemplate": {"kind": "FenceJobTemplate"}});
+        let spec = json!({"selector": selector, "escalatingRemediations": [step]});
+        let object = patched(
+            json!({"metadata": {"name": "workers"}}),
+            json!({"spec": spec}),
+        );
+        self.with(|it| it.health_checks = Ok(Vec::from_iter(HealthCheck::of(object))))
+    }
+
     /// A job against node-3, which was made, began and perhaps ended that long ago.
-    fn with_job(mut self, phase: &str, reason: &str, seconds_ago: i64) -> Self {
+    pub(super) fn with_job(mut self, phase: &str, reason: &str, seconds_ago: i64) -> Self {
         let time = ago(seconds_ago);
         let job = json!({
-            "metadata": {"name": "job", "creationTimestamp": time},
+            "metadata": {"name": format!("job-{}", self.jobs.as_ref().unwrap().len()), "creationTimestamp": time},
             "spec": {},
             "status": {
                 "id": "0a1b", "nodeName": "node-3", "phase": phase, "reason": reason,
@@ -57,6 +68,36 @@ fn each_node_needs_exactly_one_policy() {
         &both.finds(&[Kind::NodeWithSeveralPolicies]),
         "rack, two all cover node-1, node-2,",
     );
+}
+
+#[test]
+fn a_policy_in_another_namespace_is_named_instead_of_asked_for() {
+    let without = || Facts::healthy().with(|it| it.policies = Ok(Vec::new()));
+    let elsewhere = policy(json!({"metadata": {"namespace": "default"}}));
+    let text = (without().with(|it| it.misplaced = Ok(vec![elsewhere])))
+        .finds(&[Kind::PolicyInWrongNamespace]);
+    says(&text, "policy rack is in the namespace default");
+    let blind = |it: &mut Facts| it.misplaced = Err("you may not look".into());
+    says(
+        &without().with(blind).finds(&[Kind::NodeWithoutPolicy]),
+        "you may not look",
+    );
+    Facts::healthy().with(blind).passes();
+}
+
+#[test]
+fn node_health_check_and_automatic_must_not_share_a_node() {
+    let with = |automatic: Value, system: &str| {
+        let selector = json!({"matchLabels": {"kubernetes.io/os": system}});
+        with_policy(json!({"spec": {"automatic": automatic}})).with_health_check(selector)
+    };
+    says(
+        &with(json!({}), "linux").finds(&[Kind::HealthCheckOverlap]),
+        "the NodeHealthCheck workers remediate node-1, node-2, node-3",
+    );
+    with(json!({}), "windows").passes();
+    with(json!({"dryRun": true}), "linux").passes();
+    with(Value::Null, "linux").passes();
 }
 
 #[test]
@@ -100,7 +141,7 @@ fn a_device_that_has_not_been_asked_has_not_passed() {
 }
 
 #[test]
-fn a_guard_is_a_finding_unless_it_is_routine() {
+fn a_guard_is_a_finding_unless_it_is_a_grace_that_holds_no_node() {
     let with = |automatic, held: &[&str]| {
         let held = held
             .iter()
@@ -109,16 +150,12 @@ fn a_guard_is_a_finding_unless_it_is_routine() {
             json!({"status": {"conditions": conditions(automatic, 2), "heldBack": Vec::from_iter(held)}}),
         )
     };
-    with("TooManyUnhealthy", &["TooManyUnhealthy"]).finds(&[Kind::FencingStopped]);
-    with("ApiGrace", &["ApiGrace"]).finds(&[Kind::FencingStopped]);
+    let stopped = [Kind::FencingStopped, Kind::FenceHeldBack];
+    with("TooManyUnhealthy", &["TooManyUnhealthy"]).finds(&stopped);
+    with("ApiGrace", &["ApiGrace"]).finds(&stopped);
     with("Paused", &[]).finds(&[Kind::FencingPaused]);
     with("Active", &["RebootLimit"]).finds(&[Kind::FenceHeldBack]);
     with("ApiGrace", &[]).passes();
-    with(
-        "Active",
-        &["InMaintenance", "StillBooting", "AlreadyFenced"],
-    )
-    .passes();
 }
 
 #[test]
@@ -136,7 +173,7 @@ fn an_open_job_is_a_finding_if_it_needs_help_or_takes_long() {
     with("Running", "PoweringOff", 119).passes();
     says(
         &with("Running", "AwaitingDetach", 120).finds(&[Kind::FenceStuck]),
-        "VolumeAttachments",
+        "kubectl get volumeattachments",
     );
 }
 
@@ -145,17 +182,17 @@ fn a_failed_job_matters_while_its_node_is_down_and_no_other_has_followed() {
     let failed = |facts: Facts, age| facts.with_job("TimedOut", "DeviceFailed", age);
     says(
         &failed(node_3("Unknown", 60, &[]), 30).finds(&[Kind::FenceFailed]),
-        "fence node node-3",
+        "fence confirm node-3",
     );
     says(
-        &failed(node_3("Unknown", 60, &[OURS]), 30).finds(&[Kind::FenceFailed]),
-        "--power-on node-3",
+        &failed(node_3("Unknown", 60, &[OURS, OUT_OF_SERVICE]), 30).finds(&[Kind::FenceFailed]),
+        "node-3 --power-on",
     );
     failed(node_3("True", 60, &[]), 30).passes();
-    failed(node_3("Unknown", 60, &[]), 86_400).passes();
+    failed(node_3("Unknown", 60, &[]), 86_400).finds(&[Kind::NodeDown]);
     failed(node_3("Unknown", 60, &[]), 30)
         .with_job("Running", "ReadingPower", 1)
-        .passes();
+        .finds(&[Kind::NodeDown]);
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn a_namespace_without_agents_is_not_blamed_on_each_node() {
 fn only_a_ready_linux_node_is_expected_to_have_an_agent() {
     let with = |patch| Facts::healthy().with_node("node-4", patch);
     says(&with(json!({})).finds(&[Kind::NodeWithoutAgent]), "node-4");
-    with(json!({"status": readiness("Unknown", LONG)})).passes();
+    with(json!({"status": readiness("Unknown", LONG)})).finds(&[Kind::NodeDown]);
     with(json!({"metadata": {"labels": {"kubernetes.io/os": "windows"}}})).passes();
 }
 
@@ -136,7 +136,8 @@ fn a_trusted_node_counts_only_if_it_can_fence_now() {
     );
     let down = json!({"status": readiness("Unknown", 5)});
     says(
-        &too_few(Facts::healthy().with_node("node-2", down)),
+        &(Facts::healthy().with_node("node-2", down))
+            .finds(&[Kind::TooFewTrustedNodes, Kind::NodeDown]),
         "node-2 is not Ready",
     );
     let slim = annotated("agent", agent_report(env!("CARGO_PKG_VERSION"), false));

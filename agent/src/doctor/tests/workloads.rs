@@ -34,7 +34,7 @@ fn a_member_is_stuck_once_it_has_waited_too_long() {
             &with_unit(unit.clone(), 120, json!({})).finds(&[Kind::HandoffStuck]),
             "started 2m ago: the cause",
         );
-        with_unit(unit, LONG, json!({"status": readiness("Unknown", 5)})).passes();
+        with_unit(unit, LONG, json!({"status": readiness("Unknown", 5)})).finds(&[Kind::NodeDown]);
     }
     with_unit(
         json!({"phase": "Serving", "holder": member(""), "parked": [member("")]}),

@@ -5,7 +5,7 @@ use std::{thread::sleep, time::Duration};
 use nix::sys::signal::Signal;
 use nodebaton_proto::names::{AGENT_ANNOTATION, FENCING_TAINT, PAUSE_HANDOFFS};
 use nodebaton_tests::{
-    doctor::{self, release_web},
+    doctor::{self, HealthCheck, release_web},
     fencing::{
         Job, LONG, WORKER, Workload, apply_secret, apply_with_login, leader_and_follower, policy,
         wait_for_taints,
@@ -136,6 +136,29 @@ pub(super) const SCENES: &[Scene] = &[
         },
     },
     Scene {
+        what: "a policy is put into another namespace",
+        shows: &["PolicyInWrongNamespace"],
+        cause: |lab| {
+            let mut misplaced = policy("misplaced", json!({}));
+            misplaced["metadata"]["namespace"] = lab.namespace().into();
+            lab.apply(&misplaced.to_string());
+        },
+        afterwards: |lab| drop(lab.kubectl(&["delete", "fencepolicy/misplaced"])),
+    },
+    Scene {
+        what: "Node Health Check selects nodes that are fenced automatically",
+        shows: &["HealthCheckOverlap"],
+        cause: |lab| {
+            lab.patch(&POLICY, &json!({"spec": {"automatic": {"dryRun": false}}}));
+            std::mem::forget(HealthCheck::install(lab));
+        },
+        afterwards: |lab| {
+            follow_advice(lab, "HealthCheckOverlap");
+            drop(HealthCheck(lab));
+            arm(lab);
+        },
+    },
+    Scene {
         what: "the policy is paused",
         shows: &["FencingPaused", "NodebatonFencingPaused"],
         cause: |lab| lab.patch(&POLICY, &json!({"spec": {"guards": {"paused": true}}})),
@@ -150,6 +173,12 @@ pub(super) const SCENES: &[Scene] = &[
         ],
         cause: |lab| lab.unplug(WORKER),
         afterwards: |_| {},
+    },
+    Scene {
+        what: "its policy has no `automatic`",
+        shows: &["NodeDown"],
+        cause: |lab| lab.patch(&POLICY, &json!({"spec": {"automatic": null}})),
+        afterwards: arm,
     },
     Scene {
         what: "it is fenced through a silent BMC",

@@ -1,0 +1,241 @@
+//! Finds the one cause that stands between a node and the release of its pods.
+
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use kube::ResourceExt;
+use nodebaton_proto::fence::{
+    facts::Job,
+    record::{Operation, Phase, Reason},
+    resources::{FencePolicy, HeldBack},
+};
+
+use super::{Cause, Cluster, Diagnosis, Remedy};
+use crate::{
+    doctor::{facts::NodeFacts, finding::listed},
+    fence::cli::order::waits_on_guard,
+    terminal::table::age,
+};
+
+/// A job may end before the node controller has noticed that its node is down, but not minutes before.
+const NOTICED_WITHIN: SignedDuration = SignedDuration::from_secs(120);
+
+impl Cluster<'_> {
+    pub(super) fn diagnose(&self, node: &NodeFacts) -> Option<Diagnosis<'_>> {
+        let jobs = self.jobs(node).iter().filter(|job| !job.terms.release);
+        let open = (jobs.clone().filter(|job| !job.record.phase.is_final()))
+            .min_by_key(|job| job.record.started_at.is_none());
+        if let Some(job) = open.filter(|job| job.record.reason == Reason::AwaitingDetach) {
+            let words = format!("job {} is {}", job.name, job.record.message);
+            return found(Cause::AwaitingDetach, words, open, Remedy::ShowVolumes);
+        }
+        // That taint has Kubernetes delete the pods and detach the volumes, whoever set it.
+        if node.taints.out_of_service {
+            return open.is_none().then(|| self.after_fence(node)).flatten();
+        }
+        if node.is_off_on_purpose() || (node.is_ready && self.held_back(node).is_none()) {
+            return None;
+        }
+        if self.inputs.lacks_leader {
+            let words = "no agent leads, so no fence starts";
+            return found(Cause::NoLeader, words, None, Remedy::Taint);
+        }
+        let ended = jobs.rev().take_while(|job| is_of_outage(job, node));
+        let failed = Vec::from_iter(ended.filter(|job| has_failed(job)));
+        match open {
+            Some(job) if job.record.phase == Phase::Running => Some(running(job, &failed)),
+            _ if self.lacks_executor(node) => {
+                let words = "no other Ready node has a trusted agent that can run fence agents";
+                found(Cause::NoExecutor, words, open, Remedy::Taint)
+            }
+            Some(job) => Some(waiting(job)),
+            None => match failed.first() {
+                Some(job) => Some(after_failure(job, failed.len())),
+                None => self.without_job(node),
+            },
+        }
+    }
+
+    fn after_fence(&self, node: &NodeFacts) -> Option<Diagnosis<'_>> {
+        let last = (self.jobs(node).iter()).rfind(|job| job.record.started_at.is_some());
+        let reported = node.fence.as_ref().and_then(|it| it.started_at);
+        let fenced_at = reported.max(last.and_then(|job| job.record.started_at));
+        // A Node stays Ready for a while after its power is cut.
+        let is_back = node.is_ready && node.since > fenced_at;
+        if is_back || !node.taints.rest_on_proof() {
+            return None;
+        }
+        let (cause, words) = match last.is_some_and(has_switched_on) {
+            true => (
+                Cause::Booting,
+                "was fenced and switched on, and is not back yet",
+            ),
+            false => (Cause::LeftOff, "was fenced, and is left off"),
+        };
+        found(cause, words, last, Remedy::SwitchOn)
+    }
+
+    fn without_job(&self, node: &NodeFacts) -> Option<Diagnosis<'_>> {
+        let Some(policies) = self.inputs.policies else {
+            let words = "the FencePolicies, which would say why, cannot be read";
+            return found(Cause::Unknown, words, None, Remedy::Fence);
+        };
+        let policy = match node.covered_by(policies)[..] {
+            [policy] => policy,
+            [] => return found(Cause::NoPolicy, self.no_policy(node), None, Remedy::Confirm),
+            ref several => {
+                let names = listed(&Vec::from_iter(several.iter().map(|it| it.name_any())));
+                let words = format!("the policies {names} all cover it, so none is used");
+                return found(Cause::SeveralPolicies, words, None, Remedy::Confirm);
+            }
+        };
+        let name = policy.name_any();
+        let Some(automatic) = policy.spec.rules().automatic else {
+            let words = format!("policy {name} has no `automatic`, and no job has been made");
+            return found(Cause::NotAutomatic, words, None, Remedy::Fence);
+        };
+        if let Some(held) = self.held_back(node) {
+            let (reason, message) = (held.reason.as_str(), &held.message);
+            let words = format!("policy {name} holds it back: {reason}: {message}");
+            return found(Cause::HeldBack, words, None, Remedy::past(held.reason));
+        }
+        // `heldBack` has room for a few nodes, and none that is not yet due.
+        if let Some(stopped) = stopped(policy) {
+            let words = format!("policy {name} fences nothing: {stopped}");
+            return found(Cause::HeldBack, words, None, Remedy::Fence);
+        }
+        let down_for = (node.since.map(|it| self.inputs.now.duration_since(it)))
+            .and_then(|span| Duration::try_from(span).ok())
+            .unwrap_or_default();
+        let words = format!(
+            "policy {name} fences a node that the leader has seen not Ready for {} (automatic.unhealthyFor); this one has not been Ready for {}",
+            age(automatic.unhealthy_for),
+            age(down_for)
+        );
+        found(Cause::NotDue, words, None, Remedy::Fence)
+    }
+
+    fn no_policy(&self, node: &NodeFacts) -> String {
+        let namespace = self.inputs.namespace;
+        match node.covered_by(self.inputs.misplaced).first() {
+            Some(policy) => format!(
+                "its policy {} is in the namespace {}, and the agents read only those in {namespace}",
+                policy.name_any(),
+                policy.namespace().unwrap_or_default()
+            ),
+            None => format!("no FencePolicy in the namespace {namespace} covers it"),
+        }
+    }
+
+    fn held_back(&self, node: &NodeFacts) -> Option<&HeldBack> {
+        let policies = self.inputs.policies.into_iter().flatten();
+        let mut held = (policies.flat_map(|it| &it.status)).flat_map(|it| &it.held_back);
+        // What a leader left behind says nothing of a node that is Ready now.
+        held.find(|it| it.node == node.name && !self.inputs.lacks_leader)
+    }
+}
+
+fn found<'a>(
+    cause: Cause,
+    words: impl Into<String>,
+    job: Option<&'a Job>,
+    remedy: Remedy<'a>,
+) -> Option<Diagnosis<'a>> {
+    Some(Diagnosis {
+        cause,
+        words: words.into(),
+        job,
+        remedy,
+    })
+}
+
+/// `failed` are the earlier jobs of this outage, the latest first.
+fn running<'a>(job: &'a Job, failed: &[&Job]) -> Diagnosis<'a> {
+    let (name, record) = (&job.name, &job.record);
+    let mut words = match failed.len() {
+        0 => String::new(),
+        1 => "an earlier job has failed or timed out, and ".into(),
+        count => format!("{count} earlier jobs have failed or timed out, and "),
+    };
+    words += &format!(
+        "job {name} runs: {}: {}",
+        record.reason.as_str(),
+        record.message
+    );
+    let has_its_answer = record.proof.is_some() || record.reason == Reason::AwaitingSilence;
+    let is_failing = !failed.is_empty() || record.attempts.iter().any(|it| it.message.is_some());
+    Diagnosis {
+        cause: Cause::JobRunning,
+        words,
+        job: Some(job),
+        remedy: match (has_its_answer, is_failing) {
+            (true, _) => Remedy::Wait(job),
+            (false, true) => Remedy::Confirm,
+            (false, false) => Remedy::ConfirmIfSilent,
+        },
+    }
+}
+
+fn waiting(job: &Job) -> Diagnosis<'_> {
+    let (name, record) = (&job.name, &job.record);
+    Diagnosis {
+        cause: Cause::JobWaiting,
+        words: match record.reason {
+            Reason::Unknown => format!("the leader has not taken job {name} up yet"),
+            reason => format!("job {name} waits: {}: {}", reason.as_str(), record.message),
+        },
+        job: Some(job),
+        remedy: match record.reason {
+            _ if waits_on_guard(job) => Remedy::Override,
+            Reason::NoExecutor | Reason::LedgerUnreadable => Remedy::Taint,
+            Reason::NoPolicy | Reason::SeveralPolicies => Remedy::Confirm,
+            _ => Remedy::ConfirmIfSilent,
+        },
+    }
+}
+
+/// `job` is the latest of `count`.
+fn after_failure(job: &Job, count: usize) -> Diagnosis<'_> {
+    let (name, record) = (&job.name, &job.record);
+    let mut words = format!("job {name} ended {}", record.phase);
+    if count > 1 {
+        words += &format!(", the last of {count} that did not succeed");
+    }
+    let blames_device = match record.reason {
+        Reason::DeviceFailed | Reason::InvalidDevice => true,
+        Reason::NodeRestarted => false,
+        _ => !record.attempts.is_empty(),
+    };
+    Diagnosis {
+        cause: Cause::JobFailed,
+        words: format!("{words}: {}", record.message),
+        job: Some(job),
+        remedy: match blames_device {
+            true => Remedy::Confirm,
+            false => Remedy::Fence,
+        },
+    }
+}
+
+fn has_failed(job: &Job) -> bool {
+    matches!(job.record.phase, Phase::Failed | Phase::TimedOut)
+}
+
+/// A job that freed the node ended an earlier outage.
+fn is_of_outage(job: &Job, node: &NodeFacts) -> bool {
+    job.record.released_at.is_none()
+        && (node.since.zip(job.record.finished_at))
+            .is_none_or(|(down, ended)| down.duration_since(ended) < NOTICED_WITHIN)
+}
+
+fn has_switched_on(job: &Job) -> bool {
+    let has_tried = (job.record.attempts.iter()).any(|it| it.action == Operation::On);
+    !has_failed(job) && (has_tried || job.terms.release)
+}
+
+/// Why a policy with `automatic` makes no job at all.
+fn stopped(policy: &FencePolicy) -> Option<String> {
+    let mut conditions = policy.status.iter().flat_map(|it| &it.conditions);
+    let condition = conditions.find(|it| it.type_ == "AutomaticFencing")?;
+    (condition.status == "False").then(|| format!("{}: {}", condition.reason, condition.message))
+}
