@@ -299,6 +299,33 @@ tests:
               summary: Device bmc of policy rack fails its checks.
               runbook: docs/monitoring.md#nodebatondevicefailing
 
+  - name: a mismatch alerts at once, and an unverified device only under automatic, through a change of leader
+    interval: 1m
+    input_series:
+      - {series: 'nodebaton_fence_device_identities{policy="swapped", identity="Mismatch", automatic="false"}', values: _ 1x4 stale}
+      - {series: 'nodebaton_fence_device_identities{instance="a", policy="new", identity="Unverified", automatic="true"}', values: 2x9 stale}
+      - {series: 'nodebaton_fence_device_identities{instance="b", policy="new", identity="Unverified", automatic="true"}', values: _x13 2x50}
+      - {series: 'nodebaton_fence_device_identities{policy="by-hand", identity="Unverified", automatic="false"}', values: 1x63}
+      - {series: 'nodebaton_fence_device_identities{policy="good", identity="Verified", automatic="true"}', values: 3x63}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: NodebatonDeviceMismatch}
+      - eval_time: 1m
+        alertname: NodebatonDeviceMismatch
+        exp_alerts:
+          - exp_labels: {severity: critical, policy: swapped}
+            exp_annotations:
+              summary: A device of policy swapped switches another machine than its node.
+              runbook: docs/monitoring.md#nodebatondevicemismatch
+      - {eval_time: 11m, alertname: NodebatonDeviceMismatch}
+      - {eval_time: 59m, alertname: NodebatonDeviceUnverified}
+      - eval_time: 60m
+        alertname: NodebatonDeviceUnverified
+        exp_alerts:
+          - exp_labels: {severity: warning, policy: new}
+            exp_annotations:
+              summary: Policy new has a device that automatic fencing may not use, as it is not verified.
+              runbook: docs/monitoring.md#nodebatondeviceunverified
+
   - name: an executor is offline only if no agent hears it
     interval: 1m
     input_series:

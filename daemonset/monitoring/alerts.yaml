@@ -148,6 +148,23 @@ groups:
         annotations:
           summary: Device {{ $labels.device }} of policy {{ $labels.policy }} fails its checks.
           runbook: docs/monitoring.md#nodebatondevicefailing
+      - alert: NodebatonDeviceMismatch
+        expr: max by (policy) (max_over_time(nodebaton_fence_device_identities{identity="Mismatch"}[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A device of policy {{ $labels.policy }} switches another machine than its node.
+          runbook: docs/monitoring.md#nodebatondevicemismatch
+      - alert: NodebatonDeviceUnverified
+        # Long enough to run `fence verify` after a node or an outlet is added.
+        expr: |
+          max by (policy) (max_over_time(
+            nodebaton_fence_device_identities{identity="Unverified", automatic="true"}[5m]
+          )) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Policy {{ $labels.policy }} has a device that automatic fencing may not use, as it is not verified.
+          runbook: docs/monitoring.md#nodebatondeviceunverified
       - alert: NodebatonExecutorUnhealthy
         expr: |
           max by (executor) (nodebaton_external_executor_online) == 0

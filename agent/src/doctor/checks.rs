@@ -4,6 +4,7 @@ mod agents;
 mod definitions;
 mod fencing;
 mod handoffs;
+mod identities;
 mod maintenance;
 mod policies;
 mod taints;
@@ -37,6 +38,8 @@ pub(super) struct Verdict {
     pub(super) findings: Vec<Finding>,
     /// Why the check, or a part of it, could not be made.
     pub(super) doubts: BTreeSet<String>,
+    /// What is worth knowing, and no fault.
+    pub(super) notes: Vec<String>,
 }
 
 impl Check {
@@ -70,6 +73,10 @@ impl fmt::Display for Check {
 impl Verdict {
     fn add(&mut self, finding: Finding) {
         self.findings.push(finding);
+    }
+
+    fn note(&mut self, words: impl AsRef<str>) {
+        self.notes.push(tidy(words));
     }
 
     fn doubt(&mut self, why: impl AsRef<str>) {

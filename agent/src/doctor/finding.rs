@@ -51,6 +51,8 @@ kinds! {
     PolicyInWrongNamespace: Warning,
     HealthCheckOverlap: Warning,
     DeviceFailing: Error,
+    DeviceMismatch: Error,
+    DeviceUnverified: Error,
     FencingStopped: Error,
     FencingPaused: Warning,
     NodeDown: Error,

@@ -22,6 +22,7 @@ pub(super) struct Report {
     checks: Vec<Outcome>,
     /// Errors first, and otherwise causes before their effects.
     findings: Vec<Finding>,
+    notes: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -42,7 +43,7 @@ enum Grade {
 
 impl Report {
     pub(super) fn new(facts: &Facts, skipped: &[Check]) -> Self {
-        let (mut checks, mut findings) = (Vec::new(), Vec::new());
+        let (mut checks, mut findings, mut notes) = (Vec::new(), Vec::new(), Vec::new());
         for &name in Check::value_variants() {
             let is_skipped = skipped.contains(&name);
             let verdict = if is_skipped {
@@ -62,12 +63,14 @@ impl Report {
                 unchecked: verdict.doubts.into_iter().collect(),
             });
             findings.extend(verdict.findings);
+            notes.extend(verdict.notes);
         }
         findings.sort_by_key(|finding| (finding.severity, finding.name));
         Self {
             namespace: facts.namespace.clone(),
             checks,
             findings,
+            notes,
         }
     }
 
@@ -117,6 +120,9 @@ impl fmt::Display for Report {
                     next.name
                 )?;
             }
+        }
+        for note in self.notes.iter().take(MOST_SHOWN) {
+            write!(out, "\n\nNote: {note}")?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Each test spoils a healthy cluster of three nodes, and looks at the report.
 
 mod fencing;
+mod identities;
 mod installation;
 mod outages;
 mod workloads;
@@ -59,7 +60,7 @@ fn policy<T: DeserializeOwned>(patch: Value) -> T {
         "spec": {"automatic": {}, "levels": [{"devices": [{"name": "bmc", "agent": "fence_ipmilan"}]}]},
         "status": {
             "conditions": conditions("Active", 2),
-            "summary": {"total": 3, "checked": 3, "failing": 0, "seenOn": 3},
+            "summary": {"total": 3, "checked": 3, "failing": 0, "seenOn": 3, "verified": 3},
         },
     });
     patched(base, patch)
@@ -70,7 +71,8 @@ fn conditions(automatic: &str, generation: i64) -> Value {
     json!(
         [
             ("DevicesHealthy", "Healthy"),
-            ("AutomaticFencing", automatic)
+            ("AutomaticFencing", automatic),
+            ("DevicesVerified", "Verified")
         ]
         .map(condition)
     )

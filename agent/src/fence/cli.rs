@@ -6,6 +6,7 @@ mod confirm;
 pub(crate) mod executor;
 mod follow;
 mod history;
+pub(crate) mod identity;
 mod import;
 mod init;
 mod node;

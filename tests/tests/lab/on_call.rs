@@ -201,6 +201,40 @@ fn a_drained_node_may_be_off_unless_a_pod_has_come_since() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
+fn a_device_that_may_be_another_machines_is_named_before_a_fence() {
+    let lab = Lab::exclusive();
+    let fence = |flags: &[&str]| {
+        let mut command = lab.client(programs::path("nodebaton"));
+        feed(command.args(["fence", "node", WORKER]).args(flags), "")
+    };
+    set_up_unchecked(&lab, json!({}));
+    let said = fence(&[]).stderr;
+    let warning = "not verified to be those of node-3: bmc; if an address or plug is wrong";
+    assert!(said.contains(warning) && said.contains("--yes"), "{said}");
+
+    let port = |port| json!({"parameters": {"ipport": port}});
+    let nodes = json!({"node-1": port("6231"), "node-2": port("6233"), WORKER: port("6232")});
+    set_up_fencing(&lab, json!({"nodes": nodes}));
+    let web = Workload::start(&lab, "web", WORKER, json!({}));
+    wait::for_value_within(LONG, "doctor to find the mismatch", || {
+        let report = doctor::report(&lab);
+        let is_workers =
+            |it: &Value| it["name"] == "DeviceMismatch" && it["objects"][1] == "node/node-3";
+        each(&report["findings"]).any(is_workers).then_some(())
+    });
+    let refused = fence(&["--yes"]);
+    assert_eq!(refused.code, Some(2), "{}", refused.stderr);
+    assert!(refused.stderr.contains("another machine's (bmc)"));
+    assert_eq!(jobs(&lab), [Value::Null; 0]);
+
+    lab.power_off(WORKER);
+    doctor::paste(&lab, &told(&lab, "NotAutomatic", "policy rack")).text();
+    web.moves();
+    assert_eq!(lab.power_history(), []);
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
 fn with_no_leader_the_advice_needs_no_agent() {
     let lab = Lab::exclusive();
     let web = Workload::start(&lab, "web", WORKER, json!({}));

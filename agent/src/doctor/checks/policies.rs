@@ -9,7 +9,7 @@ use nodebaton_proto::fence::{
     resources::{DeviceCheck, FencePolicy, FencePolicyStatus},
 };
 
-use super::Verdict;
+use super::{Verdict, identities};
 use crate::doctor::{
     facts::{Facts, Known, NodeFacts, known},
     finding::{Finding, Kind, listed, plain},
@@ -171,6 +171,9 @@ pub(super) fn judge_devices(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
         }
         for checks in failing.values() {
             verdict.add(device_finding(facts, &name, checks));
+        }
+        if let Err(unread) = identities::judge(facts, policy, status, verdict) {
+            verdict.doubt(unread);
         }
     }
     Ok(())

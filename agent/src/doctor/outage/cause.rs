@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use kube::ResourceExt;
 use nodebaton_proto::fence::{
     facts::Job,
-    record::{Operation, Phase, Reason},
+    record::{Operation, Phase, PowerEffect, Reason},
     resources::{FencePolicy, HeldBack},
 };
 
@@ -22,7 +22,7 @@ const NOTICED_WITHIN: SignedDuration = SignedDuration::from_secs(120);
 
 impl Cluster<'_> {
     pub(super) fn diagnose(&self, node: &NodeFacts) -> Option<Diagnosis<'_>> {
-        let jobs = self.jobs(node).iter().filter(|job| !job.terms.release);
+        let jobs = self.jobs(node).iter().filter(|job| job.terms.is_fence());
         let open = (jobs.clone().filter(|job| !job.record.phase.is_final()))
             .min_by_key(|job| job.record.started_at.is_none());
         if let Some(job) = open.filter(|job| job.record.reason == Reason::AwaitingDetach) {
@@ -57,7 +57,8 @@ impl Cluster<'_> {
     }
 
     fn after_fence(&self, node: &NodeFacts) -> Option<Diagnosis<'_>> {
-        let last = (self.jobs(node).iter()).rfind(|job| job.record.started_at.is_some());
+        let last = (self.jobs(node).iter())
+            .rfind(|job| job.record.started_at.is_some() && job.terms.vouched_by.is_none());
         let reported = node.fence.as_ref().and_then(|it| it.started_at);
         let fenced_at = reported.max(last.and_then(|job| job.record.started_at));
         // A Node stays Ready for a while after its power is cut.
@@ -65,13 +66,19 @@ impl Cluster<'_> {
         if is_back || !node.taints.rest_on_proof() {
             return None;
         }
-        let (cause, words) = match last.is_some_and(has_switched_on) {
-            true => (
-                Cause::Booting,
-                "was fenced and switched on, and is not back yet",
-            ),
-            false => (Cause::LeftOff, "was fenced, and is left off"),
+        // Node Health Check and the pruner delete jobs.
+        let is_on = match last {
+            Some(job) => has_switched_on(job),
+            None => node.fence.as_ref().is_some_and(|it| ends_on(it.power)),
         };
+        let (cause, state) = match is_on {
+            true => (Cause::Booting, "and switched on, and is not back yet"),
+            false => (Cause::LeftOff, "and is left off"),
+        };
+        let mut words = format!("was fenced {state}");
+        if let Some(Job { name, record, .. }) = last.filter(|job| has_failed(job)) {
+            words += &format!("; job {name} ended {}: {}", record.phase, record.message);
+        }
         found(cause, words, last, Remedy::SwitchOn)
     }
 
@@ -95,11 +102,14 @@ impl Cluster<'_> {
             return found(Cause::NotAutomatic, words, None, Remedy::Fence);
         };
         if let Some(held) = self.held_back(node) {
+            if held.reason == Reason::NotDueYet {
+                return found(Cause::NotDue, &held.message, None, Remedy::Fence);
+            }
             let (reason, message) = (held.reason.as_str(), &held.message);
             let words = format!("policy {name} holds it back: {reason}: {message}");
             return found(Cause::HeldBack, words, None, Remedy::past(held.reason));
         }
-        // `heldBack` has room for a few nodes, and none that is not yet due.
+        // `heldBack` has room for only a few nodes.
         if let Some(stopped) = stopped(policy) {
             let words = format!("policy {name} fences nothing: {stopped}");
             return found(Cause::HeldBack, words, None, Remedy::Fence);
@@ -202,8 +212,8 @@ fn after_failure(job: &Job, count: usize) -> Diagnosis<'_> {
         words += &format!(", the last of {count} that did not succeed");
     }
     let blames_device = match record.reason {
-        Reason::DeviceFailed | Reason::InvalidDevice => true,
-        Reason::NodeRestarted => false,
+        Reason::DeviceFailed | Reason::InvalidDevice | Reason::Mismatch => true,
+        Reason::NodeRestarted | Reason::Unverified => false,
         _ => !record.attempts.is_empty(),
     };
     Diagnosis {
@@ -229,8 +239,14 @@ fn is_of_outage(job: &Job, node: &NodeFacts) -> bool {
 }
 
 fn has_switched_on(job: &Job) -> bool {
-    let has_tried = (job.record.attempts.iter()).any(|it| it.action == Operation::On);
-    !has_failed(job) && (has_tried || job.terms.release)
+    // The previous release recorded no `power`.
+    let has_tried = job.record.power.is_none()
+        && (job.record.attempts.iter()).any(|it| it.action == Operation::On);
+    ends_on(job.record.power) || (!has_failed(job) && (has_tried || job.terms.release))
+}
+
+fn ends_on(power: Option<PowerEffect>) -> bool {
+    matches!(power, Some(PowerEffect::Cycled | PowerEffect::SwitchedOn))
 }
 
 /// Why a policy with `automatic` makes no job at all.

@@ -4,14 +4,18 @@
 
 use nodebaton_proto::fence::{
     facts::Job,
+    identity::Identity,
     quorum::Role,
     record::Reason,
-    resources::{DeviceCheck, FencePolicy},
+    resources::FencePolicy,
     taints::{OUT_OF_SERVICE, OUT_OF_SERVICE_VALUE},
 };
 
 use super::Cluster;
-use crate::doctor::facts::NodeFacts;
+use crate::{
+    doctor::{facts::NodeFacts, finding::listed},
+    fence::cli::identity::Levels,
+};
 
 const CUT_POWER: &str = "Cut its power yourself first, and make sure that it stays off";
 const OVERRIDE_RISK: &str = "if it still runs an etcd member that the quorum needs, that stops the API server, so make sure that it is dead";
@@ -49,7 +53,7 @@ impl Cluster<'_> {
         let (name, flags, namespace) = (&node.name, self.inputs.flags, self.inputs.namespace);
         let fence = |words: String| format!("nodebaton fence {words} -n {namespace}{flags}");
         let confirm = fence(format!("confirm {name}"));
-        let no_device = self.why_no_device(node);
+        let (no_device, caution) = (self.why_no_device(node), self.caution(node));
         let is_member = Role::of(&node.labels).is_member();
         let meets_guard = is_member && self.absent_members.iter().any(|it| it != name);
         let (mend, command) = match (remedy, no_device) {
@@ -57,13 +61,13 @@ impl Cluster<'_> {
                 (format!("{why}. {CUT_POWER}. Then free its pods:"), confirm)
             }
             (Remedy::Fence, None) if !meets_guard => (
-                "To free its pods now, fence it by hand:".into(),
+                format!("{caution}To free its pods now, fence it by hand:"),
                 fence(format!("node {name}")),
             ),
             (Remedy::Fence | Remedy::Override, None) => (
                 match is_member {
-                    true => format!("To free its pods now, fence it past the guards; {OVERRIDE_RISK}:"),
-                    false => "To free its pods now, fence it past the guards:".into(),
+                    true => format!("{caution}To free its pods now, fence it past the guards; {OVERRIDE_RISK}:"),
+                    false => format!("{caution}To free its pods now, fence it past the guards:"),
                 },
                 fence(format!("node {name} --override-guards")),
             ),
@@ -104,21 +108,32 @@ impl Cluster<'_> {
         let Some(policy) = self.policy(node) else {
             return Some("It has no single policy that says how to switch it".into());
         };
-        let mut flaw = None;
-        for level in (policy.spec.levels.iter()).filter(|it| it.covers(&node.name)) {
-            let mut devices = level.devices.iter();
-            let found = devices.find_map(|it| device_flaw(policy, &node.name, &it.name))?;
-            flaw.get_or_insert(found);
+        let levels = Levels::of(policy, &node.name);
+        if levels.has_usable_level(|device| fails_checks(policy, &node.name, device)) {
+            return None;
         }
-        flaw
+        Some(match levels.having(Identity::Mismatch).first() {
+            Some(device) => format!("Its device {device} is another machine's"),
+            None => "Each of its levels has a device that fails its checks".into(),
+        })
+    }
+
+    /// What to make sure of before a job by hand, as a sentence and a space, or nothing.
+    fn caution(&self, node: &NodeFacts) -> String {
+        let levels = self.policy(node).map(|it| Levels::of(it, &node.name));
+        match levels.map(|it| it.having(Identity::Unverified)) {
+            Some(devices) if !devices.is_empty() => format!(
+                "Check the addresses of its unverified devices first ({}): a wrong one switches another machine off. ",
+                listed(&devices)
+            ),
+            _ => String::new(),
+        }
     }
 }
 
-fn device_flaw(policy: &FencePolicy, node: &str, device: &str) -> Option<String> {
-    let status = policy.status.as_ref()?;
-    let is_ours = |check: &&DeviceCheck| check.node == node && check.device == device;
-    let mut checks = status.checks.iter().filter(is_ours).peekable();
-    // A job goes to whichever executor reaches the device.
-    (checks.peek().is_some() && checks.all(|it| it.result.is_problem()))
-        .then(|| format!("Its device {device} fails its checks"))
+/// A job goes to whichever executor reaches the device, so one good check is enough.
+fn fails_checks(policy: &FencePolicy, node: &str, device: &str) -> bool {
+    let checks = policy.status.iter().flat_map(|status| &status.checks);
+    let mut own = (checks.filter(|it| it.node == node && it.device == device)).peekable();
+    own.peek().is_some() && own.all(|it| it.result.is_problem())
 }

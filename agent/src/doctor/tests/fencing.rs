@@ -102,7 +102,7 @@ fn node_health_check_and_automatic_must_not_share_a_node() {
 
 #[test]
 fn a_failing_device_is_one_finding_whoever_asked_it() {
-    let check = |(node, checker, result)| json!({"node": node, "device": "bmc", "checker": checker, "result": result, "since": NOW, "millis": 1});
+    let check = |(node, checker, result)| json!({"node": node, "device": "bmc", "checker": checker, "result": result, "identity": "Verified", "since": NOW, "millis": 1});
     let checks = [
         ("node-3", "node-1", "Failed"),
         ("node-3", "node-2", "Failed"),

@@ -8,14 +8,14 @@ use super::{
 };
 use crate::doctor::outage::{Cause, Outage};
 
-const FENCE: &str = "nodebaton fence node node-3 -n baton --context 'lab'";
+pub(super) const FENCE: &str = "nodebaton fence node node-3 -n baton --context 'lab'";
 const OVERRIDE: &str = "nodebaton fence node node-3 --override-guards -n baton --context 'lab'";
-const CONFIRM: &str = "nodebaton fence confirm node-3 -n baton --context 'lab'";
+pub(super) const CONFIRM: &str = "nodebaton fence confirm node-3 -n baton --context 'lab'";
 const TAINT: &str = "kubectl taint node node-3 node.kubernetes.io/out-of-service=nodeshutdown:NoExecute --context 'lab'";
 const RELEASE: &str = "nodebaton fence release node-3 --power-on -n baton --context 'lab'";
 const DOWN_FOR: i64 = 40;
 
-fn down(patch: Value) -> Facts {
+pub(super) fn down(patch: Value) -> Facts {
     let node = patched(json!({"status": readiness("Unknown", DOWN_FOR)}), patch);
     Facts::healthy().with_node("node-3", node)
 }
@@ -37,7 +37,7 @@ fn attempt(action: &str, result: &str) -> Value {
 }
 
 impl Facts {
-    fn under(self, patch: Value) -> Self {
+    pub(super) fn under(self, patch: Value) -> Self {
         self.with(|it| it.policies = Ok(vec![policy(patch)]))
     }
 
@@ -55,7 +55,7 @@ impl Facts {
 
     /// `doctor` fails with this, whichever of the other checks are left out. Returns the words.
     #[track_caller]
-    fn advises(&self, cause: Cause, command: &str) -> String {
+    pub(super) fn advises(&self, cause: Cause, command: &str) -> String {
         let outage = self.outage().unwrap();
         let found = (outage.cause, outage.command.as_deref());
         assert_eq!(found, (cause, Some(command)), "{outage:?}");
@@ -101,6 +101,8 @@ fn a_policy_that_makes_no_job_says_why() {
         &down(json!({})).advises(Cause::NotDue, FENCE),
         "for 1m (automatic.unhealthyFor); this one has not been Ready for 40s",
     );
+    let early = down(json!({})).under(held("NotDueYet"));
+    says(&early.advises(Cause::NotDue, FENCE), "in words");
     for reason in ["DryRun", "Paused", "TooManyUnhealthy", "ApiGrace"] {
         let mut conditions = conditions(reason, 2);
         conditions[1]["status"] = "False".into();
@@ -117,7 +119,7 @@ fn every_guard_is_named_with_a_command_that_it_does_not_hold() {
         (
             FENCE,
             "Paused DryRun ApiGrace TooManyUnhealthy ConcurrencyLimit RebootLimit StillBooting \
-             AlreadyFenced RetryPending Cordoned Excluded LeaseHeld InMaintenance",
+             AlreadyFenced RetryPending Cordoned Excluded LeaseHeld InMaintenance Unverified PowerCut",
         ),
     ] {
         for reason in reasons.split_whitespace() {
@@ -150,7 +152,7 @@ fn a_device_that_no_agent_reaches_is_not_recommended() {
     };
     checked(["Failed", "On"]).advises(Cause::NotDue, FENCE);
     let words = checked(["Failed", "Failed"]).advises(Cause::NotDue, CONFIRM);
-    says(&words, "device bmc fails its checks");
+    says(&words, "a device that fails its checks");
 }
 
 #[test]
@@ -200,6 +202,8 @@ fn a_silent_device_leads_to_a_confirmation_during_and_between_jobs() {
 fn a_job_that_asked_no_device_is_tried_again_and_an_old_one_is_forgotten() {
     let after = |phase, reason, age| down(json!({})).with_job(phase, reason, age);
     after("TimedOut", "DeadlineExceeded", 5).advises(Cause::JobFailed, FENCE);
+    (after("Failed", "Unverified", 5).and(json!({"attempts": attempt("status", "On")})))
+        .advises(Cause::JobFailed, FENCE);
     after("Failed", "InvalidDevice", 5).advises(Cause::JobFailed, CONFIRM);
     after("Failed", "DeviceFailed", 86_400).advises(Cause::NotDue, FENCE);
     let freed_before = (after("Failed", "DeviceFailed", 70).with_job("Succeeded", "Fenced", 60))
@@ -242,6 +246,16 @@ fn a_fenced_node_is_left_off_or_booting_and_has_a_way_back() {
         (after(attempt("status", "Off")), Cause::LeftOff),
         (after(attempt("on", "Done")), Cause::Booting),
         (down(fenced()), Cause::LeftOff),
+        (
+            down(patched(
+                fenced(),
+                annotated(
+                    "fence",
+                    json!({"v": 1, "id": "0a1b", "job": "deleted", "phase": "Succeeded", "power": "Cycled"}),
+                ),
+            )),
+            Cause::Booting,
+        ),
     ] {
         let outage = facts.outage().unwrap();
         let found = (outage.cause, outage.freed, outage.command.as_deref());

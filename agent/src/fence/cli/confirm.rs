@@ -136,7 +136,7 @@ async fn open_jobs(site: &Site, node: &str) -> anyhow::Result<Vec<FenceJob>> {
 
 fn can_use_confirmation(job: &Job) -> bool {
     let gives_up = job.is_halted() || job.record.ending.is_some() || is_near_deadline(job);
-    job.record.proof.is_some() || !gives_up
+    job.terms.is_fence() && (job.record.proof.is_some() || !gives_up)
 }
 
 /// Whether a job ended for a reason of its own, which says nothing against the confirmation.

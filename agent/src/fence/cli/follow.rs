@@ -151,11 +151,11 @@ fn conclude(site: &Site, job: &FenceJob, record: &Record) -> ExitCode {
     let (name, node, flags) = (job.name_any(), &record.node_name, &site.flags);
     let mut text = format!("FenceJob {name} ended as {}", record.phase);
     let blames_device = match record.reason {
-        Reason::DeviceFailed | Reason::InvalidDevice => true,
+        Reason::DeviceFailed | Reason::InvalidDevice | Reason::Mismatch => true,
         Reason::DeadlineExceeded => !record.attempts.is_empty(),
         _ => false,
     };
-    if blames_device && !job.is_release() {
+    if blames_device && job.facts().terms.is_fence() {
         text += &format!(
             "\n  once you have cut the power by hand: nodebaton fence confirm {}{flags}",
             one_line(node, 253)

@@ -11,18 +11,21 @@ use kube::{
 use nodebaton_proto::{
     duration,
     fence::{
+        identity::Identity,
         record::FenceAction,
         resources::{FenceJob, FenceJobSpec},
     },
+    text::one_line,
 };
 use serde_json::json;
 
 use super::{
+    identity::Levels,
     order::{
-        Order, TRIES, busy, create, is_near_deadline, readiness, usual_action, waits_on_guard,
+        Order, TRIES, busy, create, is_near_deadline, only_policy, readiness, waits_on_guard,
         written,
     },
-    site::Site,
+    site::{Site, if_allowed},
 };
 use crate::{
     cluster::{CallError, call},
@@ -64,12 +67,16 @@ impl Args {
     async fn fence(&self, site: &Site, node: &Node) -> anyhow::Result<FenceJob> {
         let (order, name) = (&self.order, &self.order.node);
         let held = self.held_job(site).await?;
-        let usual = usual_action(site, node).await?;
+        let policies = if_allowed(site.policies().await)?;
+        let policy = (policies.map(|all| only_policy(site, all, node))).transpose()?;
+        let levels = policy.as_ref().map(|policy| Levels::of(policy, name));
+        warn_of_devices(site, name, levels.as_ref())?;
+        let is_verified = levels.is_some_and(|it| it.has_verified_level());
         let mut spec = FenceJobSpec::default();
         // The job carries the action that the user agreed to, even if the policy changes.
         spec.action = (self.action.map(Into::into))
             .or(held.as_ref().and_then(|job| job.facts().record.action))
-            .or(usual);
+            .or(policy.map(|policy| policy.spec.action));
         spec.deadline = self.deadline.clone();
         spec.power_on_if_off = (self.power_on_if_off.then_some(true))
             .or(held.and_then(|job| job.spec.power_on_if_off))
@@ -96,7 +103,7 @@ impl Args {
             let Some(held) = self.held_job(site).await? else {
                 return create(site, &job).await;
             };
-            let reply = match can_stand_in(&held, &job.spec) {
+            let reply = match can_stand_in(&held, &job.spec, is_verified) {
                 true => override_guards(site, &held).await.map(Some),
                 false => withdraw(site, &held).await.map(|()| None),
             };
@@ -122,11 +129,39 @@ impl Args {
     }
 }
 
-/// Whether a job that waits will do what was asked for. Its spec cannot be changed.
-fn can_stand_in(held: &FenceJob, wanted: &FenceJobSpec) -> bool {
+/// Says which devices may be another machine's, and refuses if no level is left. `levels` is `None`
+/// if the user may not read the policy.
+fn warn_of_devices(site: &Site, node: &str, levels: Option<&Levels<'_>>) -> anyhow::Result<()> {
+    const RISK: &str = "if an address or plug is wrong, another machine loses its power, and the pods can start elsewhere while they still run";
+    let Some(levels) = levels else {
+        terminal::complain(&format!(
+            "you may not read the policies, so the devices of {node} may be unverified; {RISK}"
+        ));
+        return Ok(());
+    };
+    let named = |identity| one_line(&levels.having(identity).join(", "), 1000);
+    let (mismatched, unverified) = (named(Identity::Mismatch), named(Identity::Unverified));
+    ensure!(
+        mismatched.is_empty() || levels.has_usable_level(|_| false),
+        "every level of {node} has a device that is another machine's ({mismatched}); correct its address in the policy, \
+         or cut the power yourself and then run `nodebaton fence confirm {node}{}`",
+        site.flags
+    );
+    if !unverified.is_empty() {
+        terminal::complain(&format!(
+            "these devices are not verified to be those of {node}: {unverified}; {RISK}"
+        ));
+    }
+    Ok(())
+}
+
+/// Whether a job that waits will do what was asked for. Its spec cannot be changed, and one that no
+/// person ordered needs a verified level.
+fn can_stand_in(held: &FenceJob, wanted: &FenceJobSpec, is_verified: bool) -> bool {
     let facts = held.facts();
     facts.record.action == wanted.action
         && facts.terms.power_on_if_off == (wanted.power_on_if_off == Some(true))
+        && (is_verified || !facts.terms.is_unattended())
         && wanted.deadline.is_none()
         && !is_near_deadline(&facts)
 }
@@ -149,7 +184,7 @@ async fn withdraw(site: &Site, held: &FenceJob) -> Result<(), CallError> {
     let name = held.name_any();
     call(site.objects.jobs.delete(&name, &unchanged)).await?;
     terminal::complain(&format!(
-        "FenceJob {name} had other settings or too little time left, so a new job replaces it"
+        "FenceJob {name} has other settings, too little time left or no verified device, so a new job replaces it"
     ));
     Ok(())
 }

@@ -189,7 +189,7 @@ pub(super) fn busy(site: &Site, job: &FenceJob) -> anyhow::Error {
         format!(
             ", take it past its guard with `nodebaton fence node {node} --override-guards{flags}`,"
         )
-    } else if job.terms.release || job.record.proof.is_some() {
+    } else if !job.terms.is_fence() || job.record.proof.is_some() {
         ",".into()
     } else {
         format!(", cut the power yourself and then run `nodebaton fence confirm {node}{flags}`,")

@@ -8,7 +8,7 @@ use nodebaton_tests::{
     doctor::{self, HealthCheck, release_web},
     fencing::{
         Job, LONG, WORKER, Workload, apply_secret, apply_with_login, leader_and_follower, policy,
-        wait_for_taints,
+        text, wait_for_taints,
     },
     lab::{AGENT_NAMESPACE, Bmc, Lab, NODES, TRUSTED_NODES, has_condition},
     maintenance, wait,
@@ -89,6 +89,24 @@ pub(super) const SCENES: &[Scene] = &[
             maintenance::run(lab, &format!("start {WORKER} --for 2s --no-wait")).text();
         },
         afterwards: |lab| follow_advice(lab, "MaintenanceOverdue"),
+    },
+    Scene {
+        what: "a node reports another system UUID than its BMC",
+        shows: &["DeviceUnverified", "NodebatonDeviceUnverified"],
+        cause: reverse_system_uuid,
+        afterwards: reverse_system_uuid,
+    },
+    Scene {
+        what: "two BMCs' addresses are swapped",
+        shows: &["DeviceMismatch", "NodebatonDeviceMismatch"],
+        cause: |lab| {
+            let port = |port| json!({"parameters": {"ipport": port}});
+            let nodes =
+                json!({"node-1": port("6231"), "node-2": port("6233"), "node-3": port("6232")});
+            let swapped = policy("rack", json!({"nodes": nodes}));
+            lab.patch(&POLICY, &json!({"spec": swapped["spec"]}));
+        },
+        afterwards: arm,
     },
     Scene {
         what: "the BMCs' password is wrong",
@@ -288,9 +306,24 @@ fn arm(lab: &Lab) {
     policy["spec"]["automatic"] = json!({"dryRun": true, "unhealthyFor": "1s"});
     policy["spec"]["guards"] = json!({"apiGrace": "1s", "stormCooldown": "1s"});
     apply_with_login(lab, &policy);
-    wait::for_value_within(LONG, "every device to be seen on", || {
-        (lab.get(&POLICY)["status"]["summary"]["seenOn"] == NODES.len()).then_some(())
+    wait::for_value_within(LONG, "every device to be verified", || {
+        (lab.get(&POLICY)["status"]["summary"]["verified"] == NODES.len()).then_some(())
     });
+}
+
+/// Turns the last field of the worker's UUID round, in the lab's stand-in for its firmware, and has
+/// the devices checked. A second call undoes that.
+fn reverse_system_uuid(lab: &Lab) {
+    let reported = || lab.get(&["node", WORKER])["status"]["nodeInfo"]["systemUUID"].take();
+    let before = reported();
+    let (head, tail) = text(&before).rsplit_once('-').unwrap();
+    let uuid = format!("{head}-{}", String::from_iter(tail.chars().rev()));
+    let write = format!("echo {uuid} >/sys/class/dmi/id/product_uuid");
+    lab.on_node(WORKER, &["sh", "-c", &write]);
+    lab.restart_kubelet(WORKER);
+    wait::until("the kubelet to report it", || reported() == uuid);
+    let request = json!({"nodebaton.io/probe-requested": uuid});
+    lab.patch(&POLICY, &json!({"metadata": {"annotations": request}}));
 }
 
 fn move_the_lead(lab: &Lab) {
