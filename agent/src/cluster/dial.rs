@@ -105,7 +105,10 @@ mod tests {
         let (started, answer) = (Cell::new(0), Notify::new());
         let attempt = || async {
             match started.replace(started.get() + 1) {
-                0 => return Ok(answer.notified().await).map(|()| "first"),
+                0 => {
+                    answer.notified().await;
+                    return Ok("first");
+                }
                 3 => answer.notify_one(),
                 _ => {}
             }
