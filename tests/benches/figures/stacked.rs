@@ -58,10 +58,6 @@ fn recover(lab: &Lab) {
     for node in lab.nodes().iter().filter(|node| !lab.is_on(node)) {
         lab.power_on(node);
     }
-    wait::for_value_within(LONG, "every API server to be in service", || {
-        lab.try_get(&["nodes"])?;
-        (lab.service_endpoints() == lab.trusted_nodes()).then_some(())
-    });
     // A node that was down only briefly still reads Ready, so its kubelet must be heard from.
     let before = Vec::from_iter(lab.nodes().iter().map(|node| renewed_at(lab, node)));
     for (node, before) in lab.nodes().iter().zip(before) {
@@ -73,6 +69,11 @@ fn recover(lab: &Lab) {
         });
         lab.wait_for_agent(node);
     }
+    // This comes last, since the Service goes on listing a dead server for a while.
+    wait::for_value_within(LONG, "every API server to be in service", || {
+        lab.try_get(&["nodes"])?;
+        (lab.service_endpoints() == lab.trusted_nodes()).then_some(())
+    });
 }
 
 fn leader(lab: &Lab) -> &'static str {
