@@ -50,6 +50,7 @@ fn a_node_is_fenced_through_a_bmc_that_only_an_external_host_reaches() {
         passes >= 3 && passes + 1 == table.lines().count(),
         "{table}"
     );
+    assert_eq!(table.matches(" Verified ").count(), passes, "{table}");
     wait_for_metric(&lab, r#"online{executor="site-a"} 1"#);
 
     let key = signing_key(&lab);
