@@ -110,10 +110,13 @@ impl<'a> Loader<'a> {
             subject(policy, device, node, needs),
         ) {
             (.., Err(what)) => Err(what),
-            (_, Some(executor), Ok(subject)) => {
-                external::load(&self.client, self.namespace, executor, subject)
-                    .map(|plug| Agent::External(plug.into()))
-            }
+            (_, Some(executor), Ok(subject)) => external::load(
+                &self.duty.context.clients,
+                self.namespace,
+                executor,
+                subject,
+            )
+            .map(|plug| Agent::External(plug.into())),
             // Only the image has the fence agent, so the Job checks the parameters.
             (Some(image), None, Ok(subject)) => {
                 (image::load(&self.duty.context, image, subject, &revision).await?)

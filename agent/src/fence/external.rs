@@ -8,7 +8,6 @@ pub(super) mod signing_key;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use kube::Client;
 use nodebaton_proto::fence::{
     external::{Absence, Choice, Letter, Presence, Report},
     protocol::Action,
@@ -24,18 +23,20 @@ use super::{
     remote::{self, Call, Order, Reply, Subject},
     runner::{self, Limits, Outcome},
 };
-use crate::clock;
+use crate::{clock, cluster::Clients};
 
 /// One node's plug on a device of an executor.
 #[derive(Clone, Debug)]
 pub(super) struct Plug {
     mailbox: Mailbox,
+    /// The same, through the client for watches.
+    watched: Mailbox,
     subject: Subject,
 }
 
 /// An error is a mistake that somebody has to mend.
 pub(super) fn load(
-    client: &Client,
+    clients: &Clients,
     namespace: &str,
     executor: &str,
     subject: Subject,
@@ -46,8 +47,11 @@ pub(super) fn load(
             "no Secret is sent to executor {executor}; remove secretName, and put the login in that host's configuration"
         ));
     }
-    let mailbox = Mailbox::new(client, namespace, executor);
-    Ok(Plug { mailbox, subject })
+    Ok(Plug {
+        mailbox: Mailbox::new(&clients.calls, namespace, executor),
+        watched: Mailbox::new(&clients.watches, namespace, executor),
+        subject,
+    })
 }
 
 /// In the order of their sources, which decides between two names for one parameter.
@@ -80,7 +84,7 @@ impl Plug {
             has_begun: false,
         };
         let broken = async {
-            match posting.carry(latest_call, replies).await {
+            match posting.carry(&self.watched, latest_call, replies).await {
                 Ok(why) => why,
                 Err(fault) => fault.to_string(),
             }
@@ -100,6 +104,7 @@ impl Posting {
     /// Returns only to say why the run cannot go on.
     async fn carry(
         &mut self,
+        watched: &Mailbox,
         calls: watch::Receiver<Option<Call>>,
         replies: watch::Sender<Option<Reply>>,
     ) -> Result<String, Fault> {
@@ -143,7 +148,7 @@ impl Posting {
         let listen = self.listen(presence, session, (reports.clone(), &newest), replies);
         tokio::select! {
             why = listen => Ok(why),
-            () = mailbox.follow_report(mirror) => unreachable!("a watch never ends"),
+            () = watched.follow_report(mirror) => unreachable!("a watch never ends"),
             () = remote::pump(calls, post) => unreachable!("the run outlasts its transport"),
         }
     }
