@@ -154,11 +154,8 @@ async fn send_http2(
     request: Request<Body>,
 ) -> Result<Response<http2::Body>, BoxError> {
     let request = buffered(request).await?;
-    if request.method() != Method::GET {
-        return Ok(pool.connection().await?.send(request).await?);
-    }
-    if request.extensions().get::<Call>().is_none() {
-        return Ok(get(&pool.connection().await?, &request).await?);
+    if request.method() != Method::GET || request.extensions().get::<Call>().is_none() {
+        return Ok(send_once(&pool.connection().await?, &request).await?);
     }
     for _ in 0..LOST_READS_REPEATED {
         match read(&pool, &request).await {
@@ -175,12 +172,12 @@ async fn read(
     request: &Request<Bytes>,
 ) -> Result<Response<http2::Body>, http2::Error> {
     let connection = pool.connection().await?;
-    let mut first = pin!(get(&connection, request));
+    let mut first = pin!(send_once(&connection, request));
     let response = match timeout(REPEAT_READ_AFTER, &mut first).await {
         Ok(response) => response?,
         Err(_) => {
             connection.retire();
-            let second = async { get(&pool.connection().await?, request).await };
+            let second = async { send_once(&pool.connection().await?, request).await };
             let either = [first.left_future(), second.boxed().right_future()];
             futures_util::future::select_ok(either).await?.0
         }
@@ -190,8 +187,8 @@ async fn read(
     Ok(Response::from_parts(head, whole.boxed_unsync()))
 }
 
-/// A server that cannot read is left, since another may be able to.
-async fn get(
+/// A server that fails, as one does without its etcd, is left, since another may not.
+async fn send_once(
     connection: &http2::Connection,
     request: &Request<Bytes>,
 ) -> Result<Response<http2::Body>, http2::Error> {

@@ -173,6 +173,11 @@ impl Identities {
         self.by_uuid.0.contains(&key)
     }
 
+    /// For a BMC that no longer tells its UUID, and so may be another.
+    pub fn forget_uuid(&mut self, key: DeviceKey) {
+        self.by_uuid.0.remove(&key);
+    }
+
     /// Takes an observation in. Doing so twice changes nothing.
     pub fn observe(&mut self, node: &str, key: DeviceKey, observation: &Observation) {
         match observation {

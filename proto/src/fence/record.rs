@@ -119,6 +119,9 @@ pub struct Record {
     /// The node's boot id at the first power-off.
     #[serde(rename = "bootID", skip_serializing_if = "Option::is_none")]
     pub boot_id: Option<String>,
+    /// Whether an unverified device was switched, and a new boot of the node can only be its doing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_verifies: Option<bool>,
     /// Present while the node is proved off.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub proof: Option<Proof>,
@@ -156,8 +159,20 @@ impl Record {
     pub(super) fn owes_power_on(&self) -> bool {
         match self.action {
             Some(FenceAction::Reboot) => self.may_have_switched_off() || self.wakes(),
-            _ => self.may_have_switched_off() && self.has_found_mismatch(),
+            _ => self.may_have_switched_off() && self.may_have_hit_another(),
         }
+    }
+
+    /// Only proof clears an unverified device of having switched another machine off.
+    fn may_have_hit_another(&self) -> bool {
+        let is_in_doubt = |device: &DeviceRecord| {
+            device.identity == Some(Identity::Unverified)
+                && self
+                    .runs_on(&device.name)
+                    .any(Attempt::may_have_switched_off)
+        };
+        self.has_found_mismatch()
+            || (self.proved_at.is_none() && self.devices.iter().any(is_in_doubt))
     }
 
     /// Whether the job has found out that it was switching another machine.

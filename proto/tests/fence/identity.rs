@@ -245,3 +245,44 @@ fn a_successor_finds_the_other_node_down_whenever_the_executor_crashes() {
         assert_eq!(world.identity(BMC), Identity::Mismatch);
     }
 }
+
+#[test]
+fn a_power_off_that_ends_before_the_other_nodes_are_heard_from_is_undone() {
+    for is_cancelled in [true, false] {
+        let mut world = World::with_swapped("c");
+        let job = world.order(WORKER, PowerOff, 20 * SECOND);
+        world.reach(&job, Reason::AwaitingSilence);
+        if is_cancelled {
+            world.cancel(&job);
+        }
+        world.finish();
+        assert!(world.machine(WORKER).has_pods && world.machine("c").is_on());
+    }
+}
+
+#[test]
+fn a_boot_does_not_verify_a_device_if_another_node_was_down_as_well() {
+    let mut world = World::with_lost("c").unverified();
+    world.machine(WORKER).plugged = false;
+    world.run(60 * SECOND);
+    let job = world.order(WORKER, Reboot, DEADLINE);
+    world.assert_ends(&job, Phase::Succeeded, Reason::Fenced);
+    world.machine(WORKER).plugged = true;
+    world.run(BOOT + 20 * SECOND);
+    assert_eq!(world.identity(BMC), Identity::Unverified);
+}
+
+#[test]
+fn a_device_is_not_marked_for_a_node_that_boots_while_the_device_is_slow_to_answer() {
+    let mut world = World::with_lost(WORKER);
+    world.machine(WORKER).switch(false, 0);
+    world.machine(WORKER).attached_for = 1000 * SECOND;
+    let job = world.order(WORKER, PowerOff, DEADLINE);
+    world.reach(&job, Reason::AwaitingDetach);
+    let now = world.cluster.now;
+    let machine = world.machine(WORKER);
+    machine.switch(true, now);
+    (machine.plugged, machine.bmc) = (true, Bmc::Silent);
+    world.assert_ends(&job, Phase::Failed, Reason::NodeStillAlive);
+    assert_eq!(world.identity(BMC), Identity::Verified);
+}

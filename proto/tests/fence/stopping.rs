@@ -29,10 +29,13 @@ fn a_machine_that_is_slow_to_stop_is_waited_for_whether_its_device_fails_or_says
 
 #[test]
 fn a_reboot_that_ends_while_its_machine_is_still_stopping_does_not_leave_it_off() {
-    for is_cancelled in [true, false] {
+    for (is_cancelled, takes, fails) in [
+        (true, 2 * DEADLINE, true),
+        (false, 2 * DEADLINE, true),
+        (true, 100 * SECOND, false),
+    ] {
         let mut world = World::with_lost(WORKER);
-        let takes = 2 * DEADLINE;
-        world.machine(WORKER).bmc = Bmc::Slow { takes, fails: true };
+        world.machine(WORKER).bmc = Bmc::Slow { takes, fails };
         let job = world.order(WORKER, Reboot, DEADLINE);
         world.reach(&job, Reason::AwaitingStop);
         if is_cancelled {
@@ -106,7 +109,7 @@ fn a_job_says_what_it_did_to_the_power() {
             false,
             PowerEffect::SwitchedOff,
         ),
-        (Reboot, true, Bmc::Stuck, false, PowerEffect::Untouched),
+        (Reboot, true, Bmc::Stuck, false, PowerEffect::Unknown),
         (Reboot, true, Bmc::Silent, false, PowerEffect::Untouched),
     ] {
         let mut world = World::with_lost(WORKER);

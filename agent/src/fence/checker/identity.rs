@@ -36,9 +36,14 @@ impl Plug {
 
 impl Round {
     /// Adds what this agent's checks have found since its last write.
-    pub(super) fn record_observations(&self, identities: &mut Identities) {
-        // An agent of the previous release drops the field whenever it writes the status.
-        if identities.is_empty() {
+    pub(super) fn record_observations(&self, status: &mut FencePolicyStatus) {
+        // An agent of the previous release drops these fields whenever it writes the status. Only the
+        // leader counts anew, so it restores its findings even if a peer has been quicker.
+        let was_dropped = status
+            .summary
+            .is_none_or(|it| it.verified + it.mismatched == 0);
+        let identities = &mut status.identities;
+        if was_dropped {
             for ((node, _), plug) in &self.plugs {
                 if let Some((key, uuid)) = plug.key.zip(plug.uuid.as_ref()) {
                     identities.observe(node, key, uuid);

@@ -163,7 +163,7 @@ impl Checker<'_> {
     }
 
     fn fill_in(&self, round: &Round, status: &mut FencePolicyStatus) {
-        round.record_observations(&mut status.identities);
+        round.record_observations(status);
         if let Some(nodes) = &self.nodes {
             status.checkers = self.checkers(&status.checkers);
             let nodes = nodes.borrow();

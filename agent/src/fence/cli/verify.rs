@@ -193,9 +193,12 @@ impl Args {
                     device.name
                 );
             }
-            let old_boot = (record.boot_id).filter(|_| record.power == Some(PowerEffect::Cycled));
-            let old_boot =
-                old_boot.context("the job did not cycle the power, so nothing is verified")?;
+            let old_boot = (record.boot_id).filter(|_| {
+                record.power == Some(PowerEffect::Cycled) && record.boot_verifies != Some(false)
+            });
+            let old_boot = old_boot.context(
+                "the job did not see the node go down with its power, so nothing is verified",
+            )?;
             terminal::print(&format!("waiting for {name} to boot"))?;
             timeout(boot_time, until_back(site, name, &old_boot)).await.ok().with_context(|| {
                 format!("{name} is not back after {boot_time:?} (guards.bootTime); look at its console, and have its firmware start it when the power returns")

@@ -13,7 +13,7 @@ use nodebaton_proto::fence::{
     execution::DeviceIdentity,
     facts::Job,
     identity::{Identities, SystemUuid},
-    protocol::Action,
+    protocol::{Action, Power},
     record::Operation,
     resources::FencePolicy,
 };
@@ -25,7 +25,7 @@ use crate::{
     cluster::call,
     fence::{
         device::{self, Loaded, Loader, Request},
-        runner::Limits,
+        runner::{Limits, Outcome},
         trouble::Trouble,
     },
 };
@@ -200,7 +200,21 @@ impl Turn<'_> {
             _ => Request::Act(device::action(operation)),
         };
         let loaded = work.devices.get(name).clone();
-        let mut run = std::pin::pin!(loaded.run(request, &limits));
+        let key = node.map(|node| loaded.identity_key(&node.uid().unwrap_or_default()));
+        let by_uuid = key.filter(|key| work.devices.identities.is_verified_by_uuid(*key));
+        // A machine that is on is about to be switched, and its address may lead elsewhere by now.
+        let lacks_uuid = |outcome: &Outcome| {
+            matches!(request, Request::Identify)
+                && by_uuid.is_some()
+                && outcome.power == Some(Power::On)
+                && outcome.system_uuid.is_none()
+        };
+        let mut run = std::pin::pin!(async {
+            match loaded.run(request, &limits).await {
+                outcome if lacks_uuid(&outcome) => loaded.run(request, &limits).await,
+                outcome => outcome,
+            }
+        });
         let outcome = tokio::select! {
             outcome = &mut run => outcome,
             () = stop => {
@@ -212,6 +226,10 @@ impl Turn<'_> {
         let (result, ended) = (device::result(&outcome), clock::now());
         if outcome.power.is_some() {
             work.devices.identified.insert(name.into());
+        }
+        if let Some(key) = by_uuid.filter(|_| lacks_uuid(&outcome)) {
+            work.devices.identities.forget_uuid(key);
+            (work.execution).identified(name, DeviceIdentity::new(&work.devices.identities, key));
         }
         if let Some((uuid, node)) = outcome.system_uuid.zip(node) {
             self.identify(work, name, node, SystemUuid(uuid)).await;

@@ -55,6 +55,7 @@ impl Execution {
             || proof.is_some_and(|proof| proof.lease_renewed_at != renewed_at);
         let booted = proof.is_some_and(|proof| proof.boot_id != node.boot_id);
         self.listening |= self.record.confirmed_by.is_some() || self.level_says_off();
+        let says_off = self.level_says_off();
         if renewed || booted {
             self.record.proof = None;
             (self.switches.values_mut()).for_each(|switch| switch.reading = None);
@@ -74,8 +75,9 @@ impl Execution {
         if self.record.confirmed_by.is_some() {
             return Err(self.contradicted(Reason::NodeStillAlive, "has renewed its Lease"));
         }
-        // After a boot, the device may well have been right when it spoke.
-        if (self.record.boot_id.iter()).all(|before| *before == node.boot_id) {
+        // The first renewal voided the readings, so this "off" came between the two. An earlier one
+        // may have been right, of a node that has booted since.
+        if says_off {
             self.outlived_its_devices();
         }
         let message = format!(

@@ -95,7 +95,11 @@ impl Execution {
     }
 
     /// Given that the level says "off": `None` once no other node can have gone down with it.
-    pub(super) fn watch_others(&mut self, now: Now) -> Result<Option<Order>, Ending> {
+    pub(super) fn watch_others(
+        &mut self,
+        own: Heartbeat,
+        now: Now,
+    ) -> Result<Option<Order>, Ending> {
         let Some(switched_at) = self.first_unverified_off() else {
             return Ok(None);
         };
@@ -112,6 +116,9 @@ impl Execution {
         let unheard = (others.leases.iter())
             .filter(|(_, it)| it.renewals <= RENEWALS_IN_FLIGHT && it.was_valid_at(switched_at));
         let Some((node, lease)) = unheard.min_by_key(|(_, it)| it.unchanged_since) else {
+            // Two nodes that were both down may each be booted by the other's device.
+            let were_all_alive = (others.leases.values()).all(|it| it.was_valid_at(switched_at));
+            self.record.boot_verifies = Some(were_all_alive || own.looks_fresh(switched_at));
             return Ok(None);
         };
         if listed_at.since(lease.unchanged_since) >= lease.heartbeat.longest_stall() {

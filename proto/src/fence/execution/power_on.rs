@@ -114,7 +114,7 @@ impl Execution {
         let switch = self.switch(name);
         let reading = switch.reading.filter(|it| it.at >= switch.settles_at);
         if reading.is_some_and(|reading| reading.on) {
-            return Ok(None);
+            return Ok(self.await_stop_before_on(rules, now));
         }
         // A device that has just agreed is asked at once, and the right answer ends the wait.
         let has_agreed = (self.record.attempts.last())

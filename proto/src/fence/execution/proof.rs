@@ -65,7 +65,7 @@ impl Execution {
                 return Err(Ending::failed(Reason::DeviceFailed, &message));
             }
             if self.record.confirmed_by.is_none()
-                && let Some(order) = self.watch_others(now)?
+                && let Some(order) = self.watch_others(view.heartbeat, now)?
             {
                 return Ok(order);
             }

@@ -14,6 +14,8 @@ use crate::fence::{
 const ASK_EVERY: Duration = Duration::from_secs(5);
 /// For how long after its last power-off a Reboot waits to switch such a machine on again.
 const LONGEST_STOP: SignedDuration = SignedDuration::from_mins(15);
+/// The same, if its device says "on". So does one that will never obey, so this is shorter.
+const LONGEST_STOP_WHILE_ON: SignedDuration = SignedDuration::from_mins(2);
 
 impl Execution {
     /// For a last level that has failed. Asks until the deadline if it may yet come to say "off".
@@ -37,18 +39,24 @@ impl Execution {
         Ok(self.wait_to_ask(device, now).unwrap_or(status))
     }
 
-    /// For a device that has failed to switch on. One that answers with errors is still there.
+    /// For a device that says "on", or has failed to switch on. One that answers with errors is still
+    /// there, unlike one that only times out.
     pub(super) fn await_stop_before_on(&mut self, device: &DeviceRules, now: Now) -> Option<Order> {
         let runs = || self.record.runs_on(&device.name).rev();
-        let is_refusing = runs().next()?.result == Some(RunResult::Failed);
         let switched_at = runs().find(|run| run.may_have_switched_off())?.started_at;
-        let may_be_stopping = is_refusing
-            && self.is_told_off(&device.name)
+        let mut since_off = runs().take_while(|run| !run.may_have_switched_off());
+        let longest = match runs().next()?.result {
+            Some(RunResult::On) => LONGEST_STOP_WHILE_ON,
+            _ if since_off.any(|run| run.result == Some(RunResult::Failed)) => LONGEST_STOP,
+            _ => return None,
+        };
+        drop(since_off);
+        let may_be_stopping = self.is_told_off(&device.name)
             && self.record.proved_at.is_none()
-            && now.wall.duration_since(switched_at) < LONGEST_STOP;
+            && now.wall.duration_since(switched_at) < longest;
         may_be_stopping.then(|| {
             let words = format!(
-                "device {} fails, perhaps because {} is still stopping; it is switched on once it has stopped, if that is within {LONGEST_STOP:#}",
+                "device {} was told to switch off, and {} may still be stopping; it is switched on again if it stops within {longest:#} of that",
                 device.name, self.record.node_name
             );
             self.doing = (Reason::AwaitingStop, words);
@@ -57,7 +65,7 @@ impl Execution {
         })
     }
 
-    fn is_told_off(&self, device: &str) -> bool {
+    pub(super) fn is_told_off(&self, device: &str) -> bool {
         !self.was_seen_off(device)
             && (self.record.runs_on(device)).any(|run| run.may_have_switched_off())
     }

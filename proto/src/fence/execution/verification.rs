@@ -92,6 +92,7 @@ impl Execution {
         let is_cycle = is_one_level
             && ending.phase == Phase::Succeeded
             && record.action == Some(FenceAction::Reboot)
+            && record.boot_verifies == Some(true)
             && record.confirmed_by.is_none();
         let finding = |device: &DeviceRecord| {
             let observation = match device.identity? {

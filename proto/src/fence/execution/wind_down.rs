@@ -86,6 +86,13 @@ impl Execution {
             record if record.confirmed_by.is_some() && switched.len() <= left_off.len() => {
                 format!("It is left as it is{}", unconfirmed(left_off))
             }
+            record
+                if record.owes_power_on()
+                    && !switched.is_empty()
+                    && switched.iter().all(|it| self.is_told_off(it)) =>
+            {
+                "The device has not been seen to switch off, but may yet do so".into()
+            }
             record if record.owes_power_on() => {
                 format!("The power is on again{}", unconfirmed(left_off))
             }

@@ -18,7 +18,7 @@ pub enum PowerEffect {
     Cycled,
     /// It was off, and the job switched it on.
     SwitchedOn,
-    /// A device did not say what came of a command.
+    /// A device did not say what came of a command, or may yet carry it out.
     #[serde(other)]
     Unknown,
 }
@@ -57,7 +57,8 @@ impl Record {
             match (any_was_off, self.may_have_switched_off()) {
                 (true, true) => PowerEffect::Cycled,
                 (true, false) => PowerEffect::SwitchedOn,
-                (false, _) => PowerEffect::Untouched,
+                (false, true) => PowerEffect::Unknown,
+                (false, false) => PowerEffect::Untouched,
             }
         } else if last_answers.all(|it| it == Some(RunResult::Off)) {
             match self.may_have_switched_off() {
