@@ -17,7 +17,7 @@ use nodebaton_proto::{duration, text::one_line};
 use self::{checks::Check, report::Report};
 pub(crate) use self::{
     facts::NodeFacts,
-    gather::{count_workloads, misplaced_policies},
+    gather::{count_workloads, etcd_down, misplaced_policies},
 };
 use crate::{
     fence::cli::site::Place,

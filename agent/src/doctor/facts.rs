@@ -45,6 +45,8 @@ pub(super) struct Facts {
     pub(super) policies: Known<Vec<FencePolicy>>,
     /// The policies of other namespaces.
     pub(super) misplaced: Known<Vec<FencePolicy>>,
+    /// The nodes whose etcd pod is not Ready.
+    pub(super) etcd_down: Vec<String>,
     pub(super) health_checks: Known<Vec<HealthCheck>>,
     /// Oldest first.
     pub(super) jobs: Known<Vec<FenceJob>>,
@@ -131,6 +133,7 @@ impl Facts {
             policies: self.policies.as_deref().ok(),
             misplaced: self.misplaced.as_deref().unwrap_or_default(),
             jobs: self.jobs.as_deref().ok(),
+            etcd_down: &self.etcd_down,
         })
     }
 

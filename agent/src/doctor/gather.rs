@@ -29,7 +29,7 @@ use super::{
     health_checks,
 };
 use crate::{
-    cluster::{CallError, call},
+    cluster::{CallError, call, etcd},
     contents::{list, pods_on},
     crds, leader,
 };
@@ -77,7 +77,8 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         site.policies(),
         list(&maintenances, ListParams::default(), Some),
     );
-    let (misplaced, health_checks) = tokio::join!(
+    let (etcd_down, misplaced, health_checks) = tokio::join!(
+        etcd_down(client),
         misplaced_policies(client, namespace),
         health_checks::read(client)
     );
@@ -92,11 +93,18 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         leader,
         policies: explain(policies, "list fencepolicies"),
         misplaced,
+        etcd_down,
         health_checks: explain(health_checks, "list nodehealthchecks"),
         jobs: explain(jobs, "list fencejobs"),
         maintenances: explain(maintenances, "list nodemaintenances"),
         starts,
     })
+}
+
+/// The nodes whose etcd pod is not Ready. A user who may not know hears of it once a job waits.
+pub(crate) async fn etcd_down(client: &Client) -> Vec<String> {
+    let members = etcd::read(client).await.unwrap_or_default().into_iter();
+    (members.filter_map(|(node, is_ready)| (!is_ready).then_some(node))).collect()
 }
 
 fn explain<T>(reply: Result<T, CallError>, request: &str) -> Known<T> {

@@ -34,6 +34,8 @@ pub(crate) struct Inputs<'a> {
     pub(crate) misplaced: &'a [FencePolicy],
     /// Oldest first.
     pub(crate) jobs: Option<&'a [FenceJob]>,
+    /// The nodes whose etcd pod is not Ready.
+    pub(crate) etcd_down: &'a [String],
 }
 
 /// [`Inputs`], indexed once, since thousands of nodes may be down together.

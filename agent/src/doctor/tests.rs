@@ -91,6 +91,7 @@ impl Facts {
             agents: Ok([].into()),
             leader: Ok(Leader::Active),
             policies: Ok(vec![policy(json!({}))]),
+            etcd_down: Vec::new(),
             misplaced: Ok(Vec::new()),
             health_checks: Ok(Vec::new()),
             jobs: Ok(Vec::new()),

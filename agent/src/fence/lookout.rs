@@ -62,7 +62,7 @@ pub(super) struct Survey {
     /// Those that are not Ready, may be silent, or are being fenced. With their labels, since each
     /// policy goes through them, and a storm may have thousands under a policy for each rack.
     pub(super) troubled: BTreeMap<String, Labels>,
-    /// Those of them that count towards a storm.
+    /// Those of them that are not Drained, and how each counts towards a storm.
     counted: Vec<(String, Labels, Counted)>,
     nodes: usize,
     is_current: bool,
@@ -151,7 +151,7 @@ impl Lookout {
     }
 
     pub(super) fn survey(&self, books: &Books, now: Now) -> Survey {
-        let members = self.members(books, now);
+        let members = self.members(books);
         let (nodes, mut sentry) = (self.term.nodes.borrow(), self.sentry());
         let mut survey = Survey {
             troubled: BTreeMap::new(),
@@ -184,7 +184,7 @@ impl Lookout {
     }
 
     /// The control plane, for far less than a [`survey`](Self::survey) takes.
-    pub(super) fn members(&self, books: &Books, now: Now) -> Vec<Member> {
+    pub(super) fn members(&self, books: &Books) -> Vec<Member> {
         let (nodes, sentry) = (self.term.nodes.borrow(), self.sentry());
         let etcd = self.term.etcd.borrow();
         (nodes.iter().flatten())
@@ -192,7 +192,7 @@ impl Lookout {
             .map(|(name, node)| Member {
                 name: name.clone(),
                 role: node.role,
-                live: !is_down(&sentry, name, node, now),
+                live: sentry.may_vote(name) && node.facts.taints.mark.is_none(),
                 etcd_ready: etcd.as_ref().and_then(|etcd| etcd.get(name).copied()),
                 taken: books.ledger.against(name).is_some() || books.slots.of(name).is_some(),
             })
@@ -203,14 +203,15 @@ impl Lookout {
         let nodes = self.term.nodes.borrow();
         let counted = (survey.counted.iter())
             .filter(|(name, labels, _)| policies::covers(policy, name, labels));
-        let mut covered = Census::of(0, counted.map(|it| it.2));
+        let counted = counted.map(|it| it.2);
         // One node may always be unhealthy, and counting the others takes a pass over all.
-        covered.nodes = match covered.unhealthy + covered.unprobed {
+        let covered = match counted.clone().count() {
             few @ ..=1 => few,
             _ => (nodes.iter().flatten())
                 .filter(|(name, node)| policies::covers(policy, name, &node.labels))
                 .count(),
         };
+        let covered = Census::of(covered, counted);
         let mut storms = locked(&self.storms);
         let climate = Climate {
             since_storm: storms

@@ -96,7 +96,7 @@ impl Subject<'_> {
         let (mut fenced, mut etcd) = (Vec::new(), etcd::Readiness::new());
         if is_member {
             etcd = etcd::read(&self.duty.context.clients.calls).await?;
-            for member in lookout.members(books, now()) {
+            for member in lookout.members(books) {
                 match self.duty.objects.node(&member.name).await? {
                     Some(node) if node_facts(&node).taints.mark.is_none() => {
                         refresh(self.duty, lookout, &node).await?;

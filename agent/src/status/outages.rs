@@ -47,6 +47,7 @@ pub(super) async fn explain(
         true => None,
         false => sources.list("the other Nodes", &api, all(), facts).await,
     };
+    let etcd_down = doctor::etcd_down(&sources.client).await;
     let cluster = Cluster::new(Inputs {
         now: Timestamp::now(),
         namespace: &sources.namespace,
@@ -56,6 +57,7 @@ pub(super) async fn explain(
         policies: policies.as_deref(),
         misplaced: misplaced.as_deref().unwrap_or_default(),
         jobs: jobs.as_deref(),
+        etcd_down: &etcd_down,
     });
     for (row, node) in rows.iter_mut().zip(&nodes) {
         row.outage = cluster.outage(node);

@@ -156,10 +156,10 @@ impl Situation {
         // Jobs that switch may take minutes. Those that do not still take turns among themselves,
         // so that a storm shows before much of it is fenced.
         let active = match self.switches() {
-            true => ledger.entries().len().saturating_sub(self.detaching),
+            true => ledger.entries().len().saturating_sub(self.detaching) + self.queued,
             false => self.fast_jobs,
         };
-        let (active, most) = (active + self.queued, self.rules.max_concurrent);
+        let most = self.rules.max_concurrent;
         forbid(active >= most, Reason::ConcurrencyLimit, || {
             format!(
                 "guards.maxConcurrent is {most}, and that many jobs are active; this one follows"

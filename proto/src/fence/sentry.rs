@@ -65,6 +65,8 @@ pub enum Counted {
     Unhealthy,
     /// It has only just fallen silent, and its kubelet may yet answer.
     Unprobed,
+    /// It was fenced earlier, so it is neither in trouble nor one of the nodes that are left.
+    Fenced,
 }
 
 impl Heartbeat {
@@ -228,6 +230,12 @@ impl Sentry {
                 && !self.is_reconnecting(node, now.moment))
     }
 
+    /// Whether the quorum can rest on the node. A kubelet that answers but cannot renew its Lease may
+    /// be using its own API server, whose etcd has died.
+    pub fn may_vote(&self, node: &str) -> bool {
+        self.is_ready(node) && self.leases.silence(node) == Silence::None
+    }
+
     /// Whether the node is Ready, and was seen to renew its Lease just now.
     pub fn is_healthy(&self, node: &str, now: Now) -> bool {
         self.is_ready(node)
@@ -256,15 +264,17 @@ impl Sentry {
             let from = at.checked_sub(within).unwrap_or(at);
             unfenced.range(from..=later(at, within)).next().is_some()
         };
-        troubled.iter().filter_map(move |&(name, node)| {
+        troubled.iter().map(move |&(name, node)| {
             if node.taints.rest_on_proof() {
-                return (last_heard(name).is_some_and(&has_company))
-                    .then_some((name, Counted::Unhealthy));
+                return match last_heard(name).is_some_and(&has_company) {
+                    true => (name, Counted::Unhealthy),
+                    false => (name, Counted::Fenced),
+                };
             }
-            Some(match self.awaits_probe(name, now.moment) {
+            match self.awaits_probe(name, now.moment) {
                 true => (name, Counted::Unprobed),
                 false => (name, Counted::Unhealthy),
-            })
+            }
         })
     }
 

@@ -118,14 +118,18 @@ fn behind_a_firewall_silent_kubelets_count_until_they_are_back_and_no_longer() {
 }
 
 #[test]
-fn reconnecting_kubelets_count_neither_as_a_storm_nor_against_the_quorum() {
-    let mut world = world(1);
-    world.machines[0].is_hung = true;
-    world.run(85 * SECOND);
-    silence_kubelets(&mut world, 1..5, 45 * SECOND);
-    world.run(30 * SECOND);
-    assert_eq!(world.machines[0].reboots.len(), 1);
-    assert!((1..5).all(|node| !world.held.contains_key(&node)));
+fn reconnecting_kubelets_are_no_storm_but_the_quorum_does_not_rest_on_them() {
+    for (hung, reboots_meanwhile) in [(4, 1), (0, 0)] {
+        let mut world = world(1);
+        world.machines[hung].is_hung = true;
+        world.run(85 * SECOND);
+        silence_kubelets(&mut world, 1..4, 45 * SECOND);
+        world.run(30 * SECOND);
+        assert_eq!(world.machines[hung].reboots.len(), reboots_meanwhile);
+        assert!((1..4).all(|node| !world.held.contains_key(&node)));
+        world.run(30 * SECOND);
+        assert_eq!(world.machines[hung].reboots.len(), 1);
+    }
 }
 
 #[test]
@@ -153,4 +157,14 @@ fn writes_that_are_always_slow_delay_a_fence_by_the_grace_period_and_no_more() {
     };
     assert_eq!(run_slowly(120), (Reason::ApiGrace, 0));
     assert_eq!(run_slowly(30), (Reason::StillBooting, 1));
+}
+
+#[test]
+fn a_node_that_is_left_off_does_not_make_room_for_a_larger_storm() {
+    let mut world = world(1);
+    time_to_release(&mut world, 4);
+    world.run(2 * MINUTE);
+    silence_kubelets(&mut world, 2..4, 60 * MINUTE);
+    world.run(5 * MINUTE);
+    assert!((2..4).all(|node| world.held[&node] == Reason::TooManyUnhealthy));
 }

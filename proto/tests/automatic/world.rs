@@ -225,7 +225,7 @@ impl World {
         let member = |it: &Machine| Member {
             name: it.name.clone(),
             role: it.role,
-            live: !is_down(it),
+            live: sentry.may_vote(&it.name) && it.node.taints.mark.is_none(),
             etcd_ready: it.etcd_ready,
             taken: is_being_fenced(it) || it.standing.drained,
         };

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use nodebaton_proto::fence::{
     facts::Job,
     record::{Operation, Phase, PowerEffect, Reason},
-    resources::{FencePolicy, HeldBack},
+    resources::{FencePolicy, FencePolicyStatus, HeldBack},
 };
 
 use super::{Cause, Cluster, Diagnosis, Remedy};
@@ -29,11 +29,23 @@ impl Cluster<'_> {
             let words = format!("job {} is {}", job.name, job.record.message);
             return found(Cause::AwaitingDetach, words, open, Remedy::ShowVolumes);
         }
+        // An admission webhook can refuse the deletions, to us and to Kubernetes alike.
+        if let Some(job) = open.filter(|job| job.record.reason == Reason::ReleasingPods) {
+            let words = format!(
+                "job {} has yet to delete its pods: {}",
+                job.name, job.record.message
+            );
+            return found(Cause::JobRunning, words, open, Remedy::ShowPods);
+        }
         // That taint has Kubernetes delete the pods and detach the volumes, whoever set it.
         if node.taints.out_of_service {
             return open.is_none().then(|| self.after_fence(node)).flatten();
         }
-        if node.is_off_on_purpose() || (node.is_ready && self.held_back(node).is_none()) {
+        // A node stays Ready for most of a minute, and leaves `heldBack` as soon as it has a job.
+        let is_job_failing =
+            open.is_some_and(|job| job.record.attempts.iter().any(|it| it.message.is_some()));
+        let seems_well = node.is_ready && self.held_back(node).is_none() && !is_job_failing;
+        if node.is_off_on_purpose() || seems_well {
             return None;
         }
         if self.inputs.lacks_leader {
@@ -112,6 +124,13 @@ impl Cluster<'_> {
         // `heldBack` has room for only a few nodes.
         if let Some(stopped) = stopped(policy) {
             let words = format!("policy {name} fences nothing: {stopped}");
+            return found(Cause::HeldBack, words, None, Remedy::Fence);
+        }
+        let shown = (policy.status.as_ref()).map_or(0, |it| it.held_back.len());
+        if shown >= FencePolicyStatus::MOST_HELD_BACK {
+            let words = format!(
+                "policy {name} holds back so many nodes that its status gives the reasons for only {shown}"
+            );
             return found(Cause::HeldBack, words, None, Remedy::Fence);
         }
         let down_for = (node.since.map(|it| self.inputs.now.duration_since(it)))

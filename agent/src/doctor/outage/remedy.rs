@@ -32,6 +32,7 @@ pub(super) enum Remedy<'a> {
     /// No job can run, so Kubernetes is told directly.
     Taint,
     Wait(&'a Job),
+    ShowPods,
     ShowVolumes,
     SwitchOn,
 }
@@ -55,7 +56,9 @@ impl Cluster<'_> {
         let confirm = fence(format!("confirm {name}"));
         let (no_device, caution) = (self.why_no_device(node), self.caution(node));
         let is_member = Role::of(&node.labels).is_member();
-        let meets_guard = is_member && self.absent_members.iter().any(|it| it != name);
+        let meets_guard = is_member
+            && (self.absent_members.iter().any(|it| it != name)
+                || self.inputs.etcd_down.iter().any(|it| it != name));
         let (mend, command) = match (remedy, no_device) {
             (Remedy::Fence | Remedy::Override, Some(why)) => {
                 (format!("{why}. {CUT_POWER}. Then free its pods:"), confirm)
@@ -83,6 +86,10 @@ impl Cluster<'_> {
             (Remedy::Wait(job), _) => (
                 "The job needs no help. To wait for it:".into(),
                 format!("kubectl wait fencejob/{} --for=condition=PodsReleased --timeout=5m -n {namespace}{flags}", job.name),
+            ),
+            (Remedy::ShowPods, _) => (
+                "This takes seconds. If it lasts, mend what refuses the deletions, such as an admission webhook. These pods are left:".into(),
+                format!("kubectl get pods --all-namespaces --field-selector spec.nodeName={name}{flags}"),
             ),
             (Remedy::ShowVolumes, _) => (
                 "Its pods are free. Only a volume's CSI driver can detach it; this names each driver and its error:".into(),

@@ -142,6 +142,8 @@ fn a_job_by_hand_is_not_sent_to_wait_on_the_control_planes_guard() {
     with_peer(member()).advises(Cause::HeldBack, FENCE);
     let words = with_peer(patched(member(), drained)).advises(Cause::HeldBack, OVERRIDE);
     says(&words, "stops the API server");
+    (with_peer(member()).with(|it| it.etcd_down = vec!["node-2".into()]))
+        .advises(Cause::HeldBack, OVERRIDE);
 }
 
 #[test]
@@ -271,4 +273,32 @@ fn a_fenced_node_is_left_off_or_booting_and_has_a_way_back() {
     };
     assert_eq!(ready(LONG).outage().unwrap().cause, Cause::LeftOff);
     assert!(ready(1).outage().is_none());
+}
+
+#[test]
+fn a_node_is_not_taken_for_freed_while_its_pods_cannot_be_deleted() {
+    let refused = down(fenced()).with_job("Running", "ReleasingPods", 1);
+    let command =
+        "kubectl get pods --all-namespaces --field-selector spec.nodeName=node-3 --context 'lab'";
+    says(
+        &refused.advises(Cause::JobRunning, command),
+        "admission webhook",
+    );
+}
+
+#[test]
+fn a_node_that_still_reads_ready_is_reported_once_its_job_fails_at_a_device() {
+    (Facts::healthy().with_job("Running", "ReadingPower", 1))
+        .and(json!({"attempts": attempt("status", "TimedOut")}))
+        .advises(Cause::JobRunning, CONFIRM);
+}
+
+#[test]
+fn a_node_for_which_the_status_has_no_room_is_not_said_to_be_early() {
+    let entry = |it| json!({"node": format!("other-{it}"), "reason": "PowerCut", "message": ""});
+    let full = json!({"status": {"heldBack": Vec::from_iter((0..32).map(entry))}});
+    says(
+        &down(json!({})).under(full).advises(Cause::HeldBack, FENCE),
+        "only 32",
+    );
 }

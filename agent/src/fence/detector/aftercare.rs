@@ -38,7 +38,7 @@ pub(super) async fn keep_quorum(duty: &Duty, lookout: &Lookout) {
             .await;
         tokio::time::sleep(TICK).await;
         let books = duty.books();
-        let members = lookout.members(&books, now());
+        let members = lookout.members(&books);
         for entry in books.ledger.entries() {
             if let Err(objection) = quorum::can_be_spared(&members, &entry.node)
                 && let Err(error) = call_off(duty, entry, &objection).await

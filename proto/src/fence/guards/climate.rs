@@ -8,7 +8,7 @@ use crate::fence::{record::Reason, rules::Rules, sentry::Counted};
 /// How many of some nodes are unhealthy, silent or being fenced. Drained ones are left out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Census {
-    /// All of them.
+    /// All of them but those that were fenced earlier.
     pub nodes: usize,
     /// Those in trouble.
     pub unhealthy: usize,
@@ -27,6 +27,7 @@ impl Census {
             match node {
                 Counted::Unhealthy => census.unhealthy += 1,
                 Counted::Unprobed => census.unprobed += 1,
+                Counted::Fenced => census.nodes = census.nodes.saturating_sub(1),
             }
         }
         census

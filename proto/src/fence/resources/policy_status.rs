@@ -155,6 +155,9 @@ pub struct HeldBack {
 }
 
 impl FencePolicyStatus {
+    /// The most entries in `heldBack`.
+    pub const MOST_HELD_BACK: usize = MOST_HELD_BACK;
+
     /// Whose a node's device is, as far as `checks` shows. One that is not listed there is verified
     /// only if every device that is not verified is listed.
     pub fn identity(&self, node: &str, device: &str) -> Identity {
