@@ -821,6 +821,12 @@ spec:
                 description: The node's boot id at the first power-off.
                 nullable: true
                 type: string
+              bootVerifies:
+                description: >-
+                  Whether an unverified device was switched, and a new boot of the node can only
+                  be its doing.
+                nullable: true
+                type: boolean
               claim:
                 description: The executor's claim. It changes at each takeover.
                 nullable: true
