@@ -1774,9 +1774,6 @@ spec:
               - key: node-role.kubernetes.io/control-plane
                 operator: Exists
             - matchExpressions:
-              - key: node-role.kubernetes.io/master
-                operator: Exists
-            - matchExpressions:
               - key: node-role.kubernetes.io/controlplane
                 operator: Exists
       containers:
@@ -1886,8 +1883,6 @@ spec:
             nodeSelectorTerms:
             - matchExpressions:
               - key: node-role.kubernetes.io/control-plane
-                operator: DoesNotExist
-              - key: node-role.kubernetes.io/master
                 operator: DoesNotExist
               - key: node-role.kubernetes.io/controlplane
                 operator: DoesNotExist

@@ -1,6 +1,6 @@
 # The nodes whose agents fence, and so can read BMC passwords and delete pods: LABEL, LABEL=VALUE, or "all".
 # The label must be one that a kubelet cannot give itself, so it must begin with node-role.kubernetes.io/
-# or node-restriction.kubernetes.io/. The default also stands for its older spellings, master and controlplane.
+# or node-restriction.kubernetes.io/. The default also stands for RKE's spelling, controlplane.
 trustedNodes: node-role.kubernetes.io/control-plane
 
 image:

@@ -1,11 +1,13 @@
 {{/*
 trustedNodes as JSON: {} for all nodes, else the "keys" of which a node needs one, and perhaps a "value". The control
-plane's label stands also for its older spellings, and comes with the "taints" that distributions put there.
+plane's label stands also for RKE's spelling, and comes with the "taints" that distributions put there. `master` has
+to be asked for, since the API server warns of it at every install.
 */}}
 {{- define "nodebaton.trust" -}}
 {{- $text := toString .Values.trustedNodes -}}
 {{- $name := "[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?" -}}
 {{- $prefix := `(node-role|([a-z0-9-]+\.)*node-restriction)\.kubernetes\.io` -}}
+{{- $roles := list "node-role.kubernetes.io/control-plane" "node-role.kubernetes.io/master" "node-role.kubernetes.io/controlplane" -}}
 {{- if eq $text "all" -}}
 {}
 {{- else if not (regexMatch (printf "^%s/%s(=(%s)?)?$" $prefix $name $name) $text) -}}
@@ -13,9 +15,9 @@ plane's label stands also for its older spellings, and comes with the "taints" t
 {{- else if contains "=" $text -}}
 {{- $parts := splitList "=" $text -}}
 {{- dict "keys" (list (first $parts)) "value" (last $parts) | toJson -}}
-{{- else if eq $text "node-role.kubernetes.io/control-plane" -}}
-{{- $keys := list $text "node-role.kubernetes.io/master" "node-role.kubernetes.io/controlplane" -}}
-{{- dict "keys" $keys "taints" (concat $keys (list "node-role.kubernetes.io/etcd" "CriticalAddonsOnly")) | toJson -}}
+{{- else if has $text $roles -}}
+{{- $keys := ternary (without $roles "node-role.kubernetes.io/master") (list $text) (eq $text (first $roles)) -}}
+{{- dict "keys" $keys "taints" (concat $roles (list "node-role.kubernetes.io/etcd" "CriticalAddonsOnly")) | toJson -}}
 {{- else -}}
 {{- dict "keys" (list $text) | toJson -}}
 {{- end -}}

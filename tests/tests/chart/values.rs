@@ -151,7 +151,7 @@ fn trusted_agents_run_on_each_distribution_s_control_plane_whatever_else_is_tole
         affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"].clone()
     };
     let role = |name: &str, operator: &str| json!({"key": format!("node-role.kubernetes.io/{name}"), "operator": operator});
-    let names = ["control-plane", "master", "controlplane"];
+    let names = ["control-plane", "controlplane"];
     let any = names.map(|name| json!({"matchExpressions": [role(name, "Exists")]}));
     assert_eq!(terms(&trusted), json!(any));
     let none = names.map(|name| role(name, "DoesNotExist"));
