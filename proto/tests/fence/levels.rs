@@ -260,7 +260,14 @@ fn a_job_that_the_first_release_left_in_flight_is_resumed_in_its_format() {
     let added = (ended.as_object().unwrap().keys()).filter(|key| stored.get(key).is_none());
     assert_eq!(
         Vec::from_iter(added),
-        ["finishedAt", "power", "proof", "provedAt", "releasedAt"]
+        [
+            "bootVerifies",
+            "finishedAt",
+            "power",
+            "proof",
+            "provedAt",
+            "releasedAt"
+        ]
     );
 }
 

@@ -33,7 +33,8 @@ impl Execution {
             return Err(ending);
         }
         if let Some(ending) = view.job.overdue(&self.record, now.wall) {
-            let is_stopping = self.doing.0 == Reason::AwaitingStop && !self.level_says_off();
+            let is_stopping = (self.level().iter().flat_map(|level| &level.devices))
+                .any(|device| self.is_told_off(&device.name));
             return Err((self.failure_to_stop.take().filter(|_| is_stopping)).unwrap_or(ending));
         }
         if self.may_spare(view) && self.has_recovered(view, node, now) {
