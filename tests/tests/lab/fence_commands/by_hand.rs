@@ -90,10 +90,13 @@ fn a_node_is_fenced_on_request_stays_off_and_is_released() {
     assert_eq!(lab.bmc_record(WORKER), ["off", "on"]);
 
     let table = fence(&lab, &["history", WORKER]).text();
-    for (action, reason) in [("PowerOff", "Fenced"), ("PowerOn", "PoweredOn")] {
+    for (action, reason, power) in [
+        ("PowerOff", "Fenced", "SwitchedOff"),
+        ("PowerOn", "PoweredOn", "SwitchedOn"),
+    ] {
         let row = row(&table, action);
-        assert_eq!(row[3..6], [action, "Succeeded", reason]);
-        assert_eq!(row[7..], ["Command", "admin", "-"]);
+        assert_eq!(row[3..7], [action, "Succeeded", reason, power]);
+        assert_eq!(row[8..], ["Command", "admin", "-"]);
     }
     assert_eq!(fence(&lab, &["history", "node-1"]).text(), "");
 
