@@ -286,3 +286,14 @@ fn a_device_is_not_marked_for_a_node_that_boots_while_the_device_is_slow_to_answ
     world.assert_ends(&job, Phase::Failed, Reason::NodeStillAlive);
     assert_eq!(world.identity(BMC), Identity::Verified);
 }
+
+#[test]
+fn a_node_that_outlives_an_unverified_device_marks_it_although_it_is_slow_to_answer_again() {
+    let mut world = World::new().unverified();
+    world.machine(WORKER).bmc = Bmc::Mistyped { on: true };
+    let job = world.order(WORKER, PowerOff, DEADLINE);
+    world.reach(&job, Reason::AwaitingSilence);
+    world.machine(WORKER).bmc = Bmc::Silent;
+    world.assert_ends(&job, Phase::Failed, Reason::NodeStillAlive);
+    assert_eq!(world.identity(BMC), Identity::Mismatch);
+}

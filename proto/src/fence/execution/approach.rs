@@ -77,8 +77,10 @@ impl Execution {
             return Err(self.contradicted(Reason::NodeStillAlive, "has renewed its Lease"));
         }
         // The first renewal voided the readings, so this "off" came between the two. An earlier one
-        // may have been right, of a node that has booted since.
-        if says_off {
+        // may have been right, of a node that has booted since and has yet to report that. A verified
+        // device gets the benefit of that doubt.
+        let is_same_boot = self.record.boot_id.as_ref() == Some(&node.boot_id);
+        if says_off || (is_same_boot && !self.is_level_verified()) {
             self.outlived_its_devices();
         }
         let message = format!(
