@@ -61,7 +61,7 @@ work_in_pool() {
   export GOGC=200 GOMAXPROCS=$((($(nproc) + 1) / 2))
   while read -r name <&7; do
     mkdir "$POOL/$name" 2>/dev/null || continue
-    $is_fresh || renew_pool_lab "$1" "$2"
+    $is_fresh || renew_pool_lab "$1" "$2" 7<&-
     start=$SECONDS result=passed
     (cd tests && NODEBATON_LAB=$NODEBATON_LAB-$1 "$LAB_TESTS" --ignored --exact "$name") >"$POOL/$name/log" 2>&1 7<&- || result=failed
     mv "$POOL/$name/log" "$POOL/$name/$result"

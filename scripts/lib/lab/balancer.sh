@@ -45,7 +45,7 @@ EOF
 }
 
 balancer_command() (
-  exec 7<>"/dev/tcp/127.0.0.1/$BALANCER_CONTROL_PORT"
+  exec 7<>"/dev/tcp/127.0.0.1/$BALANCER_CONTROL_PORT" || return
   echo "$1" >&7
   cat <&7
 )

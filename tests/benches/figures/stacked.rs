@@ -96,6 +96,8 @@ fn pin_to_leader(lab: &Lab) -> &'static str {
                 });
             }
         }
+        // The connections stay where they are, and new ones are spread again, as a real Service's are.
+        lab.unpin_api_server();
         wait_until_armed(lab);
         (leader(lab) == host).then_some(host)
     })

@@ -50,7 +50,6 @@ pub(crate) fn measure() -> Vec<Row> {
             running.push(ready);
             noticed = baseline.map_or(noticed, |it| it.join().unwrap());
         });
-        lab.unpin_api_server();
         recover(&lab);
         remove(&lab, &workload);
     }

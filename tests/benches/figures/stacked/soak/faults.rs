@@ -134,11 +134,7 @@ impl Fault {
                     false => swap.beside_a_running_node(writer(workers[0])),
                 }
             }
-            Self::LeaderHostOff => {
-                let outage = power_off(pin_to_leader(lab), &[]);
-                lab.unpin_api_server();
-                outage
-            }
+            Self::LeaderHostOff => power_off(pin_to_leader(lab), &[]),
             Self::FollowerHostOff => {
                 let leader = leader(lab);
                 let mut followers = trusted.iter().filter(|node| **node != leader);
