@@ -285,3 +285,25 @@ pub fn fence_processes_on(lab: &Lab, node: &str) -> Vec<String> {
     let is_fencing = |command: &String| command.contains("fence_") || command.contains("ipmitool");
     commands.filter(is_fencing).collect()
 }
+
+/// Starts a job while writes to `resource` take ten seconds, and makes them prompt once it waits.
+pub fn fence_past_slow_writes(lab: &Lab, resource: &str) -> Value {
+    let (leader, _) = leader_and_follower(lab);
+    let waits = || {
+        lab.agent_logs(leader)
+            .matches("writes are too slow")
+            .count()
+    };
+    let before = waits();
+    let webhook = crate::lab::DeadWebhook::install(lab, "nodebaton-", resource);
+    let spec = json!({"nodeName": WORKER, "action": "PowerOff"});
+    let job = Job::create(lab, "slow", spec);
+    wait::for_value_within(3 * LONG, "the job to wait for prompt writes", || {
+        assert!(job.status()["finishedAt"].is_null(), "{:#}", job.status());
+        (waits() > before).then_some(())
+    });
+    drop(webhook);
+    let status = job.ends("Succeeded", "Fenced");
+    assert!(status["attempts"].to_string().contains("were too slow"));
+    status
+}

@@ -16,6 +16,7 @@ mod reads;
 mod restore;
 mod shape;
 mod stacked;
+mod webhook;
 
 use std::{
     fs::File,
@@ -37,6 +38,7 @@ pub use self::{
     network::node_address,
     nginx::{NGINX_IMAGE, nginx_manifest, nginx_manifest_on},
     nodes::Bmc,
+    webhook::DeadWebhook,
 };
 use crate::{programs, wait};
 

@@ -13,7 +13,7 @@ use nodebaton_proto::{
 use super::device::locked;
 use crate::{clock, cluster::CallError};
 
-const SLOW_REQUEST: Duration = Duration::from_secs(2);
+pub(super) const SLOW_REQUEST: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 pub(super) struct Delay(Arc<Mutex<Counted>>);

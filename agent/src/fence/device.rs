@@ -228,6 +228,15 @@ impl Loaded {
         self.agent.run(request, limits).await
     }
 
+    /// Makes a write that changes nothing, on the way that this device's orders take, if it has one.
+    pub(super) async fn test_transport(&self) -> Result<(), CallError> {
+        match &self.agent {
+            Agent::Local(_) => Ok(()),
+            Agent::Image(plug) => plug.test_transport().await,
+            Agent::External(plug) => plug.test_transport().await,
+        }
+    }
+
     /// Asks the device when it is free. `None` if a job has needed it meanwhile.
     pub(super) async fn probe(&self, request: Request, timeout: Duration) -> Option<Outcome> {
         let limits = Limits {

@@ -3,6 +3,7 @@
 mod claim;
 mod devices;
 mod identity;
+mod slow_transport;
 
 use std::time::Duration;
 

@@ -23,7 +23,10 @@ use super::{
     remote::{self, Call, Order, Reply, Subject},
     runner::{self, Limits, Outcome},
 };
-use crate::{clock, cluster::Clients};
+use crate::{
+    clock,
+    cluster::{CallError, Clients},
+};
 
 /// One node's plug on a device of an executor.
 #[derive(Clone, Debug)]
@@ -73,6 +76,10 @@ impl Plug {
     pub(super) async fn identify(&self, limits: &Limits) -> Outcome {
         self.carry_out(self.subject.order_to_identify(), limits)
             .await
+    }
+
+    pub(super) async fn test_transport(&self) -> Result<(), CallError> {
+        self.mailbox.touch_orders().await
     }
 
     async fn carry_out(&self, order: Order, limits: &Limits) -> Outcome {

@@ -14,6 +14,8 @@ use std::{
     time::Duration,
 };
 
+use k8s_openapi::api::batch::v1::Job;
+use kube::{Api, api::PostParams};
 use nodebaton_proto::fence::protocol::Action;
 use tokio::sync::watch;
 
@@ -23,7 +25,11 @@ use super::{
     remote::{self, Order, Subject},
     runner::{self, Ending, Limits, Outcome},
 };
-use crate::{clock, cluster::CallError, daemon::Context};
+use crate::{
+    clock,
+    cluster::{CallError, call},
+    daemon::Context,
+};
 
 /// A Job that was there already may be on a node that has just died, and is replaced after this.
 const ADOPTED_MUST_ANSWER: Duration = Duration::from_secs(10);
@@ -73,6 +79,21 @@ impl Plug {
     /// As [`runner::Device::identify`], but the elapsed time is that of the whole order.
     pub(super) async fn identify(&self, limits: &Limits) -> Outcome {
         self.carry_out(Subject::order_to_identify, limits).await
+    }
+
+    /// Creates a Job as a dry run, which still passes through every webhook.
+    pub(super) async fn test_transport(&self) -> Result<(), CallError> {
+        let Shared {
+            context, subject, ..
+        } = &*self.0;
+        let name = name("check", subject, "dry run");
+        let job = (self.0.template).job(&name, subject, &context.node_name);
+        let options = PostParams {
+            dry_run: true,
+            ..PostParams::default()
+        };
+        let jobs = Api::<Job>::namespaced(context.clients.calls.clone(), &context.namespace);
+        call(jobs.create(&options, &job)).await.map(drop)
     }
 
     /// A Job that replaces another gets a new order.

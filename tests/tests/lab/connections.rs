@@ -1,21 +1,18 @@
 //! Connections that go silent, an API server that is slow, and the load that we put on it.
 
-use std::{
-    net::TcpListener,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use nodebaton_tests::{
     fencing::{
         Job, LONG, WORKER, Workload, apply_with_login, leader_and_follower, policy, resource,
         set_up_unchecked,
     },
-    lab::{AGENT_NAMESPACE, ApiClient, Lab, TRUSTED_NODES},
+    lab::{AGENT_NAMESPACE, ApiClient, DeadWebhook, Lab, TRUSTED_NODES},
     wait,
 };
 use serde_json::{Value, json};
 
-const TRUSTED_ACCOUNT: &str = "system:serviceaccount:nodebaton:nodebaton-trusted";
+const TRUSTED_ACCOUNT: &str = "nodebaton-trusted";
 /// For some twenty-five writes of ten seconds each.
 const SLOW_FENCE: Duration = Duration::from_secs(900);
 
@@ -45,54 +42,13 @@ fn agents_notice_that_their_connections_are_silent_and_fence_over_new_ones() {
     }
 }
 
-/// Fails open after its default timeout, as one does whose pod was on a node that has died.
-struct DeadWebhook<'a> {
-    lab: &'a Lab,
-    _never_answers: TcpListener,
-}
-
-impl<'a> DeadWebhook<'a> {
-    /// It matches every write of the trusted agents.
-    fn install(lab: &'a Lab) -> Self {
-        // The API server is in this network too.
-        let listener = lab.in_network(|| TcpListener::bind("127.0.0.1:0")).unwrap();
-        let all = json!(["*"]);
-        let is_ours = format!("request.userInfo.username == '{TRUSTED_ACCOUNT}'");
-        let configuration = json!({
-            "apiVersion": "admissionregistration.k8s.io/v1",
-            "kind": "ValidatingWebhookConfiguration",
-            "metadata": {"name": "dead"},
-            "webhooks": [{
-                "name": "dead.example.com",
-                "clientConfig": {"url": format!("https://{}", listener.local_addr().unwrap())},
-                "rules": [{"apiGroups": all, "apiVersions": all, "operations": all, "resources": ["*/*"]}],
-                "matchConditions": [{"name": "ours", "expression": is_ours}],
-                "failurePolicy": "Ignore",
-                "sideEffects": "None",
-                "admissionReviewVersions": ["v1"],
-            }],
-        });
-        lab.apply(&configuration.to_string());
-        Self {
-            lab,
-            _never_answers: listener,
-        }
-    }
-}
-
-impl Drop for DeadWebhook<'_> {
-    fn drop(&mut self) {
-        let _ = (self.lab).try_kubectl(&["delete", "validatingwebhookconfiguration", "dead"]);
-    }
-}
-
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
 fn a_webhook_that_delays_every_write_delays_a_fence_beyond_its_deadline_without_failing_it() {
     let lab = Lab::exclusive();
     set_up_unchecked(&lab, json!({}));
     let workload = Workload::start(&lab, "web", WORKER, json!({}));
-    let webhook = DeadWebhook::install(&lab);
+    let webhook = DeadWebhook::install(&lab, TRUSTED_ACCOUNT, "*/*");
     wait::until("a leader with a longer term", || {
         let lease = lab.get(&["lease", "nodebaton-leader", "-n", AGENT_NAMESPACE]);
         lease["spec"]["leaseDurationSeconds"].as_u64() > Some(10)

@@ -6,7 +6,10 @@ use std::fs;
 
 use nodebaton_tests::{
     commands::{Run, feed},
-    fencing::{Job, LONG, WORKER, Workload, apply_secret, policy, text, wait_for_taints},
+    fencing::{
+        Job, LONG, WORKER, Workload, apply_secret, fence_past_slow_writes, policy, text,
+        wait_for_taints,
+    },
     lab::{AGENT_NAMESPACE, AGENT_PORT, ExternalHost, Lab},
     programs, wait,
 };
@@ -95,6 +98,19 @@ fn a_node_is_fenced_through_a_bmc_that_only_an_external_host_reaches() {
     assert_eq!(status["attempts"][0]["result"], "NotStarted");
     assert!(text(&status["attempts"][0]["message"]).contains("site-a is offline"));
     assert_eq!(lab.bmc_record(WORKER), ["off", "on", "off"]);
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_slow_webhook_on_the_mailbox_delays_a_fence_through_an_external_host_without_failing_it() {
+    let lab = Lab::exclusive();
+    let host = install(&lab);
+    host.write(CONFIGURATION, in_docs("accept:"));
+    let mut rack: Value = serde_saphyr::from_str(in_docs("kind: FencePolicy")).unwrap();
+    rack["spec"]["checks"] = json!({"enabled": false});
+    lab.apply(&rack.to_string());
+    fence_past_slow_writes(&lab, "configmaps");
+    assert_eq!(lab.bmc_record(WORKER), ["off"]);
 }
 
 /// The block of code that holds `words`.

@@ -14,7 +14,7 @@ use nodebaton_proto::fence::{
     facts::Job,
     identity::{Identities, SystemUuid},
     protocol::{Action, Power},
-    record::Operation,
+    record::{Operation, RunResult},
     resources::FencePolicy,
 };
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,7 @@ use crate::{
     cluster::call,
     fence::{
         device::{self, Loaded, Loader, Request},
-        runner::{Limits, Outcome},
+        runner::{Ending, Limits, Outcome},
         trouble::Trouble,
     },
 };
@@ -85,8 +85,8 @@ impl Turn<'_> {
     ) -> Result<(), Trouble> {
         let (record, node) = (&job.record, &self.entry.node);
         let policy = (work.devices.policy.clone()).expect("devices are loaded after the plan");
-        let levels = Vec::from_iter(policy.spec.levels.iter().filter(|level| level.covers(node)));
-        let device = (levels.iter().flat_map(|level| &level.devices))
+        let levels = policy.spec.levels.iter().filter(|level| level.covers(node));
+        let device = (levels.flat_map(|level| &level.devices))
             .find(|device| device.name == name)
             .expect("the plan was made from this policy");
         let needs = match job.terms.release {
@@ -103,9 +103,7 @@ impl Turn<'_> {
             }
         };
         let (loaded, clash) = tokio::join!(loader.load(&policy, device, node, needs), clash);
-        let is_last = levels
-            .last()
-            .is_some_and(|last| last.devices.iter().any(|device| device.name == name));
+        let is_last = work.devices.is_in_last_level(name, node);
         let loaded = match loaded {
             Err(Trouble::AgentMetadata(why)) => {
                 work.devices.failed_loads += 1;
@@ -209,21 +207,33 @@ impl Turn<'_> {
                 && outcome.power == Some(Power::On)
                 && outcome.system_uuid.is_none()
         };
+        let is_last = work.devices.is_in_last_level(name, &self.entry.node);
         let mut run = std::pin::pin!(async {
-            match loaded.run(request, &limits).await {
+            let outcome = match loaded.run(request, &limits).await {
                 outcome if lacks_uuid(&outcome) => loaded.run(request, &limits).await,
                 outcome => outcome,
-            }
+            };
+            let wait = self.await_prompt_writes(&loaded, is_last);
+            let is_excused = matches!(outcome.ending, Ending::Broken(_))
+                && limits.cancel.run_until_cancelled(wait).await == Some(true);
+            (outcome, is_excused)
         });
-        let outcome = tokio::select! {
-            outcome = &mut run => outcome,
+        let (outcome, is_excused) = tokio::select! {
+            ended = &mut run => ended,
             () = stop => {
                 limits.cancel.cancel();
                 run.await
             }
         };
         (self.duty.reporter).agent_ran(&self.id, name, operation, &outcome);
-        let (result, ended) = (device::result(&outcome), clock::now());
+        let (ended, summary) = (clock::now(), outcome.summary());
+        let (result, summary) = match is_excused {
+            true => (
+                RunResult::Interrupted,
+                format!("{summary}; writes to the API server were too slow"),
+            ),
+            false => (device::result(&outcome), summary),
+        };
         if outcome.power.is_some() {
             work.devices.identified.insert(name.into());
         }
@@ -234,13 +244,19 @@ impl Turn<'_> {
         if let Some((uuid, node)) = outcome.system_uuid.zip(node) {
             self.identify(work, name, node, SystemUuid(uuid)).await;
         }
-        (work.execution).ran(result, &outcome.summary(), started, ended);
+        (work.execution).ran(result, &summary, started, ended);
     }
 }
 
 impl Devices {
     pub(super) fn get(&self, name: &str) -> &Loaded {
         (self.loaded.get(name)).expect("runs are only ordered on a loaded device")
+    }
+
+    fn is_in_last_level(&self, name: &str, node: &str) -> bool {
+        let mut levels = self.policy.iter().flat_map(|policy| &policy.spec.levels);
+        (levels.rfind(|level| level.covers(node)))
+            .is_some_and(|last| last.devices.iter().any(|device| device.name == name))
     }
 }
 

@@ -81,6 +81,13 @@ impl Mailbox {
         self.patch(&self.orders(), patch).await.map(drop)
     }
 
+    /// An empty patch, which still passes through every webhook.
+    pub(super) async fn touch_orders(&self) -> Result<(), CallError> {
+        let (api, options) = (self.api(), PatchParams::default());
+        let nothing = Patch::Merge(json!({}));
+        (call(api.patch_metadata(&self.orders(), &options, &nothing)).await).map(drop)
+    }
+
     pub(in crate::fence) async fn read_report(&self) -> Result<Stored, Fault> {
         let object = call(self.api().get(&self.report())).await;
         let object = object.map_err(|error| self.explain(error))?;

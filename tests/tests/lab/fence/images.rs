@@ -6,8 +6,8 @@ use nix::sys::signal::Signal;
 use nodebaton_tests::{
     commands::feed,
     fencing::{
-        Job, LONG, WORKER, Workload, apply_secret, fence_processes_on, leader_and_follower, policy,
-        resource, set_up_fencing, text, wait_for_taints,
+        Job, LONG, WORKER, Workload, apply_secret, fence_past_slow_writes, fence_processes_on,
+        leader_and_follower, policy, resource, set_up_fencing, text, wait_for_taints,
     },
     lab::{AGENT_NAMESPACE, Lab, TRUSTED_NODES},
     programs, wait,
@@ -89,6 +89,19 @@ fn a_new_leader_adopts_a_job_and_fences_through_it_and_a_late_job_does_nothing()
         wait_for_taints(&lab, WORKER, &[]);
         // No agent knows of the late one.
         wait_until_nothing_is_left(&lab);
+    });
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_slow_webhook_on_jobs_delays_a_fence_through_one_without_failing_it() {
+    let lab = Lab::exclusive();
+    allow_images(&lab);
+    apply_logins(&lab);
+    Pdu::serve(&lab, |pdu| {
+        apply_levels(&lab, &[acme(pdu, "acme", json!({}))]);
+        fence_past_slow_writes(&lab, "jobs");
+        assert_eq!(pdu.changes(), ["node-3-a off", "node-3-b off"]);
     });
 }
 
