@@ -19,7 +19,12 @@ pub struct Writer<'a> {
 impl<'a> Writer<'a> {
     /// Returns when it has written.
     pub fn start(lab: &'a Lab, node: &str) -> Self {
-        let append = r#"while true; do echo "$POD" >>/data/log; sleep 0.05; done"#;
+        Self::start_as(lab, "writer", node, "0.05")
+    }
+
+    /// One of several in a namespace, which sleeps for `pause` seconds after each write.
+    pub fn start_as(lab: &'a Lab, name: &str, node: &str, pause: &str) -> Self {
+        let append = format!(r#"while true; do echo "$POD" >>/data/{name}; sleep {pause}; done"#);
         let storage =
             json!({"path": format!("/srv/{}", lab.namespace()), "type": "DirectoryOrCreate"});
         let spec = json!({
@@ -33,10 +38,10 @@ impl<'a> Writer<'a> {
             "volumes": [{"name": "data", "hostPath": storage}],
         });
         let writer = Self {
-            workload: Workload::start(lab, "writer", node, spec),
-            file: lab.shared_directory().join(lab.namespace()).join("log"),
+            workload: Workload::start(lab, name, node, spec),
+            file: lab.shared_directory().join(lab.namespace()).join(name),
         };
-        writer.goes_on_writing();
+        wait::until("the first write", || !writer.lines().is_empty());
         writer
     }
 
@@ -52,10 +57,16 @@ impl<'a> Writer<'a> {
     pub fn moves_without_overlap(&self) {
         self.workload.moves();
         self.goes_on_writing();
-        let mut turns = self.lines();
-        turns.dedup();
+        let turns = self.turns();
         assert_eq!(turns.len(), 2, "the pods wrote in these turns: {turns:?}");
         assert_eq!(turns[0], self.workload.first_uid);
+    }
+
+    /// The pods that have written, once for each unbroken run of lines.
+    pub fn turns(&self) -> Vec<String> {
+        let mut turns = self.lines();
+        turns.dedup();
+        turns
     }
 
     fn lines(&self) -> Vec<String> {
