@@ -107,7 +107,7 @@ start_local_bmc() {
   port=$(unused_port)
   # The simulator's configuration cannot quote a path.
   cp "$LIB/demo/fence_demo" "$WORK/"
-  write_bmc_files "$WORK/bmc" 127.0.0.1 "$port" "bash $WORK/fence_demo $WORK"
+  write_bmc_files "$WORK/bmc" 127.0.0.1 "$port" "$(</proc/sys/kernel/random/uuid)" "bash $WORK/fence_demo $WORK"
   ipmi_sim -n -c "$WORK/bmc/lan.conf" -f "$WORK/bmc/commands" -s "$WORK/bmc/state" </dev/null >/dev/null 2>&1 &
   bmc=$!
   printf '%s\n' ip=127.0.0.1 "ipport=$port" username=admin password=secret lanplus=1 cipher=3 power_wait=0 >"$WORK/bmc.txt"

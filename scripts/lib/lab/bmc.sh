@@ -6,19 +6,19 @@ bmc_port() { echo "623$1"; }
 # SMBIOS stores a UUID's first three fields with their low byte first, and most BMCs pass those bytes on.
 smbios_bytes() { sed -E 's/^(..)(..)(..)(..)-(..)(..)-(..)(..)-(....)-/\4\3\2\1\6\5\8\7\9/' <<<"$1"; }
 
-# write_bmc_files DIR ADDRESS NUMBER COMMAND: the simulator calls COMMAND to read and switch the power.
+# write_bmc_files DIR ADDRESS PORT UUID COMMAND: the simulator calls COMMAND to read and switch the power.
 write_bmc_files() {
   mkdir -p "$1/state"
   cat >"$1/lan.conf" <<EOF
 name "bmc"
 set_working_mc 0x20
 startlan 1
-  addr $2 $(bmc_port "$3")
+  addr $2 $3
   priv_limit admin
   allowed_auths_admin md5
-  guid $(smbios_bytes "$(node_uuid "$3")")
+  guid $(smbios_bytes "$4")
 endlan
-chassis_control "$4"
+chassis_control "$5"
 user 2 true "admin" "secret" admin 63 md5
 EOF
   # One controller at the usual address. 0x80 says that it is a chassis device.
@@ -31,7 +31,7 @@ EOF
 
 bmc_start() {
   local dir=$LAB/node-$1/bmc
-  write_bmc_files "$dir" "$HUB_ADDRESS" "$1" "$CALL bmc_chassis $1"
+  write_bmc_files "$dir" "$HUB_ADDRESS" "$(bmc_port "$1")" "$(node_uuid "$1")" "$CALL bmc_chassis $1"
   touch "$dir/record"
   detach "bmc-$1" ipmi_sim -n -c "$dir/lan.conf" -f "$dir/commands" -s "$dir/state"
 }
