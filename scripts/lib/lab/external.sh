@@ -45,7 +45,8 @@ external_boot() {
 # It is in the host's network, and goes back to the hub's to switch its node.
 external_bmc_start() {
   local dir=$LAB/external/bmc-$1
-  write_bmc_files "$dir" "$EXTERNAL_BMC_ADDRESS" "$1" "nsenter --net=/proc/1/ns/net $CALL bmc_chassis $1"
+  write_bmc_files "$dir" "$EXTERNAL_BMC_ADDRESS" "$(bmc_port "$1")" "$(node_uuid "$1")" \
+    "nsenter --net=/proc/1/ns/net $CALL bmc_chassis $1"
   sed -i 's/"secret"/"outside-only"/' "$dir/lan.conf"
   # shellcheck disable=SC2016 # For the inner shell.
   detach "external-bmc-$1" nsenter --target "$(<"$LAB/external/init.pid")" --net \
