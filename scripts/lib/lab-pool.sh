@@ -60,6 +60,8 @@ work_in_pool() {
   # The labs together keep every core busy, so Go's idle threads and frequent collections only take time from the others.
   export GOGC=200 GOMAXPROCS=$((($(nproc) + 1) / 2))
   while read -r name <&7; do
+    # A test of Open vSwitch has the kubelets run dozens of probes a second. Several at once make those time out.
+    [[ $name != ovs::* || $1 == 1 ]] || continue
     mkdir "$POOL/$name" 2>/dev/null || continue
     $is_fresh || renew_pool_lab "$1" "$2" 7<&-
     start=$SECONDS result=passed
