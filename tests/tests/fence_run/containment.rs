@@ -229,8 +229,9 @@ fn it_works_as_pid_1_with_no_capabilities_and_a_read_only_root() {
     // The next step shows what the one before has left, since all dies with PID 1 in the end.
     let agent = Script::new(&format!(
         r#"case $action in
-off) {FAMILY}
+off) [ ! -e tried ] || {{ : >is-off; exit; }}; : >tried; {FAMILY}
   kill -KILL $PPID; exec sleep 300 ;;
+status) [ ! -e is-off ] || [ -e processes ] || exit 2 ;;
 on) echo /proc/[0-9]* >processes; grep CapEff /proc/1/status >rights; [ -w / ] || echo read-only >>rights ;;
 esac"#
     ));
@@ -239,7 +240,7 @@ esac"#
     let dir = agent.dir().to_str().unwrap();
     let container = ["unshare", "-Urmpf", "--mount-proc", "sh", "-c", set_up, dir];
     run(&mut wrapped(&container, &agent.command("reboot", &[])))
-        .exits(1, "guard process was killed");
+        .exits(0, "guard process was killed");
     assert_eq!(
         agent.read("rights"),
         "CapEff:\t0000000000000000\nread-only\n"
