@@ -231,7 +231,7 @@ fn it_works_as_pid_1_with_no_capabilities_and_a_read_only_root() {
         r#"case $action in
 off) [ ! -e tried ] || {{ : >is-off; exit; }}; : >tried; {FAMILY}
   kill -KILL $PPID; exec sleep 300 ;;
-status) [ ! -e is-off ] || [ -e processes ] || exit 2 ;;
+status) if [ -e is-off -a ! -e processes ]; then echo 'Status: OFF'; exit 2; fi; echo 'Status: ON' ;;
 on) echo /proc/[0-9]* >processes; grep CapEff /proc/1/status >rights; [ -w / ] || echo read-only >>rights ;;
 esac"#
     ));
