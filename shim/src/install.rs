@@ -9,6 +9,8 @@ use std::{
 
 use crate::options::Install;
 
+/// The program beside the shim that makes HTTPS and gRPC checks.
+pub(crate) const PROBE_PROGRAM: &str = "nodebaton";
 /// Not sticky: a pod with one user id removes the files that a pod with another has left.
 const OPEN_TO_ALL: u32 = 0o777;
 

@@ -28,6 +28,10 @@ fn main() -> ExitCode {
             let _ = io::stdout().write_all(text.as_bytes());
             return ExitCode::SUCCESS;
         }
+        Ok(Command::Sleep(time)) => {
+            std::thread::sleep(time);
+            return ExitCode::SUCCESS;
+        }
         Ok(Command::Run(options)) => match run::run(*options) {
             Ok(code) => return code,
             Err(error) => (error.to_string(), SHIM_FAILED),

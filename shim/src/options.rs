@@ -5,17 +5,21 @@ mod fuzzing;
 mod given;
 mod values;
 
-use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf, str::FromStr, time::Duration};
+use std::{
+    collections::BTreeMap, env, ffi::OsString, net::IpAddr, path::PathBuf, str::FromStr,
+    time::Duration,
+};
 
 use lexopt::Parser;
 use nodebaton_proto::{
+    duration,
     handoff::{check::Pace, hook::Hook},
     text::one_line,
 };
 
 use self::{
     given::Given,
-    values::{count, hook, name, names, path, signal, span},
+    values::{count, header, hook, name, names, owner, path, port, signal, span},
 };
 use crate::{log, run::check::Check, sockets::listen::Listen};
 
@@ -26,6 +30,7 @@ pub(crate) enum Command {
     Run(Box<Run>),
     Probe(Probe),
     Install(Install),
+    Sleep(Duration),
     Print(String),
 }
 
@@ -47,12 +52,24 @@ pub(crate) struct Run {
     pub(crate) hooks: BTreeMap<Hook, HookCommand>,
     pub(crate) drain_may_fail: bool,
     pub(crate) overlaps: bool,
+    /// The pod has a network of its own, so no other pod can answer its checks.
+    pub(crate) own_address: bool,
     pub(crate) needs: Vec<String>,
     pub(crate) units: Vec<String>,
     pub(crate) listen: Vec<Listen>,
     pub(crate) keep_sockets: bool,
+    pub(crate) forward: Vec<u16>,
+    /// It is there if `forward` has a port.
+    pub(crate) pod_ip: Option<IpAddr>,
+    pub(crate) volumes: Vec<Volume>,
     pub(crate) log_format: log::Format,
     pub(crate) command: Vec<OsString>,
+}
+
+/// A directory that `install --config` has prepared.
+pub(crate) struct Volume {
+    pub(crate) dir: PathBuf,
+    pub(crate) has_secret: bool,
 }
 
 pub(crate) struct TimedCheck {
@@ -74,6 +91,16 @@ pub(crate) struct Probe {
 pub(crate) struct Install {
     pub(crate) to: PathBuf,
     pub(crate) dir: Option<PathBuf>,
+    pub(crate) with_probe: bool,
+    pub(crate) owner: Option<Owner>,
+    /// Each volume's directory, with the entries that are linked and not copied.
+    pub(crate) volumes: BTreeMap<PathBuf, Vec<OsString>>,
+}
+
+/// The DaemonSet that a pod must belong to.
+pub(crate) struct Owner {
+    pub(crate) namespace: Option<String>,
+    pub(crate) name: String,
 }
 
 pub(crate) fn parse(parser: Parser) -> Result<Command, String> {
@@ -96,11 +123,12 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, String> {
             wants_ready: kind == "ready",
         }),
         ["probe", ..] => return Err("probe takes one word: ready or live".into()),
-        ["install"] => Command::Install(Install {
-            to: given.required("to", path)?,
-            dir: given.optional("dir", path)?,
-        }),
-        _ => return Err("the first word must be run, probe or install".into()),
+        ["install"] => Command::Install(install(&mut given)?),
+        ["sleep", time] => {
+            Command::Sleep(duration::parse(time).map_err(|error| format!("sleep: {error}"))?)
+        }
+        ["sleep", ..] => return Err("sleep takes one duration, such as 5s".into()),
+        _ => return Err("the first word must be run, probe, install or sleep".into()),
     };
     match given.flags.first() {
         Some((flag, _)) => Err(format!(
@@ -110,6 +138,25 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, String> {
         )),
         None => Ok(command),
     }
+}
+
+fn install(given: &mut Given) -> Result<Install, String> {
+    let to = given.required("to", path)?;
+    let dirs = given.every("config", path)?;
+    let mut volumes = BTreeMap::from_iter(dirs.into_iter().map(|dir| (dir, Vec::new())));
+    for entry in given.every("config-live", path)? {
+        let (linked, name) = (entry.parent().and_then(|dir| volumes.get_mut(dir)))
+            .zip(entry.file_name())
+            .ok_or("--config-live: write DIR/NAME, where DIR is also given as --config")?;
+        linked.push(name.into());
+    }
+    Ok(Install {
+        to,
+        dir: given.optional("dir", path)?,
+        with_probe: given.switch("with-probe")?,
+        owner: given.optional("owner", owner)?,
+        volumes,
+    })
 }
 
 fn run(given: &mut Given) -> Result<Run, String> {
@@ -124,7 +171,6 @@ fn run(given: &mut Given) -> Result<Run, String> {
         return Err("the daemon's command is missing; put it after --".into());
     }
     let (ready, live) = checks(given)?;
-    let overlaps = overlaps(given, ready.as_ref(), live.as_ref())?;
     let needs = given.every("needs", name)?;
     if needs.contains(&target.unit) || needs.len() > MOST_NEEDS {
         return Err(format!(
@@ -133,6 +179,11 @@ fn run(given: &mut Given) -> Result<Run, String> {
     }
     let listen = given.every("listen", Listen::from_str)?;
     Listen::check_all(&listen).map_err(|problem| format!("--listen: {problem}"))?;
+    let keep_sockets = given.switch("keep-sockets")?;
+    let own_address = given.switch("own-address")?;
+    let reaches_own_daemon = own_address || keep_sockets || !listen.is_empty();
+    let overlaps = overlaps(given, reaches_own_daemon, ready.as_ref(), live.as_ref())?;
+    let (forward, pod_ip) = forward(given)?;
     let seconds = Duration::from_secs;
     Ok(Run {
         target,
@@ -147,14 +198,49 @@ fn run(given: &mut Given) -> Result<Run, String> {
         hooks: hooks(given)?,
         drain_may_fail: given.switch("drain-may-fail")?,
         overlaps,
+        own_address,
         needs,
         units: given.optional("units", names)?.unwrap_or_default(),
         listen,
-        keep_sockets: given.switch("keep-sockets")?,
+        keep_sockets,
+        forward,
+        pod_ip,
+        volumes: volumes(given)?,
         log_format: (given.or_from_env("log-format", "NODEBATON_LOG_FORMAT", str::parse)?)
             .unwrap_or(log::Format::Text),
         command: std::mem::take(&mut given.command),
     })
+}
+
+fn forward(given: &mut Given) -> Result<(Vec<u16>, Option<IpAddr>), String> {
+    let mut ports = given.every("forward", port)?;
+    ports.sort_unstable();
+    ports.dedup();
+    if ports.is_empty() {
+        return Ok((ports, None));
+    }
+    match env::var("NODEBATON_POD_IP").map(|text| text.parse()) {
+        Ok(Ok(address)) => Ok((ports, Some(address))),
+        _ => Err(
+            "--forward needs the pod's address; set NODEBATON_POD_IP from the field status.podIP"
+                .into(),
+        ),
+    }
+}
+
+fn volumes(given: &mut Given) -> Result<Vec<Volume>, String> {
+    let mut volumes: Vec<Volume> = Vec::new();
+    for (flag, has_secret) in [("config", false), ("secret", true)] {
+        for dir in given.every(flag, path)? {
+            if volumes.iter().any(|it| it.dir == dir) {
+                return Err(format!(
+                    "--{flag} names a directory that is given already; keep one"
+                ));
+            }
+            volumes.push(Volume { dir, has_secret });
+        }
+    }
+    Ok(volumes)
 }
 
 fn checks(given: &mut Given) -> Result<(Option<TimedCheck>, Option<TimedCheck>), String> {
@@ -170,11 +256,28 @@ fn checks(given: &mut Given) -> Result<(Option<TimedCheck>, Option<TimedCheck>),
         },
         timeout: timeout(kind),
     };
-    let ready = given.optional("ready", Check::from_str)?;
-    let live = given.optional("live", |text| match text.parse()? {
+    let mut ready = given.optional("ready", Check::from_str)?;
+    let mut live = given.optional("live", |text| match text.parse()? {
         Check::Notify => Err("notify can only tell readiness; use tcp:, http:// or exec:".into()),
         check => Ok(check),
     })?;
+    for (kind, name, value) in given.every("check-header", header)? {
+        let check = if kind == "ready" {
+            &mut ready
+        } else {
+            &mut live
+        };
+        match check {
+            Some(Check::Network(endpoint)) if endpoint.is_http() => {
+                endpoint.add_header(name, value)
+            }
+            _ => {
+                return Err(format!(
+                    "--check-header: --{kind} must be an http:// or https:// check"
+                ));
+            }
+        }
+    }
     Ok((
         ready.map(|check| timed("ready", check)),
         live.map(|check| timed("live", check)),
@@ -183,6 +286,7 @@ fn checks(given: &mut Given) -> Result<(Option<TimedCheck>, Option<TimedCheck>),
 
 fn overlaps(
     given: &mut Given,
+    reaches_own_daemon: bool,
     ready: Option<&TimedCheck>,
     live: Option<&TimedCheck>,
 ) -> Result<bool, String> {
@@ -190,14 +294,13 @@ fn overlaps(
         "exclusive" | "overlap" => Ok(mode == "overlap"),
         _ => Err("write exclusive or overlap".into()),
     })?;
-    let shares_address = !given.switch("own-address")?;
     let over_network = ready
         .into_iter()
         .chain(live)
         .any(|it| matches!(it.check, Check::Network(_)));
     match overlaps.unwrap_or(false) {
-        true if shares_address && over_network => Err(
-            "--mode overlap: the old daemon could answer a tcp: or http:// check; use notify or exec:, or add --own-address if the pod is not on the host's network".into(),
+        true if !reaches_own_daemon && over_network => Err(
+            "--mode overlap: the old daemon could answer a tcp: or http:// check; add --keep-sockets, use notify or exec:, or add --own-address if the pod is not on the host's network".into(),
         ),
         overlaps => Ok(overlaps),
     }

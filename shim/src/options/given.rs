@@ -6,7 +6,12 @@ use lexopt::{Arg, Parser, ValueExt};
 use nodebaton_proto::text::one_line;
 
 /// The flags that take no value.
-const SWITCHES: [&str; 3] = ["drain-may-fail", "keep-sockets", "own-address"];
+const SWITCHES: [&str; 4] = [
+    "drain-may-fail",
+    "keep-sockets",
+    "own-address",
+    "with-probe",
+];
 
 /// The command line, sorted but not yet understood.
 #[derive(Default)]

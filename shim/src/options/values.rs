@@ -12,6 +12,7 @@ use nodebaton_proto::{
     text::one_line,
 };
 
+use super::Owner;
 use crate::run::check::command_line;
 
 pub(super) fn path(text: &str) -> Result<PathBuf, String> {
@@ -66,4 +67,45 @@ pub(super) fn names(text: &str) -> Result<Vec<String>, String> {
 pub(super) fn hook(text: &str) -> Result<(Hook, Vec<String>), String> {
     let (when, command) = text.split_once('=').ok_or("write WHEN=COMMAND")?;
     Ok((when.parse()?, command_line(command)?))
+}
+
+pub(super) fn port(text: &str) -> Result<u16, String> {
+    (text.parse().ok().filter(|port| *port > 0))
+        .ok_or_else(|| "write a port from 1 to 65535".into())
+}
+
+pub(super) fn owner(text: &str) -> Result<Owner, String> {
+    let (namespace, name) = match text.split_once('/') {
+        Some((namespace, name)) => (Some(namespace), name),
+        None => (None, text),
+    };
+    let is_name = |text: &str| {
+        !text.is_empty()
+            && text
+                .bytes()
+                .all(|it| it.is_ascii_alphanumeric() || b"-.".contains(&it))
+    };
+    match is_name(name) && namespace.is_none_or(is_name) {
+        true => Ok(Owner {
+            namespace: namespace.map(String::from),
+            name: name.into(),
+        }),
+        false => Err("write the DaemonSet as NAME or NAMESPACE/NAME".into()),
+    }
+}
+
+/// The check that a header is for, the header's name, and its value.
+pub(super) fn header(text: &str) -> Result<(String, String, String), String> {
+    let (kind, (name, value)) = (text.split_once('='))
+        .filter(|(kind, _)| matches!(*kind, "ready" | "live"))
+        .and_then(|(kind, header)| Some((kind, header.split_once(':')?)))
+        .ok_or("write ready=NAME: VALUE or live=NAME: VALUE")?;
+    let is_token = |it: u8| it.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&it);
+    if name.is_empty() || !name.bytes().all(is_token) {
+        return Err("write the header's name with letters, digits and '-'".into());
+    }
+    if value.contains(|it: char| it.is_control() && it != '\t') {
+        return Err("a header's value must be one line with no control character".into());
+    }
+    Ok((kind.into(), name.into(), value.trim().into()))
 }

@@ -1,6 +1,7 @@
 //! The kinds of check, and those that go over the network.
 
 mod acceptance;
+mod request;
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -24,11 +25,16 @@ pub(crate) enum Check {
     Notify,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Endpoint {
     address: String,
     /// The path to ask for over HTTP. Without one, connecting is enough.
     path: Option<String>,
+    /// The scheme of a check that `nodebaton probe` makes, because TLS and HTTP/2 are too large for the shim.
+    probe_scheme: Option<&'static str>,
+    headers: Vec<(String, String)>,
+    /// The mark by which a check is steered to this container's daemon.
+    pub(super) ttl: Option<u8>,
 }
 
 impl FromStr for Check {
@@ -45,19 +51,28 @@ impl FromStr for Check {
             let address = socket_address(address, None)?;
             return Ok(Self::Network(Endpoint {
                 address,
-                path: None,
+                ..Endpoint::default()
             }));
         }
-        if let Some(url) = text.strip_prefix("http://") {
+        for (scheme, default_port) in [
+            ("http://", Some(80)),
+            ("https://", Some(443)),
+            ("grpc://", None),
+        ] {
+            let Some(url) = text.strip_prefix(scheme) else {
+                continue;
+            };
             let (authority, path) = url.split_at(url.find(['/', '?']).unwrap_or(url.len()));
             return Ok(Self::Network(Endpoint {
-                address: socket_address(authority, Some(80))?,
+                address: socket_address(authority, default_port)?,
                 path: Some(format!("/{}", path.strip_prefix('/').unwrap_or(path))),
+                probe_scheme: (scheme != "http://").then_some(scheme),
+                ..Endpoint::default()
             }));
         }
         match text {
             "notify" => Ok(Self::Notify),
-            _ => Err("write tcp:HOST:PORT, http://HOST:PORT/PATH, exec:CMD or notify; for HTTPS use exec:".into()),
+            _ => Err("write tcp:HOST:PORT, http://HOST:PORT/PATH, https://HOST:PORT/PATH, grpc://HOST:PORT, exec:CMD or notify".into()),
         }
     }
 }
@@ -128,7 +143,7 @@ impl Endpoint {
         let mut connection = Err(io::Error::other("the name has no address"));
         for address in self.address.to_socket_addrs()? {
             connection =
-                connection.or_else(|_| TcpStream::connect_timeout(&address, time_until(deadline)));
+                connection.or_else(|_| request::connect(address, self.ttl, time_until(deadline)));
         }
         let mut connection = connection?;
         // With nobody listening on a port in the ephemeral range, TCP can connect a socket to itself.
@@ -140,11 +155,7 @@ impl Endpoint {
         }
         if let Some(path) = &self.path {
             connection.set_write_timeout(Some(time_until(deadline)))?;
-            let request = format!(
-                "GET {path} HTTP/1.1\r\nHost: {}\r\nUser-Agent: nodebaton-shim\r\nConnection: close\r\n\r\n",
-                self.address
-            );
-            connection.write_all(request.as_bytes())?;
+            connection.write_all(self.http_request(path).as_bytes())?;
         }
         Ok(connection)
     }
@@ -232,14 +243,21 @@ mod tests {
             ("http://host:81?full", "host:81", Some("/?full")),
         ] {
             let (address, path) = (address.into(), path.map(String::from));
-            assert_eq!(text.parse(), Ok(Check::Network(Endpoint { address, path })));
+            assert_eq!(
+                text.parse(),
+                Ok(Check::Network(Endpoint {
+                    address,
+                    path,
+                    ..Endpoint::default()
+                }))
+            );
         }
         for text in [
             "tcp:80",
             "tcp:a:0",
             "tcp:::1:80",
             "tcp://a:1",
-            "https://a",
+            "grpc://a",
             "http://a/b c",
             "udp:a:1",
         ] {
@@ -271,7 +289,7 @@ mod tests {
         ];
         crate::fuzz::text(3000, &seeds, |text| {
             match text.parse() {
-                Ok(Check::Network(Endpoint { address, path })) => {
+                Ok(Check::Network(Endpoint { address, path, .. })) => {
                     // Both go into a request as they are.
                     let spelt = format!("http://{address}{}", path.as_deref().unwrap_or(""));
                     assert!(!spelt.contains(|it: char| it.is_whitespace() || it.is_control()));
@@ -281,7 +299,7 @@ mod tests {
                         again,
                         Check::Network(Endpoint {
                             address,
-                            path: None
+                            ..Endpoint::default()
                         })
                     );
                 }

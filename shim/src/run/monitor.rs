@@ -124,6 +124,26 @@ impl Monitor {
         }
     }
 
+    /// Marks the later attempts of each network check, so that they can be steered.
+    pub(super) fn set_ttl(&mut self, ttl_for_port: impl Fn(u16) -> Option<u8>) {
+        let readiness = match &mut self.readiness {
+            Readiness::Checked(repeater) => Some(repeater),
+            _ => None,
+        };
+        for repeater in readiness.into_iter().chain(&mut self.liveness) {
+            let ttl = repeater.check.port().and_then(&ttl_for_port);
+            if let Check::Network(endpoint) = &mut repeater.check
+                && endpoint.ttl != ttl
+            {
+                endpoint.ttl = ttl;
+                // A connection that was made with the other mark waits at the wrong listener.
+                if let Some(unaccepted) = &mut repeater.unaccepted {
+                    *unaccepted = Unaccepted::default();
+                }
+            }
+        }
+    }
+
     pub(super) fn has_been_ready(&self) -> bool {
         self.has_been_ready
     }
@@ -267,16 +287,20 @@ impl Repeater {
     }
 
     fn begin(&self, children: &mut Children) -> io::Result<Attempt> {
-        match &self.check {
-            Check::Exec(words) => children
+        let mut start = |words: &[String]| {
+            children
                 .start_helper(words, |command| {
                     command.stdout(Stdio::null()).stderr(Stdio::null());
                 })
-                .map(Attempt::Process),
-            Check::Network(endpoint) => {
-                in_background(endpoint.clone(), self.timeout, self.unaccepted.clone())
-                    .map(Attempt::Thread)
-            }
+                .map(Attempt::Process)
+        };
+        match &self.check {
+            Check::Exec(words) => start(words),
+            Check::Network(endpoint) => match endpoint.probe_command(self.timeout)? {
+                Some(words) => start(&words),
+                None => in_background(endpoint.clone(), self.timeout, self.unaccepted.clone())
+                    .map(Attempt::Thread),
+            },
             Check::Notify => Err(io::ErrorKind::Unsupported.into()),
         }
     }
