@@ -1,10 +1,14 @@
 //! `nodebaton-shim install`: an init container's work.
 
+mod config;
+mod owner;
+
 use std::{
+    env,
     fs::{self, Permissions},
     io,
     os::unix::fs::{MetadataExt, PermissionsExt},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use crate::options::Install;
@@ -14,28 +18,59 @@ pub(crate) const PROBE_PROGRAM: &str = "nodebaton";
 /// Not sticky: a pod with one user id removes the files that a pod with another has left.
 const OPEN_TO_ALL: u32 = 0o777;
 
-pub(crate) fn install(options: &Install) -> Result<(), String> {
-    copy_self(&options.to).map_err(|error| {
-        format!(
-            "cannot copy the shim into --to {:?}: {error}; mount an emptyDir there",
-            options.to
-        )
-    })?;
-    let Some(dir) = &options.dir else {
-        return Ok(());
-    };
-    open_to_all(dir).map_err(|error| {
-        format!("cannot open --dir {dir:?} to every user id: {error}; run this container as the directory's owner, user 0")
-    })
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum InstallError {
+    #[error(transparent)]
+    Owner(#[from] owner::OwnerError),
+    #[error("cannot copy the shim into --to {0:?}: {1}; mount an emptyDir there")]
+    Shim(PathBuf, io::Error),
+    #[error(
+        "--with-probe: cannot copy the program nodebaton: {0}; it must lie beside the shim, and --to must have room for it"
+    )]
+    Probe(io::Error),
+    #[error(
+        "cannot open --dir {0:?} to every user id: {1}; run this container as the directory's owner, user 0"
+    )]
+    Dir(PathBuf, io::Error),
+    #[error(
+        "cannot copy --config {0:?}: {1}; it must be writable, with the volume mounted at its subdirectory live"
+    )]
+    Config(PathBuf, io::Error),
 }
 
-fn copy_self(to: &Path) -> io::Result<()> {
+pub(crate) fn install(options: &Install) -> Result<(), InstallError> {
+    if let Some(owner) = &options.owner {
+        owner::verify(owner)?;
+    }
+    copy_program(Path::new("/proc/self/exe"), &options.to, "nodebaton-shim")
+        .map_err(|error| InstallError::Shim(options.to.clone(), error))?;
+    if options.with_probe {
+        env::current_exe()
+            .and_then(|shim| {
+                copy_program(
+                    &shim.with_file_name(PROBE_PROGRAM),
+                    &options.to,
+                    PROBE_PROGRAM,
+                )
+            })
+            .map_err(InstallError::Probe)?;
+    }
+    for (dir, linked) in &options.volumes {
+        config::prepare(dir, linked).map_err(|error| InstallError::Config(dir.clone(), error))?;
+    }
+    match &options.dir {
+        Some(dir) => open_to_all(dir).map_err(|error| InstallError::Dir(dir.clone(), error)),
+        None => Ok(()),
+    }
+}
+
+fn copy_program(from: &Path, to: &Path, name: &str) -> io::Result<()> {
     fs::create_dir_all(to)?;
     // A running program cannot be written to, but it can be replaced.
-    let partial = to.join(".nodebaton-shim.partial");
-    fs::copy("/proc/self/exe", &partial)?;
+    let partial = to.join(format!(".{name}.partial"));
+    fs::copy(from, &partial)?;
     fs::set_permissions(&partial, Permissions::from_mode(0o755))?;
-    fs::rename(partial, to.join("nodebaton-shim"))
+    fs::rename(partial, to.join(name))
 }
 
 fn open_to_all(dir: &Path) -> io::Result<()> {

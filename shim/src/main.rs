@@ -9,6 +9,7 @@ mod options;
 mod probe;
 mod run;
 mod sockets;
+mod volume;
 
 use std::{
     io::{self, Write},
@@ -42,7 +43,7 @@ fn main() -> ExitCode {
         },
         Ok(Command::Install(options)) => match install::install(&options) {
             Ok(()) => return ExitCode::SUCCESS,
-            Err(error) => (error, 1),
+            Err(error) => (error.to_string(), 1),
         },
     };
     let _ = writeln!(io::stderr(), "nodebaton-shim: {error}");

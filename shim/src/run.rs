@@ -2,11 +2,14 @@
 
 pub(crate) mod check;
 mod children;
+mod forward;
 mod hooks;
 mod monitor;
+mod procfs;
 mod seat;
 mod signals;
 mod sockets;
+mod views;
 
 use std::{
     io,
@@ -24,7 +27,7 @@ use nix::{
 };
 use nodebaton_proto::{
     handoff::{
-        format::{Holder, Identity, Phase},
+        format::{Holder, Identity, Phase, Record},
         hook::Why,
         member::{Action, Exit, Member, Observation, Settings},
         proof::Look,
@@ -49,6 +52,8 @@ const LOOK_AGAIN: Duration = Duration::from_millis(500);
 pub(crate) enum StartError {
     #[error(transparent)]
     Seat(#[from] seat::JoinError),
+    #[error(transparent)]
+    View(#[from] views::ViewError),
     #[error("cannot set up the shim: {0}; it needs /proc and Linux 5.1 or later")]
     System(#[from] io::Error),
 }
@@ -65,6 +70,8 @@ struct Supervisor {
     hook: Option<hooks::Running>,
     sockets: Sockets,
     log: Log,
+    views: views::Views,
+    forwarder: forward::Forwarder,
 }
 
 pub(crate) fn run(options: Run) -> Result<ExitCode, StartError> {
@@ -93,6 +100,11 @@ impl Supervisor {
                 "cannot mark the daemon's processes ({error}), so a successor may wait if this shim is killed; leave RLIMIT_LOCKS unlimited"
             ));
         });
+        if !options.hooks.is_empty()
+            && let Err(error) = procfs::hide_arguments()
+        {
+            log.trouble(format!("cannot hide the shim's arguments ({error}), so a hook's `pkill -f` may find the shim"));
+        }
         let holder = Holder {
             who: who.clone(),
             pid: process::id().cast_signed(),
@@ -117,6 +129,7 @@ impl Supervisor {
             units: options.units.clone(),
         };
         let (mut seat, earlier) = Seat::join(&options.target.dir, holder)?;
+        let views = views::Views::new(&options, &mut log)?;
         let member = Member::new(settings, earlier.as_ref(), clock::now());
         seat.introduce(member.record(), earlier.as_ref())?;
         Ok(Self {
@@ -124,6 +137,8 @@ impl Supervisor {
             survey: Survey::default(),
             monitor: None,
             hook: None,
+            views,
+            forwarder: forward::Forwarder::new(&options),
             sockets,
             options,
             member,
@@ -197,9 +212,8 @@ impl Supervisor {
     }
 
     fn observe_self(&mut self) {
-        for signal in self.signals.read(self.monitor.is_some()) {
-            self.children.signal_daemon(Some(signal));
-        }
+        self.views.follow_updates(&mut self.log);
+        self.pass_on_signals();
         self.children.reap();
         self.collect_hook();
         if let Some(monitor) = &mut self.monitor {
@@ -254,7 +268,11 @@ impl Supervisor {
         for line in progress.into_iter().chain(ended.map(Line::for_outcome)) {
             self.log.write(line.id, line.warning, &line.text);
         }
-        if let Err(error) = self.seat.publish(record) {
+        let record = Record {
+            address: self.options.pod_ip,
+            ..record.clone()
+        };
+        if let Err(error) = self.seat.publish(&record) {
             self.survey.unsettled = true;
             self.log.trouble(format!("cannot write to --dir: {error}"));
         }
@@ -273,6 +291,8 @@ impl Supervisor {
     }
 
     fn start_daemon(&mut self, why: Why) {
+        self.forwarder.release();
+        self.views.prepare_start(why, &mut self.log);
         let started = Monitor::new(&self.options, clock::now()).and_then(|monitor| {
             let reason = (hooks::REASON, why.as_str().to_owned());
             let environment = monitor.environment().into_iter().chain([reason]);
@@ -310,9 +330,11 @@ impl Supervisor {
     fn sleep(&mut self) {
         self.tend_sockets();
         let now = clock::now();
+        self.tend_forwarding(now);
         let in_doubt = self.survey.unsettled || self.member.record().waiting.is_some();
         let deadline: Option<Moment> = [
             self.member.wake_at(),
+            self.forwarder.wake_at(),
             self.monitor.as_ref().and_then(Monitor::wake_at),
             (in_doubt || self.children.is_killing()).then(|| now + LOOK_AGAIN),
         ]
@@ -329,6 +351,9 @@ impl Supervisor {
     /// What ends a sleep.
     fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let sources = [self.signals.as_fd(), self.seat.as_fd()].into_iter();
+        let sources = sources
+            .chain(self.views.descriptor())
+            .chain(self.forwarder.descriptors());
         sources.chain(self.monitor.iter().flat_map(Monitor::descriptors))
     }
 
@@ -341,6 +366,7 @@ impl Supervisor {
         // In a pod even a daemon that exits with 0 is started again.
         let will_restart = failed || (exit == Exit::DaemonEnded && self.options.in_pod);
         self.seat.leave(will_restart);
+        self.forwarder.finish(self.options.stop_timeout);
         match (exit, status.code(), status.signal()) {
             (Exit::Dismissed, ..) => ExitCode::SUCCESS,
             (Exit::CheckFailed, ..) => ExitCode::FAILURE,

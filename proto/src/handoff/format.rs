@@ -1,7 +1,7 @@
 //! The files of a lock directory. Shims of different releases meet in every upgrade, so a field is
 //! never removed or given a new meaning, and readers ignore fields that they do not know.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, net::IpAddr, str::FromStr};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -167,6 +167,9 @@ pub struct Record {
     pub sighting: Option<Sighting>,
     /// The last hand-off that it brought to an end.
     pub last: Option<Outcome>,
+    /// Its pod's address, to which a parked member relays its clients.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub address: Option<IpAddr>,
 }
 
 /// A member's phase.

@@ -183,6 +183,7 @@ impl Member {
                 refused: Vec::new(),
                 sighting: None,
                 last: earlier.and_then(|earlier| earlier.last.clone()),
+                address: None,
             },
             settings,
             state: State::Waiting,

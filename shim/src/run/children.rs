@@ -23,6 +23,8 @@ use nodebaton_shim::{
     sys::{self, Reaped},
 };
 
+use super::procfs;
+
 pub(super) struct Children {
     signal_mask: SigSet,
     /// The daemon's main process, until it is reaped.
@@ -32,6 +34,8 @@ pub(super) struct Children {
     helpers: BTreeMap<u32, Option<ExitStatus>>,
     childless: bool,
     killing: bool,
+    /// The cgroup's count from before the daemon started.
+    oom_kills: Option<u64>,
 }
 
 impl Children {
@@ -43,6 +47,7 @@ impl Children {
             helpers: BTreeMap::new(),
             childless: true,
             killing: false,
+            oom_kills: None,
         }
     }
 
@@ -54,6 +59,7 @@ impl Children {
         add_sockets: impl FnOnce(&mut Command) -> io::Result<()>,
     ) -> io::Result<()> {
         self.helpers.clear();
+        self.oom_kills = procfs::oom_kills();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(environment);
         sys::prepare_child(&mut command, self.signal_mask, lock);
@@ -141,7 +147,7 @@ impl Children {
                 Reaped::Nothing => break false,
                 Reaped::Child(pid, status) if self.daemon == Some(pid) => {
                     self.daemon = None;
-                    self.ending = (status, format!("the daemon {}", describe(status)).into());
+                    self.ending = (status, self.explain_ending(status));
                 }
                 Reaped::Child(pid, status) => {
                     self.helpers
@@ -154,6 +160,18 @@ impl Children {
         if self.killing {
             // A failure here only delays the release: the caller comes back while `is_killing`.
             let _ = ProcFs::own().and_then(|procfs| procfs.signal_own_children(SIGKILL));
+        }
+    }
+
+    fn explain_ending(&self, status: ExitStatus) -> Reason {
+        let ran_out = status.signal() == Some(SIGKILL)
+            && !self.killing
+            && self
+                .oom_kills
+                .is_some_and(|before| procfs::oom_kills() > Some(before));
+        match ran_out {
+            true => "the daemon ran out of memory, and the kernel killed it".into(),
+            false => format!("the daemon {}", describe(status)).into(),
         }
     }
 

@@ -91,6 +91,21 @@ impl Supervisor {
         path::absolute(self.options.target.dir.join(entry.to_string()))
     }
 
+    fn running_hook(&self) -> Option<Hook> {
+        (self.hook.as_ref().filter(|it| it.result().is_none())).map(|it| it.call.hook)
+    }
+
+    pub(super) fn runs_stop_hook(&self) -> bool {
+        self.running_hook() == Some(Hook::Stop)
+    }
+
+    pub(super) fn pass_on_signals(&mut self) {
+        let hook_runs = self.running_hook().is_some();
+        for signal in self.signals.read(self.monitor.is_some(), hook_runs) {
+            self.children.signal_daemon(Some(signal));
+        }
+    }
+
     pub(super) fn collect_hook(&mut self) {
         if let Some(Running {
             call,
@@ -98,6 +113,9 @@ impl Supervisor {
         }) = self.hook
             && let Some(status) = self.children.collect_helper(pid)
         {
+            // A signal that it sent as it ended is still its own. Reading may take a SIGCHLD too.
+            self.pass_on_signals();
+            self.children.reap();
             let result = status
                 .success()
                 .then_some(())

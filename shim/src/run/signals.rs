@@ -16,6 +16,8 @@ use nix::{
 };
 use nodebaton_shim::sys;
 
+use super::procfs;
+
 pub(super) struct Signals {
     source: SignalFd,
     original_mask: SigSet,
@@ -62,7 +64,7 @@ impl Signals {
 
     /// Takes the pending signals, and returns those to pass on at once. The first order to terminate
     /// is not among them: it goes through the state machine.
-    pub(super) fn read(&mut self, daemon_serves: bool) -> Vec<i32> {
+    pub(super) fn read(&mut self, daemon_serves: bool, hook_runs: bool) -> Vec<i32> {
         let mut passed_on = Vec::new();
         while let Ok(Some(info)) = self.source.read_signal() {
             let signal = info.ssi_signo.cast_signed();
@@ -76,7 +78,7 @@ impl Signals {
             let terminates = matches!(signal, SIGTERM | SIGINT)
                 || Some(signal) == self.stop_signal
                 || (signal == SIGQUIT && !daemon_serves);
-            if terminates && self.termination.is_none() {
+            if terminates && self.termination.is_none() && !is_from_hook(info.ssi_pid, hook_runs) {
                 self.termination = Some(Termination {
                     signal,
                     from_terminal,
@@ -96,6 +98,12 @@ impl Signals {
             (None, None) => Some(SIGTERM),
         }
     }
+}
+
+/// A hook that signals process 1, or whatever has the daemon's name, means the daemon.
+fn is_from_hook(sender: u32, hook_runs: bool) -> bool {
+    // The kernel, and a runtime outside this PID namespace, have the number 0.
+    sender != 0 && (process::id() == 1 || (hook_runs && procfs::is_descendant_or_gone(sender)))
 }
 
 impl AsFd for Signals {

@@ -3,12 +3,16 @@
 mod agent;
 mod alone;
 mod checks;
+mod configuration;
 mod exclusion;
+mod forward;
 mod hooks;
 mod leftovers;
 mod limits;
 mod overlap;
+mod probes;
 mod rollback;
+mod signals;
 mod soak;
 mod stale_watch;
 mod units;

@@ -1,6 +1,11 @@
 //! The shim's command line.
 
-use std::{fs, os::unix::fs::MetadataExt, process::Command};
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    process::Command,
+    time::{Duration, Instant},
+};
 
 use nodebaton_proto::handoff::format::Phase;
 use nodebaton_tests::{programs, rig::Rig};
@@ -29,7 +34,15 @@ fn a_mistake_names_its_flag_and_starts_nothing() {
             "--stop-timeout: it must be at least 1ms",
         ),
         ("--stop-signal=STAHP\x1b[2J", "is not a signal"),
-        ("--ready=https://a", "--ready: write tcp:HOST:PORT"),
+        ("--ready=udp:a:1", "--ready: write tcp:HOST:PORT"),
+        ("--check-header=Host: a", "write ready=NAME: VALUE"),
+        ("--check-header=ready=A: b\r\nC: d", "must be one line"),
+        (
+            "--check-header=live=A: b",
+            "--live must be an http:// or https:// check",
+        ),
+        ("--forward=0", "write a port"),
+        ("--forward=80", "set NODEBATON_POD_IP"),
         ("--live=notify", "--live: notify can only tell readiness"),
         (
             "--check-failures=0",
@@ -141,4 +154,66 @@ fn install_copies_the_shim_and_opens_the_directory() {
         format!("nodebaton-shim {}\n", env!("CARGO_PKG_VERSION")).as_bytes()
     );
     assert_eq!(fs::metadata(rig.dir()).unwrap().mode() & 0o7777, 0o777);
+}
+
+#[test]
+fn install_refuses_the_pod_of_another_daemon_set() {
+    let rig = Rig::default();
+    let install = |owner: &str, namespace: &str, pod: &str| {
+        let mut install = programs::shim();
+        install
+            .args(["install", "--owner", owner, "--to"])
+            .arg(rig.path("bin"));
+        install.envs([
+            ("NODEBATON_NAMESPACE", namespace),
+            ("NODEBATON_POD_NAME", pod),
+        ]);
+        install
+    };
+    for (owner, namespace, pod, words) in [
+        (
+            "web",
+            "a",
+            "web-copy-x7k2p",
+            "injected for the DaemonSet web",
+        ),
+        (
+            "web",
+            "a",
+            "new-web-x7k2p",
+            "injected for the DaemonSet web",
+        ),
+        ("a/web", "b", "web-x7k2p", "injected for the namespace a"),
+        ("a/web", "", "web-x7k2p", "needs NODEBATON_NAMESPACE"),
+        ("web", "a", "", "needs NODEBATON_POD_NAME"),
+    ] {
+        assert_refused(&mut install(owner, namespace, pod), 1, words);
+    }
+    assert_refused(&mut install("a/b/c", "a", "c-x7k2p"), 2, "NAMESPACE/NAME");
+    assert!(!rig.path("bin").exists());
+    let (long, cut) = ("x".repeat(70), "x".repeat(58) + "b7k2p");
+    for (owner, pod) in [("web", "web-x7k2p"), ("a/web", "web-x7k2p"), (&long, &cut)] {
+        assert!(
+            install(owner, "a", pod).status().unwrap().success(),
+            "{owner}"
+        );
+    }
+}
+
+#[test]
+fn sleep_takes_its_time() {
+    let start = Instant::now();
+    assert!(
+        programs::shim()
+            .args(["sleep", "200ms"])
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert!(start.elapsed() >= Duration::from_millis(200));
+    assert_refused(
+        programs::shim().args(["sleep", "soon"]),
+        2,
+        "is not a duration",
+    );
 }

@@ -1,0 +1,32 @@
+//! The layout of a configuration volume's directory, which `install` prepares and `run` uses.
+
+use std::{
+    ffi::OsString,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+/// The volume as the kubelet keeps it.
+pub(crate) const LIVE: &str = "live";
+/// Its copy from the pod's start.
+pub(crate) const FIRST: &str = "first";
+/// What each unit's daemon sees.
+pub(crate) const VIEWS: &str = "views";
+/// A file for each unit whose daemon has run in this pod.
+pub(crate) const STARTED: &str = "started";
+/// The link that the kubelet replaces to update all of a volume's files at once.
+pub(crate) const DATA: &str = "..data";
+
+/// The directory that has the live volume's files.
+pub(crate) fn live_files(dir: &Path) -> PathBuf {
+    let live = dir.join(LIVE);
+    Some(live.join(DATA))
+        .filter(|it| it.is_symlink())
+        .unwrap_or(live)
+}
+
+pub(crate) fn names_in(dir: &Path) -> io::Result<Vec<OsString>> {
+    fs::read_dir(dir)?
+        .map(|entry| Ok(entry?.file_name()))
+        .collect()
+}
