@@ -74,7 +74,7 @@ fn clients_are_relayed_from_when_the_daemon_closes_its_listener_until_the_pod_en
 
     let last = send(port, " last");
     old.process.signal(Signal::SIGTERM);
-    wait::until("the shim to leave", || old.latest().is_none());
+    wait::until("the shim to leave", || !old.probe("live"));
     assert_eq!(answer(last), "v2 last");
     assert!(old.process.wait().success());
 }

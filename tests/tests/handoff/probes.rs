@@ -55,23 +55,29 @@ fn https_and_grpc_run_the_program_that_was_installed_beside_the_shim() {
     };
     assert!(String::from_utf8_lossy(&with_probe().stderr).contains("must lie beside the shim"));
 
-    let shim = (rig.member("v1"))
-        .under(&["sh", "-c", r#"shift; exec bin/nodebaton-shim "$@""#, "sh"])
-        .with(&[
-            "--ready=https://127.0.0.1:8443/up",
-            "--live=grpc://127.0.0.1:9000",
-            "--check-header=ready=A: b",
-            "--check-timeout=30s",
-        ])
-        .start();
-    shim.until_record("the advice", |record| {
-        (record.detail.as_ref()).is_some_and(|it| it.to_string().contains("add --with-probe"))
-    });
+    let start = |id, timeout| {
+        (rig.member(id))
+            .under(&["sh", "-c", r#"shift; exec bin/nodebaton-shim "$@""#, "sh"])
+            .with(&[
+                "--ready=https://127.0.0.1:8443/up",
+                "--live=grpc://127.0.0.1:9000",
+                "--check-header=ready=A: b",
+                "--check-timeout=30s",
+                timeout,
+            ])
+            .start()
+    };
+    let _old = rig.holder("v1");
+    let failed = start("v2", "--ready-timeout=500ms");
+    let reason = failed.reaches(Phase::Failed).detail.unwrap().to_string();
+    assert!(reason.contains("add --with-probe"), "{reason}");
+
     rig.write(
         "image/nodebaton",
         "#!/bin/sh\necho \"$*\" >>calls; test -e up\n",
     );
     assert!(with_probe().status.success());
+    let shim = start("v3", "--ready-timeout=1h");
     let https = "probe --timeout=30000ms --header=A: b https://127.0.0.1:8443/up\n";
     wait::until("two checks", || {
         rig.read("calls").starts_with(&https.repeat(2))

@@ -67,7 +67,7 @@ impl Endpoint {
         let program = env::current_exe()?.with_file_name(PROBE_PROGRAM);
         if !program.exists() {
             return Err(io::Error::other(format!(
-                "{program:?} is missing; add --with-probe to nodebaton-shim install"
+                "add --with-probe to nodebaton-shim install, since {program:?} is missing"
             )));
         }
         let path = (self.path.as_deref()).filter(|path| self.is_http() || *path != "/");
@@ -81,5 +81,25 @@ impl Endpoint {
             .extend((self.headers.iter()).map(|(name, value)| format!("--header={name}: {value}")));
         words.push(format!("{scheme}{}{}", self.address, path.unwrap_or("")));
         Ok(Some(words))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use socket2::SockRef;
+
+    use super::*;
+
+    #[test]
+    fn a_connection_carries_its_mark() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        for host in ["127.0.0.1", "[::ffff:127.0.0.1]"] {
+            let address = format!("{host}:{port}").parse().unwrap();
+            let connection = connect(address, Some(201), Duration::from_secs(60)).unwrap();
+            assert_eq!(SockRef::from(&connection).ttl_v4().unwrap(), 201);
+        }
     }
 }
