@@ -29,7 +29,7 @@ use nodebaton_proto::{
     handoff::{
         format::{Holder, Identity, Phase, Record},
         hook::Why,
-        member::{Action, Exit, Member, Observation, Settings},
+        member::{Action, Exit, Listeners, Member, Observation, Settings},
         proof::Look,
         roster::Lock,
         summary::Line,
@@ -125,6 +125,10 @@ impl Supervisor {
                 .collect(),
             drain_may_fail: options.drain_may_fail,
             overlaps: options.overlaps,
+            steers: sockets.can_steer(),
+            own_address: options.own_address,
+            checks_over_network: (options.ready.iter().chain(&options.live))
+                .any(|it| it.check.port().is_some()),
             needs: options.needs.clone(),
             units: options.units.clone(),
         };
@@ -161,10 +165,12 @@ impl Supervisor {
             let action = self.decide();
             self.publish();
             self.drop_what_is_unwanted();
+            let has_lock = self.seat.lock().is_some();
+            (self.sockets).observe(&self.survey.roster, self.member.record(), has_lock);
             // In the gap, the others' reading would compete with the next daemon's start.
             if !matches!(
                 action,
-                Some(Action::Release(_) | Action::Acquire | Action::Start(_))
+                Some(Action::Release(_) | Action::Acquire | Action::Start(_) | Action::TakeClients)
             ) {
                 self.seat.announce();
             }
@@ -188,6 +194,15 @@ impl Supervisor {
                     }
                 }
                 Action::Reread => {}
+                Action::PairListeners => {
+                    self.sockets.pair(self.seat.mesh());
+                    self.steer_checks();
+                }
+                Action::TakeClients => self.sockets.take_clients(),
+                Action::FinishRequests { queue } => {
+                    self.sockets.finish_requests(self.seat.mesh(), queue);
+                    self.steer_checks();
+                }
                 Action::Stop => {
                     self.monitor = None;
                     self.children.signal_daemon(self.signals.stop_signal());
@@ -246,6 +261,10 @@ impl Supervisor {
             Lock::Abandoned(dead) if self.seat.lock().is_none() => self.seat.look_for(dead),
             _ => Look::Blind,
         };
+        let listeners = Listeners {
+            are_paired: self.sockets.are_paired(),
+            are_idle: self.sockets.are_idle(),
+        };
         self.member.step(&Observation {
             roster: &self.survey.roster,
             has_lock: self.seat.lock().is_some(),
@@ -253,6 +272,7 @@ impl Supervisor {
             daemon: &self
                 .children
                 .daemon(self.monitor.as_ref().map(Monitor::health)),
+            listeners,
             hook: self.hook.as_ref().and_then(hooks::Running::result),
             terminating: self.signals.terminating(),
             now: clock::now(),
@@ -282,10 +302,15 @@ impl Supervisor {
         if !self.member.awaits_hook() {
             self.end_hook();
         }
+        if !self.member.awaits_requests() {
+            self.sockets.forget_requests();
+        }
+        let record = self.member.record();
         if matches!(
-            self.member.record().phase,
+            record.phase,
             Phase::Candidate | Phase::Parked | Phase::Failed
-        ) {
+        ) && !record.steering.stands_by
+        {
             self.monitor = None;
         }
     }
@@ -305,6 +330,7 @@ impl Supervisor {
                 })
         });
         self.sockets.spawned();
+        self.steer_checks();
         if let Err(error) = started {
             let message = format!("cannot start {:?}: {error}", self.options.command[0]);
             self.children.note_failed_start(&error, &message);

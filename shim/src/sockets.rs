@@ -4,19 +4,24 @@
 //! - A daemon starts only once its shim has the latest set, and a kept socket that is in a
 //!   daemon's way is closed in every member first.
 //! - A socket that no daemon is going to serve is closed, so that its clients are refused.
+//! - **H9** So is one whose clients have waited too long for a daemon to stop or to start.
 //! - Nothing here stops a daemon from running: what cannot be kept is logged, and left to it.
 
 mod address;
 mod caller;
 mod calls;
+mod connections;
 mod file;
 mod filter;
 mod keeper;
 mod kept;
 pub(crate) mod listen;
 mod notices;
+mod requests;
+mod reuseport;
 mod settings;
 mod start;
+mod steering;
 mod store;
 
 use std::{
@@ -29,7 +34,7 @@ use std::{
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nodebaton_proto::{
     handoff::{
-        format::{Identity, Phase},
+        format::{Identity, Phase, Record},
         roster::PATIENCE,
         roster::Roster,
     },
@@ -49,9 +54,10 @@ use self::{
     calls::Interview,
     file::Unlinks,
     keeper::Keeper,
-    kept::{Kept, LONGEST_QUEUE, Usage},
+    kept::{Kept, LONGEST_QUEUE, Side, Usage},
     listen::Listen,
     notices::Notices,
+    requests::Requests,
     settings::Recent,
     store::Store,
 };
@@ -62,6 +68,10 @@ use crate::options::Run;
 const GRACE: Duration = Duration::from_secs(1);
 /// How long sockets wait for a daemon that some member may yet start.
 const LONGEST_VACANCY: Duration = PATIENCE.saturating_mul(3);
+/// How long clients wait for an old daemon to end, which one long connection can put off for minutes.
+const LONGEST_WAIT_FOR_A_STOP: Duration = Duration::from_secs(4);
+/// How long they wait in all, until the next daemon has bound their address.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// What this member's daemon is doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -80,8 +90,20 @@ pub(crate) struct Sockets {
     store: Store,
     notices: Notices,
     stage: Stage,
+    stage_since: Moment,
     has_lock: bool,
-    /// The daemon is stopping, and there is no member to take over.
+    /// It has the lock, and no other member runs a daemon.
+    is_sole: bool,
+    /// The listeners that its daemon has, or is going to get.
+    side: Side,
+    has_clients: bool,
+    /// Every other member knows of sides.
+    peers_steer: bool,
+    are_paired: bool,
+    requests: Option<Requests>,
+    /// When the clients that wait for a daemon are to be refused.
+    refuse_at: Option<Moment>,
+    /// The daemon is stopping, and no member will take over soon.
     is_last_stop: bool,
     /// When the daemon has had its time to bind.
     settles_at: Option<Moment>,
@@ -92,6 +114,7 @@ pub(crate) struct Sockets {
     notifier: Option<Notifier>,
     recent: Recent,
     binders: HashMap<u32, Memory>,
+    doubtful: usize,
     unlinks: Option<Unlinks>,
 }
 
@@ -117,7 +140,15 @@ impl Sockets {
             me,
             notices,
             stage: Stage::Absent,
+            stage_since: clock::now(),
             has_lock: false,
+            is_sole: false,
+            side: Side::default(),
+            has_clients: false,
+            peers_steer: false,
+            are_paired: false,
+            requests: None,
+            refuse_at: None,
             is_last_stop: false,
             settles_at: None,
             audit_at: None,
@@ -126,17 +157,41 @@ impl Sockets {
             notifier: None,
             recent: Recent::default(),
             binders: HashMap::new(),
+            doubtful: 0,
             unlinks: None,
         })
     }
 
-    /// Does what is due, given all that the shim knows.
-    pub(crate) fn tend(&mut self, mesh: &mut Mesh, roster: &Roster, stage: Stage, has_lock: bool) {
-        let now = clock::now();
+    /// Notes where this member stands among the others. `me` is its latest record.
+    pub(crate) fn observe(&mut self, roster: &Roster, me: &Record, has_lock: bool) {
         self.has_lock = has_lock;
+        self.is_sole = has_lock && !self.another_runs(roster);
+        self.has_clients &= me.steering.has_clients;
+        self.peers_steer = (roster.of_unit(&self.me.unit)).all(|it| it.steering.is_able);
+    }
+
+    fn another_runs(&self, roster: &Roster) -> bool {
+        let mut others = (roster.of_unit(&self.me.unit)).filter(|it| it.who.token != self.me.token);
+        others.any(|it| {
+            it.steering.stands_by
+                || !matches!(it.phase, Phase::Candidate | Phase::Parked | Phase::Failed)
+        })
+    }
+
+    /// Does what is due, given all that the shim knows. Clients have been waiting since `down_since`.
+    pub(crate) fn tend(
+        &mut self,
+        mesh: &mut Mesh,
+        roster: &Roster,
+        stage: Stage,
+        down_since: Option<Moment>,
+    ) {
+        let now = clock::now();
         let was_handing_over = self.is_handing_over();
         self.enter(stage, mesh);
-        self.is_last_stop = stage == Stage::Stopping && mesh.peers().next().is_none();
+        let is_overdue = self.refuse_if_overdue(mesh, down_since, now);
+        self.is_last_stop =
+            stage == Stage::Stopping && (is_overdue || mesh.peers().next().is_none());
         if self.is_handing_over() && !was_handing_over {
             self.audit_at = None;
             self.lengthen_queues(Kept::is_in_use);
@@ -147,11 +202,11 @@ impl Sockets {
         }
         // A set that has just arrived is judged now: nothing else may wake this shim to close what is spare in it.
         self.store.exchange(mesh, &mut self.notices);
-        let another_runs = roster
-            .of_unit(&self.me.unit)
-            .filter(|it| it.who.token != self.me.token)
-            .any(|it| !matches!(it.phase, Phase::Candidate | Phase::Parked | Phase::Failed));
-        if stage == Stage::Serving && self.settles_at.is_none() && has_lock && !another_runs {
+        let another_runs = self.another_runs(roster);
+        if self.is_sole && self.has_clients {
+            self.tend_sides(mesh);
+        }
+        if stage == Stage::Serving && self.settles_at.is_none() && self.is_sole {
             self.close("the daemon does not use it", |kept| !kept.is_in_use());
         }
         if self.is_last_stop {
@@ -169,6 +224,51 @@ impl Sockets {
             self.close("no daemon is about to serve it", |_| true);
         }
         self.store.exchange(mesh, &mut self.notices);
+    }
+
+    /// For the member whose daemon alone serves.
+    fn tend_sides(&mut self, mesh: &mut Mesh) {
+        let is_shut_down =
+            |kept: &Kept| kept.slot().is_some() && kept.is_shared && kept.is_spoilt();
+        if !self.peers_steer || self.store.sockets.iter().any(is_shut_down) {
+            self.unpair(mesh);
+        }
+        if self.store.side != self.side {
+            self.store.side = self.side;
+            self.store.commit();
+        }
+        self.reset_strays();
+    }
+
+    /// Returns whether clients have waited too long.
+    fn refuse_if_overdue(
+        &mut self,
+        mesh: &mut Mesh,
+        down_since: Option<Moment>,
+        now: Moment,
+    ) -> bool {
+        // Clients from before this stage have been refused already, if they were overdue.
+        let deadline = down_since.and_then(|since| match self.stage {
+            Stage::Stopping => Some(since.max(self.stage_since) + LONGEST_WAIT_FOR_A_STOP),
+            Stage::Starting => Some(
+                (since + LONGEST_WAIT)
+                    .max(self.stage_since + (LONGEST_WAIT - LONGEST_WAIT_FOR_A_STOP)),
+            ),
+            Stage::Absent | Stage::Serving => None,
+        });
+        let deadline = deadline.filter(|_| self.is_sole && !self.store.sockets.is_empty());
+        self.refuse_at = deadline.filter(|at| now < *at);
+        let is_overdue = deadline.is_some() && self.refuse_at.is_none();
+        if is_overdue && !self.is_last_stop {
+            if self.stage == Stage::Stopping {
+                self.unpair(mesh);
+                self.keeper(mesh).note_closures(|_| true);
+            }
+            self.close("its clients have waited too long for a daemon", |kept| {
+                !kept.is_in_use()
+            });
+        }
+        is_overdue
     }
 
     fn is_handing_over(&self) -> bool {
@@ -193,11 +293,12 @@ impl Sockets {
             && !self.store.sockets.is_empty())
         .then(|| clock::now() + GRACE);
         self.audit_at = self.settles_at;
-        self.stage = stage;
+        (self.stage, self.stage_since) = (stage, clock::now());
         match stage {
             Stage::Absent => {
                 (self.notifier, self.recent) = (None, Recent::default());
                 self.binders.clear();
+                (self.doubtful, self.requests, self.has_clients) = (0, None, false);
                 self.store
                     .sockets
                     .iter_mut()
@@ -258,11 +359,13 @@ impl Sockets {
     fn restore_files(&self) {
         let awaits_a_daemon =
             |kept: &&Kept| self.stage == Stage::Stopping || kept.usage == Usage::Spare;
+        let without_clients = Some(self.side_with_clients().other());
         for (file, path) in self
             .store
             .sockets
             .iter()
             .filter(awaits_a_daemon)
+            .filter(|kept| kept.side() != without_clients)
             .filter_map(Kept::file)
         {
             file.restore(path);
@@ -272,7 +375,8 @@ impl Sockets {
     /// No call tells the shim that the daemon has closed a socket, so it looks, after a `bind` or a client.
     fn audit(&mut self, now: Moment) {
         self.share_listeners();
-        let mut census = Census::default();
+        let in_use = |store: &Store| store.sockets.iter().filter(|it| it.is_in_use()).count();
+        let (mut census, before) = (Census::default(), in_use(&self.store));
         for kept in &mut self.store.sockets {
             let Usage::Bound { pid, fd, missed } = kept.usage else {
                 continue;
@@ -299,10 +403,13 @@ impl Sockets {
                 && !kept.is_inherited
                 && !(kept.is_shared && kept.binding().kind.accepts())
         });
+        if self.has_clients && in_use(&self.store) != before {
+            self.steer_to_daemon();
+        }
     }
 
     fn close(&mut self, why: &str, unwanted: impl Fn(&Kept) -> bool) {
-        let closed = self.store.close(self.has_lock, unwanted);
+        let closed = self.store.close(self.is_sole, unwanted);
         if !closed.is_empty() {
             self.notices
                 .lines
@@ -316,6 +423,8 @@ impl Sockets {
             self.settles_at,
             self.audit_at,
             vacancy_ends,
+            self.refuse_at,
+            (self.requests.as_ref()).and_then(|it| it.look_at),
             self.store.wake_at(),
         ]
         .into_iter()
@@ -329,6 +438,7 @@ impl Sockets {
         calls
             .chain(self.unlinks.iter().map(AsFd::as_fd))
             .chain(self.watched())
+            .chain(self.idle().map(|kept| kept.socket.as_fd()))
     }
 
     /// The sockets at which a client would prompt an audit.
@@ -344,6 +454,7 @@ impl Sockets {
 
     /// Answers the daemon, once one of the [`descriptors`](Self::descriptors) is readable.
     pub(crate) fn serve(&mut self, mesh: &mut Mesh) {
+        self.reset_strays();
         let is_unlinked = self.unlinks.as_ref().is_some_and(Unlinks::happened);
         if is_unlinked {
             self.restore_files();
@@ -368,6 +479,7 @@ impl Sockets {
         {
             let (mut recent, mut binders) =
                 (mem::take(&mut self.recent), mem::take(&mut self.binders));
+            let (mut doubtful, serving) = (self.doubtful, self.serving());
             let interview = Interview {
                 call: &call,
                 notifier: &notifier,
@@ -376,12 +488,22 @@ impl Sockets {
                 keeper: &mut self.keeper(mesh),
                 recent: &mut recent,
                 binders: &mut binders,
+                doubtful: &mut doubtful,
             };
             interview.conduct();
-            (self.recent, self.binders) = (recent, binders);
+            (self.recent, self.binders, self.doubtful) = (recent, binders, doubtful);
+            if self.has_clients && self.serving() != serving {
+                self.steer_to_daemon();
+            }
         }
         // It hangs up when the daemon's last process has gone.
         self.notifier = (!state.contains(PollFlags::POLLHUP)).then_some(notifier);
+    }
+
+    /// The paired sockets that the daemon listens on.
+    fn serving(&self) -> Vec<u64> {
+        let shared = self.steered().filter(|kept| kept.is_shared);
+        shared.map(|kept| kept.inode).collect()
     }
 
     /// Tells the others of the latest set before they can start a daemon.
@@ -390,7 +512,7 @@ impl Sockets {
         self.share_listeners();
         self.store.commit_changes();
         self.store.exchange(mesh, &mut self.notices);
-        self.has_lock = false;
+        (self.has_lock, self.is_sole) = (false, false);
     }
 
     /// Leaves the sockets to the other members, or closes them if there is none.
@@ -416,7 +538,8 @@ impl Sockets {
             mesh,
             notices: &mut self.notices,
             network: self.network,
-            has_lock: self.has_lock,
+            is_sole: self.is_sole,
+            side: self.side,
         }
     }
 }

@@ -128,6 +128,7 @@ impl Rig {
             id: id.into(),
             name: id.into(),
             wrapper: Vec::new(),
+            shim: programs::path("nodebaton-shim"),
             options: Vec::new(),
             command: None,
         }
@@ -167,6 +168,7 @@ pub struct Member<'a> {
     id: String,
     name: String,
     wrapper: Vec<String>,
+    shim: PathBuf,
     options: Vec<String>,
     command: Option<Vec<String>>,
 }
@@ -196,6 +198,12 @@ impl Member<'_> {
         self
     }
 
+    /// Another build of the shim.
+    pub fn with_shim(mut self, program: &Path) -> Self {
+        self.shim = program.into();
+        self
+    }
+
     /// Puts a command before the shim's.
     pub fn under(mut self, wrapper: &[&str]) -> Self {
         self.wrapper.extend(strings(wrapper));
@@ -215,7 +223,7 @@ impl Member<'_> {
 
     pub fn command(&self) -> Command {
         let (name, mut words) = (&self.name, self.wrapper.clone());
-        words.push(programs::path("nodebaton-shim").display().to_string());
+        words.push(self.shim.display().to_string());
         words.extend([
             "run".into(),
             format!("--dir={}", self.rig.root().join(&self.workload).display()),

@@ -149,6 +149,9 @@ pub struct Record {
     pub overlaps: bool,
     /// How far its part of an overlap has come.
     pub overlap: Option<Overlap>,
+    /// Its part in deciding which daemon gets new clients.
+    #[serde(default, skip_serializing_if = "Steering::is_absent")]
+    pub steering: Steering,
     /// The units of its pod that start before it and stop after it.
     pub needs: Vec<String>,
     /// Why it is in this phase.
@@ -170,6 +173,28 @@ pub struct Record {
     /// Its pod's address, to which a parked member relays its clients.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
+}
+
+/// What a member can do, and does, about new clients. A shim of release 0.1.0 does none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Steering {
+    /// It keeps sockets, and can share an address with another daemon's listeners.
+    pub is_able: bool,
+    /// Unless clients are steered, another daemon could answer its checks.
+    pub is_required: bool,
+    /// Nothing in it relies on the old daemon stopping at the end of an overlap.
+    pub allows_standby: bool,
+    /// It is parked, and its daemon runs.
+    pub stands_by: bool,
+    /// New clients are to reach its daemon.
+    pub has_clients: bool,
+}
+
+impl Steering {
+    fn is_absent(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// A member's phase.

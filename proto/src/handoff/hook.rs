@@ -15,6 +15,8 @@ pub enum Hook {
     Drain,
     /// In the old pod, to write the state.
     Save,
+    /// In either pod, just before its daemon is told to stop. Its failure is ignored.
+    PreStop,
     /// In the old pod, in place of the stop signal.
     Stop,
     /// In the new pod, once its daemon has been started, if there is a state to read.
@@ -25,11 +27,12 @@ pub enum Hook {
 
 impl Hook {
     /// Every hook.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Check,
         Self::Before,
         Self::Drain,
         Self::Save,
+        Self::PreStop,
         Self::Stop,
         Self::Restore,
         Self::After,
@@ -42,6 +45,7 @@ impl Hook {
             Self::Before => "before",
             Self::Drain => "drain",
             Self::Save => "save",
+            Self::PreStop => "pre-stop",
             Self::Stop => "stop",
             Self::Restore => "restore",
             Self::After => "after",

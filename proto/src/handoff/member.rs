@@ -1,7 +1,7 @@
 //! One shim's decisions.
 //!
-//! - In exclusive mode its daemon runs only between [`Action::Acquire`] and [`Action::Release`]. In
-//!   either mode it releases only when every process of the daemon is reaped.
+//! - In exclusive mode its daemon runs only between [`Action::Acquire`] and [`Action::Release`]. It
+//!   releases only when every process of the daemon is reaped, unless it stands by after an overlap.
 //! - It is Ready from its daemon's first readiness until it fails or leaves, also while it hands
 //!   over, is parked and takes the duty back.
 //! - With no other member of its unit, only its hooks have deadlines, and it does not outlive its daemon.
@@ -11,6 +11,7 @@
 mod holding;
 mod line;
 mod starting;
+mod steering;
 mod stopping;
 mod waiting;
 
@@ -18,7 +19,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     check::Health,
-    format::{Baton, Identity, Outcome, Phase, Reason, Record, Refusal, Token},
+    format::{Baton, Identity, Outcome, Phase, Reason, Record, Refusal, Steering, Token},
     hook::{Call, Hook, Why},
     proof::Look,
     roster::Roster,
@@ -42,6 +43,12 @@ pub struct Settings {
     pub drain_may_fail: bool,
     /// Whether it allows overlap.
     pub overlaps: bool,
+    /// Whether it keeps sockets, and so can steer their clients.
+    pub steers: bool,
+    /// Whether its pod has a network of its own.
+    pub own_address: bool,
+    /// Whether one of its checks goes over the network.
+    pub checks_over_network: bool,
     /// The units that start before it and stop after it.
     pub needs: Vec<String>,
     /// The units of its pod, as far as it was told.
@@ -59,12 +66,23 @@ pub struct Observation<'a> {
     pub look: Look,
     /// Its daemon.
     pub daemon: &'a Daemon,
+    /// The sockets that its daemon listens on.
+    pub listeners: Listeners,
     /// How the last hook that it started ended, if it has.
     pub hook: Option<&'a Result<(), Reason>>,
     /// Whether it has been told to terminate.
     pub terminating: bool,
     /// The time.
     pub now: Moment,
+}
+
+/// What a shim has found out about its daemon's listeners.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Listeners {
+    /// The last [`Action::PairListeners`] gave each of them a twin.
+    pub are_paired: bool,
+    /// The requests that the daemon had at [`Action::FinishRequests`] are answered.
+    pub are_idle: bool,
 }
 
 /// The state of a shim's own daemon.
@@ -93,6 +111,15 @@ pub enum Action {
     DropState,
     /// Forget the checks that failed while the daemon was drained.
     Recheck,
+    /// Open a second listener on each of the daemon's addresses, for the next daemon.
+    PairListeners,
+    /// Send new clients to this member's daemon.
+    TakeClients,
+    /// Watch the requests that the daemon has.
+    FinishRequests {
+        /// First let new clients queue for the next daemon, since no other serves them.
+        queue: bool,
+    },
     /// Ask the daemon to stop.
     Stop,
     /// Kill the daemon's processes until none is left.
@@ -137,6 +164,10 @@ pub struct Member {
     hook: Option<(Hook, Moment)>,
     /// Its `check` hook has passed.
     checked: bool,
+    /// The other members as they were when it last took the clients.
+    steered_among: Option<Vec<(Token, Phase, bool)>>,
+    /// Since when a daemon that stands by has had the clients.
+    served_since: Option<Moment>,
     wake_at: Option<Moment>,
 }
 
@@ -144,6 +175,8 @@ pub struct Member {
 enum State {
     /// A candidate, parked or failed.
     Waiting,
+    /// Parked, with its daemon running.
+    Standby,
     Starting(starting::Start),
     Holding(holding::Hold),
     Stopping(stopping::Stop),
@@ -163,6 +196,18 @@ impl Member {
     /// A shim that has just started. `earlier` is the record of its container's last run.
     pub fn new(settings: Settings, earlier: Option<&Record>, now: Moment) -> Self {
         let hooks: Duration = settings.hooks.values().sum();
+        let finishing = match settings.steers {
+            true => steering::FINISH_WHILE_SERVED,
+            false => Duration::ZERO,
+        };
+        let has_order = !settings.needs.is_empty()
+            || (steering::ORDERED_HOOKS.iter()).any(|hook| settings.hooks.contains_key(hook));
+        let steering = Steering {
+            is_able: settings.steers,
+            is_required: settings.overlaps && settings.checks_over_network && !settings.own_address,
+            allows_standby: settings.overlaps && !has_order,
+            ..Steering::default()
+        };
         let mut member = Self {
             record: Record {
                 who: settings.who.clone(),
@@ -174,11 +219,14 @@ impl Member {
                 prepared: false,
                 overlaps: settings.overlaps,
                 overlap: None,
+                steering,
                 needs: settings.needs.clone(),
                 detail: None,
                 waiting: None,
                 handoff: None,
-                budget_ms: millis(settings.ready_timeout + settings.stop_timeout + hooks),
+                budget_ms: millis(
+                    settings.ready_timeout + settings.stop_timeout + hooks + finishing,
+                ),
                 failures: earlier.map_or(0, |earlier| earlier.failures),
                 refused: Vec::new(),
                 sighting: None,
@@ -190,6 +238,8 @@ impl Member {
             wait: line::Wait::Idle,
             hook: None,
             checked: false,
+            steered_among: None,
+            served_since: None,
             wake_at: None,
         };
         match earlier.map(|earlier| (earlier.phase, earlier)) {
@@ -215,6 +265,20 @@ impl Member {
         self.wake_at
     }
 
+    /// Since when clients have been waiting for this member's daemon to stop or to start.
+    pub fn down_since(&self) -> Option<Moment> {
+        match &self.state {
+            State::Starting(start) => start.down_since(),
+            State::Stopping(stop) => stop.down_since(),
+            _ => None,
+        }
+    }
+
+    /// Whether it is waiting for its daemon to answer its last requests.
+    pub fn awaits_requests(&self) -> bool {
+        matches!(&self.state, State::Stopping(stop) if stop.awaits_requests())
+    }
+
     /// Whether the hook that was last started is still wanted.
     pub fn awaits_hook(&self) -> bool {
         self.hook.is_some()
@@ -228,13 +292,15 @@ impl Member {
         self.record.sighting = None;
         (self.record.refused)
             .retain(|it| seen.roster.member(it.token).is_some_and(Record::is_seeking));
-        match self.state.clone() {
-            State::Waiting => self.stand_by(seen),
+        let action = match self.state.clone() {
+            State::Waiting => self.wait_without_daemon(seen),
+            State::Standby => self.stand_by_running(seen),
             State::Starting(start) => self.start(start, seen),
             State::Holding(hold) => self.hold(hold, seen),
             State::Stopping(stop) => self.stop(stop, seen),
             State::Exiting(exit) => Some(Action::Exit(exit)),
-        }
+        };
+        action.or_else(|| self.steer(seen.roster))
     }
 
     /// Runs a hook, if there is one, to its end or its deadline.

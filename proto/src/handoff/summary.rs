@@ -71,6 +71,7 @@ fn describe(record: &Record) -> Option<String> {
         Phase::Overlapping => "starting the daemon beside the old one",
         Phase::HandingOver => "handing over",
         Phase::Stopping => "stopping the daemon",
+        Phase::Parked if record.steering.stands_by => "parked, with the daemon standing by",
         Phase::Parked => "parked",
         Phase::Failed => "failed",
         Phase::Candidate | Phase::Holding | Phase::Unknown => return None,

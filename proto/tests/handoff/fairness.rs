@@ -35,6 +35,9 @@ fn record(id: &str, token: u64, phase: Phase) -> Record {
         hooks: BTreeMap::new(),
         drain_may_fail: false,
         overlaps: false,
+        steers: false,
+        own_address: false,
+        checks_over_network: false,
         needs: Vec::new(),
         units: Vec::new(),
     };

@@ -1,4 +1,4 @@
-//! H1 to H6, said of the simulated node.
+//! H1 to H6 and H8, said of the simulated node.
 
 use nodebaton_proto::handoff::{
     check::Health,
@@ -8,7 +8,10 @@ use nodebaton_proto::handoff::{
     roster::{Lock, PATIENCE},
 };
 
-use crate::world::{Container, Event, Release, World};
+use crate::{
+    shim::Shim,
+    world::{Container, Event, Release, World},
+};
 
 fn require(holds: bool, otherwise: &'static str) -> Result<(), &'static str> {
     holds.then_some(()).ok_or(otherwise)
@@ -40,6 +43,12 @@ impl World {
                 .filter(|(other, it)| of_unit(other) && it.lock.is_some());
             require(holders.count() <= 1, "H6: two holders")?;
             let record = shim.member.record();
+            if self.clients.get(container.unit) == Some(&record.who.token) {
+                require(
+                    shim.has_been_ready,
+                    "H8: clients reach a daemon that has not been ready",
+                )?;
+            }
             match record.phase {
                 Phase::Parked => require(record.ready, "H3: a parked pod is not Ready")?,
                 Phase::Candidate | Phase::Overlapping | Phase::Failed => {
@@ -47,6 +56,30 @@ impl World {
                 }
                 _ => {}
             }
+        }
+        Ok(())
+    }
+
+    /// H8, for a state in which nothing is left to happen at once: while a daemon that steers serves
+    /// or stands by, no client waits for another to start or to stop.
+    pub(crate) fn judge_clients(&self) -> Result<(), String> {
+        let can_serve = |shim: &Shim| {
+            let record = shim.member.record();
+            matches!(shim.daemon, Daemon::Running(Health::Ready(_)))
+                && record.steering.is_able
+                && !record.leaving
+                && (record.phase == Phase::Holding || record.steering.stands_by)
+        };
+        for (container, _) in self.shims().filter(|(_, shim)| can_serve(shim)) {
+            let target = self.clients.get(container.unit);
+            let is_served = self.shims().any(|(_, shim)| {
+                Some(&shim.member.record().who.token) == target
+                    && matches!(shim.daemon, Daemon::Running(Health::Ready(_)))
+            });
+            require(
+                is_served,
+                "H8: clients wait though a daemon could serve them",
+            )?;
         }
         Ok(())
     }
@@ -145,6 +178,7 @@ impl World {
             .recover(Self::is_settled)
             .map_err(|stuck| format!("H5: stuck: {}", stuck.describe()))?;
         settled.judge()?;
+        settled.judge_clients()?;
         // With no shim left to do it, the files are the agent's to remove.
         let has_a_last_member = settled.shims().next().is_some();
         let deleted = (0..settled.created).fold(settled, |it, pod| {

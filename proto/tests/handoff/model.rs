@@ -64,6 +64,9 @@ impl Model for Node {
             Property::always("H5 and H6", |_, State { world, .. }| {
                 world.progress().next().is_some() || world.clone().judge_recovery().is_ok()
             }),
+            Property::always("H8", |_, State { world, .. }| {
+                world.progress().next().is_some() || world.judge_clients().is_ok()
+            }),
             Property::always("H2, only for a cause", |node: &Self, state: &State| {
                 let world = &state.world;
                 let has_cause = state.faults_left < node.faults
@@ -102,7 +105,8 @@ fn explore(mut start: World, faults: u8) {
         if name.starts_with('H') {
             let world = path.last_state().world.clone();
             let described = world.describe();
-            let verdict = world.judge().and_then(|()| world.judge_recovery());
+            let verdict = (world.judge().and_then(|()| world.judge_clients()))
+                .and_then(|()| world.judge_recovery());
             panic!(
                 "{name}: {:?}\n{}",
                 path.into_actions(),
@@ -150,6 +154,26 @@ fn state_passes_through_hooks_in_either_mode() {
             1,
         );
     }
+}
+
+fn steering(releases: &[Release]) -> Vec<Container> {
+    let container = |(pod, release): (usize, &Release)| Container {
+        overlaps: true,
+        steers: true,
+        ..Container::new(pod, "web", *release)
+    };
+    releases.iter().enumerate().map(container).collect()
+}
+
+#[test]
+fn clients_are_steered_to_a_ready_daemon_through_any_two_faults() {
+    check(steering(&[Release::Good; 2]), 1, 2);
+    check(steering(&[Release::Good, Release::NeverReady]), 1, 1);
+}
+
+#[test]
+fn a_daemon_that_stands_by_makes_way_for_a_third_pod() {
+    check(steering(&[Release::Good; 3]), 2, 1);
 }
 
 /// Two pods whose switch needs their database.

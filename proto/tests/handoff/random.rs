@@ -19,16 +19,24 @@ fn release() -> impl Strategy<Value = Release> {
 
 /// A database, and perhaps a chain of units that need it.
 fn pod(number: usize) -> impl Strategy<Value = Vec<Container>> {
-    prop::collection::vec((release(), prop::bool::weighted(0.4)), 1..=3).prop_map(move |units| {
+    let (overlaps, steers) = (prop::bool::weighted(0.5), prop::bool::weighted(0.7));
+    let unit = (
+        release(),
+        overlaps,
+        steers,
+        select(vec![&Hook::ALL[..], &[Hook::PreStop]]),
+    );
+    prop::collection::vec(unit, 1..=3).prop_map(move |units| {
         let names = [
             (None, "db"),
             (Some("db"), "switch"),
             (Some("switch"), "controller"),
         ];
-        let container = |((release, overlaps), (needs, unit))| Container {
+        let container = |((release, overlaps, steers, hooks), (needs, unit))| Container {
             needs,
             overlaps,
-            hooks: &Hook::ALL,
+            steers,
+            hooks,
             ..Container::new(number, unit, release)
         };
         units.into_iter().zip(names).map(container).collect()

@@ -7,7 +7,7 @@ use nodebaton_proto::{
         check::Health,
         format::{Holder, Identity, LockFile, Reason, Token},
         hook::{Call, Hook},
-        member::{Action, Daemon, Exit, Member, Observation, Settings},
+        member::{Action, Daemon, Exit, Listeners, Member, Observation, Settings},
         proof::Look,
         roster::Lock,
     },
@@ -28,6 +28,8 @@ pub(crate) struct Shim {
     pending: Option<Pending>,
     hook: Option<(Call, Option<Result<(), Reason>>)>,
     told_to_stop: bool,
+    listeners: Listeners,
+    pub(crate) has_been_ready: bool,
     /// The kubelet is restarting this container alone.
     pub(crate) restarting: bool,
 }
@@ -62,8 +64,9 @@ impl Shim {
                 self.crash_daemon()
             }
             (_, Daemon::Running(Health::Unready(_))) if release != Release::NeverReady => {
-                self.daemon = Daemon::Running(Health::Ready(now));
+                (self.daemon, self.has_been_ready) = (Daemon::Running(Health::Ready(now)), true);
             }
+            _ if self.member.awaits_requests() => self.listeners.are_idle = true,
             _ => {}
         }
     }
@@ -108,6 +111,9 @@ impl World {
                 .collect(),
             drain_may_fail: false,
             overlaps: container.overlaps,
+            steers: container.steers,
+            own_address: false,
+            checks_over_network: container.steers,
             needs: container.needs.iter().map(ToString::to_string).collect(),
             units: siblings.map(|it| it.unit.into()).collect(),
         };
@@ -121,6 +127,8 @@ impl World {
             pending: None,
             hook: None,
             told_to_stop: false,
+            listeners: Listeners::default(),
+            has_been_ready: false,
             restarting: false,
         });
         Some(())
@@ -227,6 +235,7 @@ impl World {
                 _ => Look::Blind,
             },
             daemon: &shim.daemon,
+            listeners: shim.listeners,
             hook: shim.hook.as_ref().and_then(|(_, result)| result.as_ref()),
             terminating: shim.restarting || self.deleted.contains(&self.containers[index].pod),
             now: self.now,
@@ -252,7 +261,19 @@ impl World {
     fn perform(&mut self, index: usize, shim: &mut Shim, action: Action) {
         let unit = self.containers[index].unit;
         match action {
+            Action::PairListeners => {
+                let roster = self.roster();
+                shim.listeners.are_paired = roster.of_unit(unit).all(|it| it.steering.is_able);
+            }
+            Action::TakeClients => drop(self.clients.insert(unit, shim.member.record().who.token)),
+            Action::FinishRequests { queue } => {
+                shim.listeners.are_idle = false;
+                self.clients.retain(|of, _| !queue || *of != unit);
+            }
             Action::Start(_) => {
+                // With the lock it gets the queue.
+                (self.clients).retain(|of, _| shim.lock.is_none() || *of != unit);
+                shim.has_been_ready = false;
                 (shim.daemon, shim.told_to_stop) =
                     (Daemon::Running(Health::Unready("".into())), false)
             }

@@ -35,6 +35,8 @@ pub(crate) struct Container {
     pub(crate) needs: Option<&'static str>,
     pub(crate) release: Release,
     pub(crate) overlaps: bool,
+    /// It keeps sockets, and its checks go to the shared port.
+    pub(crate) steers: bool,
     pub(crate) hooks: &'static [Hook],
     pub(crate) runs: u64,
     pub(crate) shim: Option<Shim>,
@@ -48,6 +50,7 @@ impl Container {
             needs: None,
             release,
             overlaps: false,
+            steers: false,
             hooks: &[],
             runs: 0,
             shim: None,
@@ -90,6 +93,8 @@ pub(crate) struct World {
     pub(crate) strays: Vec<Strays>,
     /// Units whose saved state is older than a daemon that has served since.
     pub(crate) outdated: Vec<(String, Token)>,
+    /// By unit, the member whose listener gets new clients, unless they queue for the next.
+    pub(crate) clients: BTreeMap<&'static str, Token>,
     /// The first invariant that a step has broken.
     pub(crate) violation: Option<String>,
 }

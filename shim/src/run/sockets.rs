@@ -24,9 +24,18 @@ impl Supervisor {
             },
             _ => Stage::Stopping,
         };
-        let has_lock = self.seat.lock().is_some();
-        (self.sockets).tend(self.seat.mesh(), &self.survey.roster, stage, has_lock);
+        let down_since = self.member.down_since();
+        (self.sockets).tend(self.seat.mesh(), &self.survey.roster, stage, down_since);
+        self.steer_checks();
         self.log_sockets();
+    }
+
+    /// Lets the checks reach this member's own daemon, though another gets the clients.
+    pub(super) fn steer_checks(&mut self) {
+        if let Some(monitor) = &mut self.monitor {
+            let ttls = self.sockets.check_ttls();
+            monitor.set_ttl(|port| Some(ttls.iter().find(|(its, _)| *its == port)?.1));
+        }
     }
 
     pub(super) fn log_sockets(&mut self) {

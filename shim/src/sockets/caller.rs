@@ -245,6 +245,11 @@ impl Status {
         self.number("Tgid:", 10).map(Task)
     }
 
+    /// For how many descriptors the process has room, which grows with those that it has.
+    pub(super) fn descriptor_table(&self) -> io::Result<u32> {
+        self.number("FDSize:", 10)
+    }
+
     pub(super) fn umask(&self) -> io::Result<u32> {
         self.number("Umask:", 8)
     }

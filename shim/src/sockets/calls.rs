@@ -40,6 +40,8 @@ pub(super) struct Interview<'a, 'b> {
     pub(super) stage: Stage,
     /// The daemon has not been ready, or only just.
     pub(super) is_starting: bool,
+    /// How many sockets have been kept that may only have been bound to call out.
+    pub(super) doubtful: &'a mut usize,
 }
 
 impl Interview<'_, '_> {
@@ -107,8 +109,12 @@ impl Interview<'_, '_> {
             self.recent.of(inode).add(name, value);
             return Ok(Answer::Proceed);
         };
+        if !settings::GROUP_PROGRAMS.contains(&name) {
+            kept.settings.add(name, value.clone());
+        }
         // Some options cannot be set twice, and an earlier daemon has set them.
         let is_set = match value {
+            _ if kept.slot().is_some() && settings::GROUP_PROGRAMS.contains(&name) => true,
             Some(value) if settings::JOINS.contains(&name) => matches!(
                 sys::socket::set_option(&kept.socket, name, &value),
                 Ok(()) | Err(Errno::EADDRINUSE)
@@ -129,13 +135,17 @@ impl Interview<'_, '_> {
     /// a dead socket in place of its copy.
     fn shut_down(&mut self) -> io::Result<Answer> {
         let task = self.task();
-        if self.stage == Stage::Serving || !self.keeper.store.has_peers() {
-            return Ok(Answer::Proceed);
-        }
+        let is_its_own = self.stage == Stage::Serving || !self.keeper.store.has_peers();
         let inode = task.socket(self.fd())?;
         let Some(kept) = self.keeper.store.find(inode).filter(|kept| kept.is_shared) else {
             return Ok(Answer::Proceed);
         };
+        // Beside another daemon, a listener that left its group would renumber that one's.
+        if is_its_own && (kept.slot().is_none() || self.keeper.is_sole) {
+            let address = kept.binding().address.clone();
+            (self.keeper).unpair(|kept| kept.binding().address == address);
+            return Ok(Answer::Proceed);
+        }
         let dead = kept.binding().kind.open(&kept.binding().address)?;
         let _ = dead.shutdown(Shutdown::Both);
         replace(self.notifier, self.call, &copies_of(task, inode)?, &dead)?;

@@ -2,19 +2,21 @@
 //!
 //! Daemons unlink these when they stop and before they bind, and a socket whose last name has gone
 //! can never be reached again. So each has a second name, `.NAME.nodebaton`, to restore it from.
+//! The twin for the next daemon has `.NAME.nodebaton2`, and is renamed over the path to get clients.
 
 use std::{
     fs,
     io::{self, ErrorKind},
     os::{
         fd::{AsFd, BorrowedFd},
-        unix::fs::MetadataExt,
+        unix::fs::{MetadataExt, lchown},
     },
     path::{Path, PathBuf},
 };
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use serde::{Deserialize, Serialize};
+use socket2::{SockAddr, Socket};
 
 /// A file's device and inode. A path may mean another file in each pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,15 +30,51 @@ impl SocketFile {
         Self::at(Path::new(path)).ok_or_else(|| ErrorKind::NotFound.into())
     }
 
+    /// Binds `socket` under a hidden name beside `path`.
+    pub(super) fn bind_twin(socket: &Socket, path: &str) -> io::Result<Self> {
+        let [_, name] = hidden_names(path);
+        let _ = fs::remove_file(&name);
+        socket.bind(&SockAddr::unix(&name)?)?;
+        Self::at(&name).ok_or_else(|| ErrorKind::NotFound.into())
+    }
+
     /// Whether `path` can be made to lead to this file.
     pub(super) fn belongs_at(self, path: &str) -> bool {
-        Self::at(&second_name(path)) == Some(self)
+        self.hidden_name(path).is_some()
+    }
+
+    fn hidden_name(self, path: &str) -> Option<PathBuf> {
+        (hidden_names(path).into_iter()).find(|name| Self::at(name) == Some(self))
+    }
+
+    /// Makes `path` lead to this file in one step, with the owner and mode that it has now.
+    pub(super) fn replace_file_at(self, path: &str) -> io::Result<()> {
+        let name = self.hidden_name(path).ok_or(ErrorKind::NotFound)?;
+        if Self::at(Path::new(path)) == Some(self) {
+            return Ok(());
+        }
+        if let Ok(old) = fs::symlink_metadata(path) {
+            // These fail for another user's file, which then keeps what its daemon gave it.
+            let _ = fs::set_permissions(&name, old.permissions());
+            let _ = lchown(&name, Some(old.uid()), Some(old.gid()));
+        }
+        let link = name.with_extension("nodebaton-new");
+        let _ = fs::remove_file(&link);
+        fs::hard_link(name, &link)?;
+        fs::rename(link, path)
+    }
+
+    /// For a twin that is left alone, so that it is found where any other socket would be.
+    pub(super) fn take_first_hidden_name(self, path: &str) {
+        if let Some(name) = self.hidden_name(path) {
+            let _ = fs::rename(name, second_name(path));
+        }
     }
 
     /// Puts the file back, unless another has taken its place. Returns whether it is there.
     pub(super) fn restore(self, path: &str) -> bool {
-        if self.belongs_at(path) {
-            let _ = fs::hard_link(second_name(path), path);
+        if let Some(name) = self.hidden_name(path) {
+            let _ = fs::hard_link(name, path);
         }
         Self::at(Path::new(path)) == Some(self)
     }
@@ -49,8 +87,8 @@ impl SocketFile {
     }
 
     pub(super) fn remove_second_name(self, path: &str) {
-        if self.belongs_at(path) {
-            let _ = fs::remove_file(second_name(path));
+        if let Some(name) = self.hidden_name(path) {
+            let _ = fs::remove_file(name);
         }
     }
 
@@ -58,6 +96,13 @@ impl SocketFile {
         let found = fs::symlink_metadata(path).ok()?;
         Some(Self(found.dev(), found.ino()))
     }
+}
+
+fn hidden_names(path: &str) -> [PathBuf; 2] {
+    [
+        second_name(path),
+        second_name(path).with_extension("nodebaton2"),
+    ]
 }
 
 fn second_name(path: &str) -> PathBuf {

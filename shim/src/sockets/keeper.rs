@@ -12,8 +12,9 @@ use socket2::Socket;
 use super::{
     address::Binding,
     caller::Census,
-    kept::{Kept, Usage},
+    kept::{Kept, Side, Slot, Usage},
     notices::{self, Notices},
+    reuseport,
     store::Store,
 };
 
@@ -26,7 +27,9 @@ pub(super) struct Keeper<'a> {
     pub(super) mesh: &'a mut Mesh,
     pub(super) notices: &'a mut Notices,
     pub(super) network: u64,
-    pub(super) has_lock: bool,
+    /// This member has the lock, and no other runs a daemon.
+    pub(super) is_sole: bool,
+    pub(super) side: Side,
 }
 
 impl Keeper<'_> {
@@ -36,15 +39,22 @@ impl Keeper<'_> {
         wanted: &Binding,
         eligible: impl Fn(&Kept) -> bool,
     ) -> Option<&mut Kept> {
-        let network = self.network;
-        let kept = self.store.sockets.iter_mut().find(|kept| {
+        let (network, others) = (self.network, Some(self.side.other()));
+        let fitting = self.store.sockets.iter_mut().filter(|kept| {
             let is_reachable = kept.about.file.is_some() || kept.about.network == network;
-            is_reachable && eligible(kept) && kept.serves(wanted)
+            is_reachable && kept.side() != others && eligible(kept) && kept.serves(wanted)
+        });
+        // Checks and queued clients are at a side's lowest index.
+        let kept = fitting.min_by_key(|kept| match (kept.usage, kept.slot()) {
+            (Usage::Spare, Some(slot)) => slot.index,
+            _ => 0,
         })?;
         if let Some((file, path)) = kept.about.file.zip(wanted.address.path()) {
             // This pod may have the volume in another place.
             kept.about.binding.address = wanted.address.clone();
-            return file.restore(path).then_some(kept);
+            // Beside another daemon, the path stays that one's for now.
+            let waits_its_turn = kept.slot().is_some() && !self.is_sole;
+            return (waits_its_turn || file.restore(path)).then_some(kept);
         }
         Some(kept)
     }
@@ -91,6 +101,16 @@ impl Keeper<'_> {
             }
         }
         let mut kept = bound?;
+        let peers = self
+            .store
+            .sockets
+            .iter()
+            .filter(|it| it.group() == kept.group());
+        let last = peers.filter_map(Kept::slot).map(|slot| slot.index).max();
+        kept.about.slot = last.map(|last| Slot {
+            side: self.side,
+            index: last + 1,
+        });
         kept.is_shared = !wanted.kind.accepts();
         if kept.is_shared {
             self.store.touch();
@@ -107,6 +127,27 @@ impl Keeper<'_> {
         });
         self.store.settle(self.mesh, self.notices);
         has_closed
+    }
+
+    /// Of the `chosen` paired sockets, keeps only those that this member's daemon uses.
+    pub(super) fn unpair(&mut self, chosen: impl Fn(&Kept) -> bool) {
+        let mut paired = Vec::new();
+        for kept in self.store.sockets.iter_mut().filter(|kept| chosen(kept)) {
+            paired.extend(kept.about.slot.take().map(|_| kept.inode));
+        }
+        if paired.is_empty() {
+            return;
+        }
+        (self.store).close(true, |it| paired.contains(&it.inode) && !it.is_in_use());
+        self.store.commit();
+        // A UDP socket gets its share of the datagrams until its last copy is closed.
+        self.store.settle(self.mesh, self.notices);
+        for kept in (self.store.sockets.iter()).filter(|it| paired.contains(&it.inode)) {
+            match kept.file() {
+                Some((file, path)) => file.take_first_hidden_name(path),
+                None => reuseport::detach(&kept.socket),
+            }
+        }
     }
 
     /// Marks those of the `chosen` sockets that the daemon has closed.
@@ -130,16 +171,15 @@ impl Keeper<'_> {
     }
 
     fn close(&mut self, why: &str, unwanted: impl Fn(&Kept) -> bool) -> bool {
-        // Without the lock this daemon overlaps another, which is still serving the spare ones.
-        let unwanted =
-            |kept: &Kept| (self.has_lock || kept.usage != Usage::Spare) && unwanted(kept);
+        // Another daemon that runs beside this one is still serving the spare ones.
+        let unwanted = |kept: &Kept| (self.is_sole || kept.usage != Usage::Spare) && unwanted(kept);
         let is_loss = |kept: &Kept| kept.usage == Usage::Spare && unwanted(kept);
-        let lost = self.store.close(self.has_lock, is_loss);
+        let lost = self.store.close(self.is_sole, is_loss);
         if !lost.is_empty() {
             self.notices
                 .warn(format!("closed {}: {why}", notices::list(&lost)));
         }
-        !(self.store.close(self.has_lock, unwanted).is_empty() && lost.is_empty())
+        !(self.store.close(self.is_sole, unwanted).is_empty() && lost.is_empty())
     }
 }
 
@@ -167,6 +207,7 @@ mod tests {
             binding: wanted.clone(),
             network: 0,
             file: None,
+            slot: None,
         };
         let mut store = Store::new(new_token(), 1024);
         store.sockets.push(Kept::new(socket, about).unwrap());
@@ -175,7 +216,8 @@ mod tests {
             mesh: &mut Mesh::new(Party::Agent).unwrap(),
             notices: &mut Notices::default(),
             network: 0,
-            has_lock: true,
+            is_sole: true,
+            side: Side::First,
         };
         let open = || {
             copies.borrow_mut().pop();

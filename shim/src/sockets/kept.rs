@@ -2,11 +2,13 @@
 
 use std::{
     io,
+    mem::MaybeUninit,
     os::fd::{AsFd, RawFd},
+    time::Duration,
 };
 
 use nix::{
-    libc::POLLRDHUP,
+    libc::{MSG_DONTWAIT, POLLRDHUP},
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::stat::fstat,
 };
@@ -14,12 +16,15 @@ use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
 use super::{
-    address::{Address, Binding},
+    address::{Address, Binding, Kind},
     file::SocketFile,
+    settings::Settings,
 };
 
 /// The kernel lowers this to `net.core.somaxconn`.
 pub(super) const LONGEST_QUEUE: i32 = i32::MAX;
+/// So that a flood does not keep the shim from its other work.
+const MOST_RESETS_AT_ONCE: usize = 4096;
 
 /// What members tell each other of a socket.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +33,35 @@ pub(super) struct Description {
     /// The inode of its network namespace.
     pub(super) network: u64,
     pub(super) file: Option<SocketFile>,
+    /// It has one if its address has listeners for two daemons.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) slot: Option<Slot>,
+}
+
+/// A socket's place among those of its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Slot {
+    pub(super) side: Side,
+    /// Its number in the kernel's group.
+    pub(super) index: u32,
+}
+
+/// One of the two sets of listeners, which successive daemons take in turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Side {
+    #[default]
+    First,
+    Second,
+}
+
+impl Side {
+    pub(super) fn other(self) -> Self {
+        match self {
+            Self::First => Self::Second,
+            Self::Second => Self::First,
+        }
+    }
 }
 
 pub(super) struct Kept {
@@ -41,6 +75,8 @@ pub(super) struct Kept {
     pub(super) usage: Usage,
     /// The inode of the dead socket that the daemon got in its place when it shut it down.
     pub(super) stand_in: Option<u64>,
+    /// What this member's daemon has set on it, for its twin.
+    pub(super) settings: Settings,
 }
 
 /// What this member's daemon has to do with a socket.
@@ -66,6 +102,7 @@ impl Kept {
             is_inherited: false,
             usage: Usage::Spare,
             stand_in: None,
+            settings: Settings::default(),
         })
     }
 
@@ -82,12 +119,51 @@ impl Kept {
             file: file.transpose()?,
             binding,
             network,
+            slot: None,
         };
         Self::new(socket, about)
     }
 
     pub(super) fn binding(&self) -> &Binding {
         &self.about.binding
+    }
+
+    pub(super) fn slot(&self) -> Option<Slot> {
+        self.about.slot
+    }
+
+    pub(super) fn side(&self) -> Option<Side> {
+        self.slot().map(|slot| slot.side)
+    }
+
+    /// It is the same for sockets that share their clients.
+    pub(super) fn group(&self) -> (Kind, &Address, bool, &[u8], u64) {
+        let binding = self.binding();
+        let network = self.about.network;
+        (
+            binding.kind,
+            &binding.address,
+            binding.v6_only,
+            &binding.device,
+            network,
+        )
+    }
+
+    /// Resets the clients in its queue, or drops their datagrams. No daemon may be using it.
+    pub(super) fn reset_clients(&self) {
+        for _ in 0..MOST_RESETS_AT_ONCE {
+            if !self.has_clients_waiting() {
+                return;
+            }
+            let _ = match self.binding().kind.accepts() {
+                true => (self.socket.accept())
+                    .and_then(|(client, _)| client.set_linger(Some(Duration::ZERO))),
+                false => (self
+                    .socket
+                    .recv_with_flags(&mut [MaybeUninit::uninit()], MSG_DONTWAIT))
+                .map(drop),
+            };
+        }
     }
 
     pub(super) fn is_in_use(&self) -> bool {
@@ -100,6 +176,11 @@ impl Kept {
             (Some(file), Address::Path(path)) => {
                 self.binding().kind == wanted.kind && file.belongs_at(path)
             }
+            // Pairing has put it in a group, whatever its first daemon asked for.
+            _ if self.slot().is_some() => self.binding().serves(&Binding {
+                reuse_port: false,
+                ..wanted.clone()
+            }),
             _ => self.binding().serves(wanted),
         };
         is_same && !self.is_spoilt()

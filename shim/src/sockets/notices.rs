@@ -5,6 +5,8 @@
 pub(super) struct Notices {
     pub(super) lines: Vec<(bool, String)>,
     said: Vec<(String, String)>,
+    /// Some listener of the daemon could not be kept.
+    pub(super) has_unkept: bool,
 }
 
 impl Notices {
@@ -13,6 +15,7 @@ impl Notices {
 
     pub(super) fn start_afresh(&mut self) {
         self.said.clear();
+        self.has_unkept = false;
     }
 
     pub(super) fn tell(&mut self, line: String) {
@@ -23,8 +26,9 @@ impl Notices {
         self.add(true, line.clone(), line);
     }
 
-    /// Warns of one of what may be thousands of like cases.
+    /// Warns of a socket that cannot be kept, which may be one of thousands.
     pub(super) fn warn_of(&mut self, topic: &str, line: String) {
+        self.has_unkept = true;
         match self.said.iter().filter(|(it, _)| it == topic).count() {
             ..Self::MOST_ON_A_TOPIC => self.add(true, topic.into(), line),
             _ => self.warn(format!("more sockets cannot be kept: {topic}")),

@@ -67,6 +67,13 @@ const OF_SERVERS: [OptionName; 4] = [
     (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
 ];
 
+/// A daemon's own choice among its group would replace the shim's.
+pub(super) const GROUP_PROGRAMS: [OptionName; 3] = [
+    (SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_CBPF),
+    (SOL_SOCKET, libc::SO_ATTACH_REUSEPORT_EBPF),
+    (SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF),
+];
+
 const BUFFERS: [OptionName; 2] = [(SOL_SOCKET, libc::SO_RCVBUF), (SOL_SOCKET, libc::SO_SNDBUF)];
 /// Whether the buffers' sizes were chosen, which ends the kernel's own tuning. Linux 5.15 and later.
 const BUFFER_LOCKS: OptionName = (SOL_SOCKET, 72);
@@ -120,6 +127,12 @@ impl Settings {
         self.options
             .iter()
             .any(|(name, _)| OF_SERVERS.contains(name))
+    }
+
+    /// Each socket on the address would get its own copy of such a datagram.
+    pub(super) fn are_for_many_receivers(&self) -> bool {
+        let broadcast = (SOL_SOCKET, libc::SO_BROADCAST);
+        (self.options.iter()).any(|(name, _)| JOINS.contains(name) || *name == broadcast)
     }
 
     /// An option that fails here has failed for the daemon too, which has the same rights.

@@ -18,9 +18,12 @@ impl Sockets {
         has_lock: bool,
     ) -> io::Result<()> {
         self.enter(Stage::Absent, mesh);
-        self.has_lock = has_lock;
+        (self.has_lock, self.is_sole) = (has_lock, has_lock);
         self.store.catch_up(mesh, &mut self.notices);
+        self.side = self.store.side.other();
         if has_lock {
+            self.side = self.store.side;
+            self.steer_to_queue(self.side);
             // The last holder's shim may have been killed before it could.
             self.lengthen_queues(|_| true);
         }
@@ -66,7 +69,7 @@ impl Sockets {
             let kept = self.store.sockets.iter().find(|kept| kept.inode == *inode);
             let socket = &kept.ok_or(io::ErrorKind::NotFound)?.socket;
             // systemd passes blocking sockets, but all copies share the flag with a running daemon's.
-            if self.has_lock {
+            if self.has_lock || kept.is_some_and(|kept| kept.slot().is_some()) {
                 socket.set_nonblocking(false)?;
             }
             sockets.push(socket.as_fd());

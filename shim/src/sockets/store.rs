@@ -19,8 +19,9 @@ use nodebaton_shim::{clock, mesh::Mesh};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    kept::{Description, Kept, Usage},
+    kept::{Description, Kept, Side, Slot, Usage},
     notices::Notices,
+    steering::groups,
 };
 
 /// The most sockets of one unit.
@@ -34,6 +35,8 @@ pub(super) struct Store {
     me: Token,
     pub(super) sockets: Vec<Kept>,
     pub(super) capacity: usize,
+    /// Where new clients go, as the last holder of the lock left it.
+    pub(super) side: Side,
     version: Moment,
     /// Since when `sockets` has had members that `version` lacks.
     changed_at: Option<Moment>,
@@ -57,6 +60,7 @@ struct Arrival {
     version: Moment,
     announced: usize,
     known: HashSet<u64>,
+    slots: HashMap<u64, Option<Slot>>,
     /// Nothing stands for a socket of which there is a copy already.
     sockets: Vec<(u64, Option<Kept>)>,
 }
@@ -67,6 +71,8 @@ struct Message {
     from: Token,
     version: Moment,
     wants_answer: bool,
+    #[serde(default)]
+    side: Side,
     part: Option<Part>,
 }
 
@@ -84,6 +90,7 @@ impl Store {
         Self {
             me,
             sockets: Vec::new(),
+            side: Side::default(),
             capacity: room.min(MOST_SOCKETS),
             version: Moment::default(),
             changed_at: None,
@@ -132,19 +139,47 @@ impl Store {
         unwanted: impl Fn(&Kept) -> bool,
     ) -> Vec<String> {
         let (mut closed, mut was_shared) = (Vec::new(), false);
-        for kept in self.sockets.extract_if(.., |kept| unwanted(kept)) {
+        let doomed = self.closable(has_lock, unwanted);
+        for kept in self
+            .sockets
+            .extract_if(.., |kept| doomed.contains(&kept.inode))
+        {
             if has_lock && kept.usage == Usage::Spare && kept.binding().kind.accepts() {
                 // This stops it listening even if a frozen member has a copy.
                 let _ = kept.socket.shutdown(Shutdown::Read);
             }
             was_shared |= kept.is_shared;
-            closed.push(kept.binding().to_string());
+            if kept.side() != Some(Side::Second) {
+                closed.push(kept.binding().to_string());
+            }
             kept.discard();
         }
         if was_shared {
             self.commit();
         }
         closed
+    }
+
+    /// The inodes of the `unwanted` sockets. Paired ones go only with their whole group, since the
+    /// kernel would renumber the rest.
+    fn closable(&self, has_lock: bool, unwanted: impl Fn(&Kept) -> bool) -> HashSet<u64> {
+        let chosen = self.sockets.iter().filter(|kept| unwanted(kept));
+        let mut inodes = HashSet::from_iter(chosen.map(|kept| kept.inode));
+        if inodes.is_empty() || self.sockets.iter().all(|kept| kept.slot().is_none()) {
+            return inodes;
+        }
+        for group in groups(&self.sockets) {
+            let members = group.iter().map(|position| &self.sockets[*position]);
+            let paired = Vec::from_iter(members.filter(|kept| kept.slot().is_some()));
+            let is_chosen = |kept: &&Kept| inodes.contains(&kept.inode);
+            let is_free =
+                |kept: &&Kept| is_chosen(kept) || (has_lock && kept.usage == Usage::Spare);
+            match paired.iter().any(is_chosen) && paired.iter().all(is_free) {
+                true => inodes.extend(paired.iter().map(|kept| kept.inode)),
+                false => inodes.retain(|inode| paired.iter().all(|kept| kept.inode != *inode)),
+            }
+        }
+        inodes
     }
 
     /// Reads what has arrived and sends what is due, without waiting.
@@ -233,6 +268,7 @@ impl Store {
                 from: self.me,
                 version: self.version,
                 wants_answer: peer.has.is_none(),
+                side: self.side,
                 part,
             };
             mesh.post(
@@ -253,7 +289,9 @@ impl Store {
         if !is_stable || peer.has.is_none_or(|theirs| theirs >= self.version) {
             return Ok(());
         }
-        let shared = Vec::from_iter(self.sockets.iter().filter(|kept| kept.is_shared));
+        let mut shared = Vec::from_iter(self.sockets.iter().filter(|kept| kept.is_shared));
+        // A shim that knows nothing of sides takes the first socket that fits.
+        shared.sort_by_key(|kept| kept.side() == Some(self.side.other()));
         while sent.is_none_or(|sent| sent < shared.len()) {
             let offset = sent.unwrap_or(0);
             let batch = &shared[offset..shared.len().min(offset + PART)];
@@ -284,6 +322,7 @@ impl Store {
                 version: message.version,
                 announced: 0,
                 known: self.sockets.iter().map(|kept| kept.inode).collect(),
+                slots: HashMap::new(),
                 sockets: Vec::new(),
             });
         }
@@ -297,6 +336,7 @@ impl Store {
         for (about, descriptor) in part.sockets.into_iter().zip(descriptors).take(room) {
             if let Ok(kept) = Kept::new(descriptor.into(), about) {
                 let is_new = !arrival.known.contains(&kept.inode);
+                arrival.slots.insert(kept.inode, kept.slot());
                 arrival.sockets.push((kept.inode, is_new.then_some(kept)));
             }
         }
@@ -305,6 +345,7 @@ impl Store {
             return;
         }
         let count = self.replace(arrival);
+        self.side = message.side;
         self.is_partial = count < part.total;
         if self.is_partial {
             notices.warn(format!(
@@ -338,6 +379,9 @@ impl Store {
         let new = arrival.sockets.into_iter().filter_map(|(_, kept)| kept);
         self.sockets
             .extend(new.filter(|kept| here.insert(kept.inode)));
+        for kept in &mut self.sockets {
+            kept.about.slot = *arrival.slots.get(&kept.inode).unwrap_or(&kept.slot());
+        }
         self.version = arrival.version;
         wanted.intersection(&here).count()
     }

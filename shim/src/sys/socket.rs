@@ -27,6 +27,19 @@ pub fn set_option(socket: &impl AsFd, (level, name): OptionName, value: &[u8]) -
     Errno::result(unsafe { libc::setsockopt(socket, level, name, place, length) }).map(drop)
 }
 
+/// Makes `program` choose among the sockets of this one's `SO_REUSEPORT` group.
+pub fn attach_to_group(socket: &impl AsFd, program: &[libc::sock_filter]) -> nix::Result<()> {
+    let program = libc::sock_fprog {
+        len: program.len().try_into().map_err(|_| Errno::E2BIG)?,
+        filter: program.as_ptr().cast_mut(),
+    };
+    let (socket, place) = (socket.as_fd().as_raw_fd(), (&raw const program).cast());
+    let (name, length) = (libc::SO_ATTACH_REUSEPORT_CBPF, size_of_val(&program) as u32);
+    // SAFETY: the kernel only reads `program` and its instructions, which outlive the call.
+    Errno::result(unsafe { libc::setsockopt(socket, libc::SOL_SOCKET, name, place, length) })
+        .map(drop)
+}
+
 /// Reads an extended attribute whose value is at most 64 bytes long.
 pub fn attribute(path: &Path, name: &std::ffi::CStr) -> nix::Result<Vec<u8>> {
     let mut value = [0_u8; 64];

@@ -1,5 +1,6 @@
-//! In overlap mode two daemons serve the same sockets.
+//! In overlap mode each daemon keeps its own addresses.
 
+use nix::sys::signal::Signal;
 use nodebaton_proto::handoff::format::Phase;
 use nodebaton_tests::{
     ports,
@@ -36,6 +37,8 @@ fn the_old_daemon_keeps_all_its_sockets_until_the_new_one_is_ready() {
     rig.remove("v2.unready");
     v1.reaches(Phase::Parked);
     v2.reaches(Phase::Holding);
+    assert_eq!(local(old).ask(), "v1");
+    v1.process.signal(Signal::SIGTERM);
     local(old).comes_to_refuse();
     for place in [local(both), local(new), file(&rig, "a.sock")] {
         assert_eq!(place.ask(), "v2");

@@ -200,7 +200,10 @@ fn a_reuseport_group_grows_shrinks_and_reloads() {
     assert_eq!(local(port).ask(), "v2 4");
 
     let v3 = holder(&rig, "v3", &group(3, port));
-    logs(&v3, "the daemon does not use it");
+    // Until a second after it is ready, a daemon's binds count as part of its start.
+    wait::throughout(std::time::Duration::from_secs(2), "v3 to serve", || {
+        local(port).ask() == "v3 3"
+    });
     reload(&rig, &v3, "v3");
     (0..40).for_each(|_| assert_eq!(local(port).ask(), "v3 3"));
 }

@@ -53,8 +53,8 @@ fn abstract_names_pass() {
 #[test]
 fn datagram_and_packet_sockets_keep_their_type() {
     let rig = rig();
-    let set_up = "listen('d.sock', SOCK_DGRAM); p = listen('p.sock', SOCK_SEQPACKET)
-describe = lambda *_: (p.getsockopt(SOL_SOCKET, SO_TYPE) == SOCK_SEQPACKET, os.fstat(p.fileno()).st_ino)";
+    let set_up = "d = listen('d.sock', SOCK_DGRAM); p = listen('p.sock', SOCK_SEQPACKET)
+describe = lambda *_: (p.getsockopt(SOL_SOCKET, SO_TYPE) == SOCK_SEQPACKET, os.fstat(d.fileno()).st_ino)";
     let client = UnixDatagram::bind(rig.path("client.sock")).unwrap();
     client.set_read_timeout(Some(wait::PATIENCE)).unwrap();
     let ask = || {

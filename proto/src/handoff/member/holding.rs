@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use super::{Action, Daemon, Exit, Member, Observation, State, stopping::Cause};
+use super::{
+    Action, Daemon, Exit, Member, Observation, State,
+    stopping::{Cause, Order},
+};
 use crate::{
     handoff::{
         check::Health,
-        format::{Phase, Record},
+        format::{Phase, Record, Token},
         roster::Roster,
     },
     time::Moment,
@@ -19,15 +22,19 @@ const A_GOOD_WHILE: Duration = Duration::from_secs(60);
 pub(super) struct Hold {
     since: Moment,
     unready_since: Option<Moment>,
+    /// The successor for which the listeners have been paired.
+    paired_for: Option<Token>,
 }
 
 impl Member {
     pub(super) fn begin_hold(&mut self, seen: &Observation<'_>) -> Option<Action> {
         self.enter(Phase::Holding, None);
         self.record.ready = true;
+        self.claim_clients(true);
         self.state = State::Holding(Hold {
             since: seen.now,
             unready_since: None,
+            paired_for: None,
         });
         // Published first, so that this phase is not skipped if a successor is waiting.
         Some(Action::Reread)
@@ -56,18 +63,27 @@ impl Member {
             self.record.ready = true;
             self.record.detail = None;
         }
+        // A daemon that stands by has the listeners that the successor needs, and stops first.
+        let successor =
+            (self.successor(seen.roster)).filter(|_| !self.has_standby_peer(seen.roster));
+        let steering = self.steer(seen.roster);
+        let must_pair = successor.filter(|_| steering.is_none()).is_some_and(|it| {
+            self.settings.steers
+                && seen.roster.can_overlap(&self.record, it)
+                && hold.paired_for.replace(it.who.token) != Some(it.who.token)
+        });
         self.state = State::Holding(hold);
-        let successor = self.successor(seen.roster)?;
-        let overlap = successor.who.unit == self.record.who.unit
-            && seen.roster.can_overlap(&self.record, successor);
-        self.begin_stop(
-            Cause::HandOver {
-                to: successor.who.token,
-                overlap,
-            },
-            None,
-            seen,
-        )
+        if let Some(action) = steering.or(must_pair.then_some(Action::PairListeners)) {
+            return Some(action);
+        }
+        let successor = successor?;
+        let order = match self.can_overlap_with(successor, seen) {
+            false => Order::Exclusive,
+            true if self.can_stand_by_for(successor, seen) => Order::Standby,
+            true => Order::Overlap,
+        };
+        let to = successor.who.token;
+        self.begin_stop(Cause::HandOver { to, order }, None, seen)
     }
 
     /// The candidate to hand over to. A unit also follows one that it needs, even if the new pod has

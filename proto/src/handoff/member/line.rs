@@ -164,7 +164,7 @@ impl Member {
             // Its daemon runs, so it is waited for as a holder would be.
             if self
                 .others(roster)
-                .any(|other| other.phase == Phase::Overlapping)
+                .any(|other| other.phase == Phase::Overlapping || other.steering.stands_by)
             {
                 return false;
             }

@@ -19,6 +19,7 @@ enum Step {
     Spawn,
     Restore,
     BeReady,
+    TakeClients,
     TakeLock,
     DropState,
     After,
@@ -39,6 +40,7 @@ const OVERLAP: &[Step] = &[
     Step::Restore,
     Step::BeReady,
     Step::DropState,
+    Step::TakeClients,
     Step::TakeLock,
     Step::After,
 ];
@@ -122,6 +124,28 @@ impl Member {
         self.start(start, seen)
     }
 
+    /// For a member that has taken the lock while it stood by.
+    pub(super) fn resume(&mut self, seen: &Observation<'_>) -> Option<Action> {
+        self.record.steering.stands_by = false;
+        if let Wait::InLine(place) = self.wait.clone()
+            && let Some(baton) = &place.baton
+        {
+            let served_since = self.served_since.unwrap_or(seen.now);
+            self.record.handoff = Some(baton.handoff());
+            self.record.last = Some(Outcome {
+                id: baton.handoff(),
+                result: HandoffResult::RolledBack,
+                gap_ms: millis(served_since.since(baton.down_since)),
+                reason: match baton.to {
+                    Some(successor) => Some(self.pass_over(successor, seen)),
+                    None => baton.reason.clone(),
+                },
+                at: seen.now,
+            });
+        }
+        self.begin_hold(seen)
+    }
+
     /// Gives up on the successor that the lock was released for, and says why.
     fn pass_over(&mut self, successor: Token, seen: &Observation<'_>) -> Reason {
         match seen.roster.member(successor) {
@@ -174,6 +198,7 @@ impl Member {
         seen: &Observation<'_>,
     ) -> Option<Action> {
         self.enter(Phase::HandingOver, None);
+        self.claim_clients(true);
         self.refuse(successor, reason.clone());
         // A successor that failed by itself before it started has reported that already.
         if seen
@@ -261,9 +286,8 @@ impl Member {
             };
             return self.start(again, seen);
         }
-        let was_down = start.beside.is_none() && start.why != Why::Abort;
         self.state = State::Starting(start.clone());
-        self.begin_stop(cause, was_down.then_some(start.down_since), seen)
+        self.begin_stop(cause, start.down_since(), seen)
     }
 
     fn take_start_step(
@@ -287,6 +311,13 @@ impl Member {
                 progress
             }
             Step::BeReady => self.await_readiness(start, seen),
+            Step::TakeClients => match seen.daemon {
+                Daemon::Running(Health::Unready(why)) => no_longer_ready(why),
+                _ => {
+                    self.claim_clients(true);
+                    Progress::Done(self.steer(seen.roster))
+                }
+            },
             Step::TakeLock if seen.has_lock => {
                 self.enter(Phase::Starting, None);
                 self.record.overlap = Some(Overlap::Proven);
@@ -296,9 +327,7 @@ impl Member {
                 if let Daemon::Running(Health::Unready(why)) = seen.daemon
                     && matches!(seen.roster.lock(&self.record.who.unit), Lock::Held(_))
                 {
-                    return Progress::Failed(
-                        format!("the daemon stopped being ready: {why}").into(),
-                    );
+                    return no_longer_ready(why);
                 }
                 self.record.overlap = Some(Overlap::Proven);
                 Progress::Pending(self.seek_lock(seen))
@@ -341,7 +370,15 @@ impl Member {
     }
 }
 
+fn no_longer_ready(why: &Reason) -> Progress {
+    Progress::Failed(format!("the daemon stopped being ready: {why}").into())
+}
+
 impl Start {
+    pub(super) fn down_since(&self) -> Option<Moment> {
+        (self.beside.is_none() && self.why != Why::Abort).then_some(self.down_since)
+    }
+
     /// Whether the daemon may have taken on work as the holder.
     pub(super) fn has_been_ready(&self) -> bool {
         self.steps == [Step::After]

@@ -1,6 +1,6 @@
 //! Stopping the daemon, and letting go of the lock.
 
-use super::{Action, Daemon, Exit, Member, Observation, Progress, State};
+use super::{Action, Daemon, Exit, Member, Observation, Progress, State, steering::Finishing};
 use crate::{
     handoff::{
         format::{Baton, Overlap, Phase, Reason, Token},
@@ -14,12 +14,25 @@ use crate::{
 pub(super) enum Cause {
     HandOver {
         to: Token,
-        overlap: bool,
+        order: Order,
     },
     Leaving,
     Failure(Reason, Exit),
     /// The daemon is well, and its pod or its hand-off has failed.
     Setback(Reason),
+    /// The daemon has stood by, and is no longer wanted or no longer well.
+    EndOfStandby,
+}
+
+/// How the old daemon makes way for the new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Order {
+    /// It stops first.
+    Exclusive,
+    /// It stops once the new one is ready.
+    Overlap,
+    /// It runs on, and gets no new clients.
+    Standby,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,17 +41,21 @@ enum Step {
     Run(Hook),
     KeepState,
     Invite,
+    FinishRequests,
+    PreStop,
     Signal,
     AwaitExit,
 }
 
-use Step::{AwaitDependants, AwaitExit, Invite, KeepState, Run, Signal};
+use Step::{AwaitDependants, AwaitExit, FinishRequests, Invite, KeepState, PreStop, Run, Signal};
 
 const EXCLUSIVE: &[Step] = &[
     AwaitDependants,
     Run(Hook::Before),
     Run(Hook::Drain),
     Run(Hook::Save),
+    FinishRequests,
+    PreStop,
     Signal,
     AwaitExit,
     KeepState,
@@ -50,6 +67,8 @@ const OVERLAP: &[Step] = &[
     Invite,
     AwaitDependants,
     Run(Hook::Drain),
+    FinishRequests,
+    PreStop,
     Signal,
     AwaitExit,
 ];
@@ -57,11 +76,15 @@ const FINAL: &[Step] = &[
     AwaitDependants,
     Run(Hook::Before),
     Run(Hook::Drain),
+    FinishRequests,
+    PreStop,
     Signal,
     AwaitExit,
 ];
 /// For a daemon that is broken or has never served, so has nothing to drain or save.
-const PROMPT: &[Step] = &[AwaitDependants, Signal, AwaitExit];
+const PROMPT: &[Step] = &[AwaitDependants, PreStop, Signal, AwaitExit];
+const STANDBY: &[Step] = &[Invite];
+const END_OF_STANDBY: &[Step] = &[FinishRequests, PreStop, Signal, AwaitExit];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Stop {
@@ -71,8 +94,19 @@ pub(super) struct Stop {
     since: Moment,
     why: Why,
     down_since: Option<Moment>,
+    finishing: Finishing,
     saved: bool,
     killed: bool,
+}
+
+impl Stop {
+    pub(super) fn awaits_requests(&self) -> bool {
+        self.steps.first() == Some(&FinishRequests)
+    }
+
+    pub(super) fn down_since(&self) -> Option<Moment> {
+        self.down_since
+    }
 }
 
 impl Member {
@@ -87,13 +121,17 @@ impl Member {
             _ => true,
         };
         let why = match cause {
-            Cause::HandOver { .. } => Why::Handoff,
+            Cause::HandOver { .. } | Cause::EndOfStandby => Why::Handoff,
             _ if self.has_parked_peer(seen.roster) || !seen.has_lock => Why::Rollback,
             _ => Why::FinalStop,
         };
         let steps = match cause {
-            Cause::HandOver { overlap: true, .. } => OVERLAP,
-            Cause::HandOver { .. } => EXCLUSIVE,
+            Cause::HandOver { order, .. } => match order {
+                Order::Exclusive => EXCLUSIVE,
+                Order::Overlap => OVERLAP,
+                Order::Standby => STANDBY,
+            },
+            Cause::EndOfStandby => END_OF_STANDBY,
             Cause::Leaving | Cause::Setback(_) if has_served && why == Why::Rollback => EXCLUSIVE,
             Cause::Leaving if has_served => FINAL,
             _ => PROMPT,
@@ -101,8 +139,16 @@ impl Member {
         let baton = self.baton(&cause, seen.now, seen.now);
         let is_news = !self.is_alone(seen.roster)
             || !matches!(cause, Cause::Leaving | Cause::Failure(_, Exit::DaemonEnded));
-        self.record.handoff = is_news.then(|| baton.handoff());
+        if cause != Cause::EndOfStandby {
+            self.record.handoff = is_news.then(|| baton.handoff());
+        }
+        if steps == PROMPT {
+            self.claim_clients(false);
+        }
         match cause {
+            Cause::EndOfStandby => {
+                self.enter(Phase::Parked, None);
+            }
             Cause::HandOver { .. } => self.enter(Phase::HandingOver, None),
             // Others go on waiting for a daemon that runs without the lock.
             _ if !seen.has_lock => self.enter(Phase::Overlapping, baton.reason),
@@ -120,6 +166,7 @@ impl Member {
             since: seen.now,
             why,
             down_since,
+            finishing: Finishing::NotBegun,
             saved: false,
             killed: false,
         };
@@ -133,11 +180,10 @@ impl Member {
 
     pub(super) fn stop(&mut self, mut stop: Stop, seen: &Observation<'_>) -> Option<Action> {
         while let [step, rest @ ..] = stop.steps {
-            // Until the daemon is told to stop, a hand-over can be given up at no cost.
+            // Until the daemon begins to stop, a hand-over can be given up at no cost.
+            let can_go_back = *step == Invite || rest.contains(&FinishRequests);
             let abortable = match (&stop.cause, seen.daemon) {
-                (Cause::HandOver { to, .. }, Daemon::Running(_)) if rest.contains(&Signal) => {
-                    Some(*to)
-                }
+                (Cause::HandOver { to, .. }, Daemon::Running(_)) if can_go_back => Some(*to),
                 _ => None,
             };
             let progress = match abortable.and_then(|to| loss_of(to, seen)) {
@@ -161,6 +207,18 @@ impl Member {
             self.state = State::Stopping(stop);
             return action;
         }
+        // A daemon that has crashed during the overlap cannot stand by, and may have left processes.
+        if matches!(
+            stop.cause,
+            Cause::HandOver {
+                order: Order::Standby,
+                ..
+            }
+        ) && matches!(seen.daemon, Daemon::Dying(_))
+        {
+            stop.steps = &[AwaitExit];
+            return self.stop(stop, seen);
+        }
         Some(self.release(stop, seen))
     }
 
@@ -183,6 +241,17 @@ impl Member {
             ),
             Invite if is_running => self.invite(stop, seen),
             Invite => Progress::Done(None),
+            FinishRequests => {
+                let progress = self.finish_requests(&mut stop.finishing, stop.since, seen);
+                if let Progress::Pending(Some(Action::FinishRequests { queue: true })) = progress {
+                    stop.down_since.get_or_insert(seen.now);
+                }
+                progress
+            }
+            PreStop if is_running || self.hook.is_some() => {
+                self.run_hook(Hook::PreStop, stop.why, seen)
+            }
+            PreStop => Progress::Done(None),
             Signal => {
                 stop.down_since.get_or_insert(seen.now);
                 if !is_running && self.hook.is_none() {
@@ -255,6 +324,7 @@ impl Member {
             return Progress::Pending(None);
         };
         if successor.overlap == Some(Overlap::Proven) {
+            self.claim_clients(false);
             return Progress::Done(None);
         }
         let limit = patience_for(seen.roster.of_pod(&successor.who.id));
@@ -269,8 +339,15 @@ impl Member {
     fn release(&mut self, stop: Stop, seen: &Observation<'_>) -> Action {
         let baton = self.baton(&stop.cause, stop.down_since.unwrap_or(seen.now), seen.now);
         self.state = State::Waiting;
+        self.claim_clients(false);
         match stop.cause {
-            Cause::HandOver { .. } => self.park(),
+            Cause::HandOver { .. } => {
+                self.park();
+                if matches!(seen.daemon, Daemon::Running(_)) {
+                    self.begin_standby();
+                }
+            }
+            Cause::EndOfStandby => self.record.steering.stands_by = false,
             Cause::Leaving => {
                 // If the container is only being restarted, it comes back to ask again.
                 self.enter(Phase::Candidate, None);
@@ -296,6 +373,7 @@ impl Member {
         let from = self.record.who.clone();
         let (to, reason) = match cause {
             Cause::HandOver { to, .. } => (Some(*to), None),
+            Cause::EndOfStandby => (None, None),
             Cause::Leaving => (
                 None,
                 Some(format!("{} was told to terminate", from.id).into()),

@@ -8,7 +8,7 @@ use crate::handoff::{
 };
 
 impl Member {
-    pub(super) fn stand_by(&mut self, seen: &Observation<'_>) -> Option<Action> {
+    pub(super) fn wait_without_daemon(&mut self, seen: &Observation<'_>) -> Option<Action> {
         if seen.has_lock {
             return self.begin_start(seen);
         }
@@ -142,7 +142,9 @@ impl Member {
             .roster
             .of_pod(&self.record.who.id)
             .filter(|it| it.who != self.record.who);
-        let limit = patience_for(seen.roster.of_pod(&holder.who.id).chain(siblings));
+        let standing_by = (self.others(seen.roster)).filter(|it| it.steering.stands_by);
+        let awaited = seen.roster.of_pod(&holder.who.id).chain(siblings);
+        let limit = patience_for(awaited.chain(standing_by));
         if self.reached(since + limit, seen.now) {
             let reason = Reason::from(format!(
                 "{} did not release the lock within {limit:?}",

@@ -22,6 +22,10 @@ use crate::sockets::{
 
 /// Beyond this many sockets, reading every descriptor at each `bind` would take seconds in all.
 const THOROUGH_UP_TO: usize = 256;
+/// A daemon that binds more new high ports than this, without listening, is calling out from them.
+const MOST_DOUBTFUL: usize = 64;
+/// For such a port, a larger table of descriptors is not read whole.
+const SMALL_TABLE: u32 = 256;
 const MOST_BINDERS: usize = 16;
 /// Ports below this are never a client's random choice.
 const FIRST_RANDOM_PORT: u16 = 1024;
@@ -52,6 +56,7 @@ impl Interview<'_, '_> {
     pub(super) fn step_aside(&mut self, why: &str) -> Answer {
         let has_listeners = self.keeper.store.sockets.iter().any(Kept::is_in_use);
         if !has_listeners {
+            self.keeper.notices.has_unkept = true;
             self.keeper
                 .notices
                 .warn(format!("the daemon's sockets cannot be kept: {why}"));
@@ -139,14 +144,25 @@ impl Interview<'_, '_> {
     /// Once a daemon serves, most of its binds are for calling out, and must be quick and closed
     /// when it closes them. A TCP socket gets its second chance at `listen`.
     fn may_be_a_listener(&self, kind: Kind, address: &Address, settings: &Settings) -> bool {
+        let is_doubtful = self.is_doubtful(address);
+        match kind {
+            _ if self.is_near_a_kept_one(address) => true,
+            _ if is_doubtful && *self.doubtful >= MOST_DOUBTFUL => false,
+            _ if self.is_starting => true,
+            Kind::Tcp | Kind::Mptcp => !is_doubtful,
+            Kind::Udp => !is_doubtful || settings.are_a_servers(),
+            Kind::UnixStream | Kind::UnixPackets => true,
+            Kind::UnixDatagram => false,
+        }
+    }
+
+    fn is_near_a_kept_one(&self, address: &Address) -> bool {
         (self.keeper.store.sockets.iter()).any(|kept| kept.binding().address.is_near(address))
-            || self.is_starting
-            || match kind {
-                Kind::Tcp | Kind::Mptcp => address.port() < Some(FIRST_RANDOM_PORT),
-                Kind::Udp => settings.are_a_servers() || address.port() < Some(FIRST_RANDOM_PORT),
-                Kind::UnixStream | Kind::UnixPackets => true,
-                Kind::UnixDatagram => false,
-            }
+    }
+
+    /// Whether a client could have chosen it.
+    fn is_doubtful(&self, address: &Address) -> bool {
+        address.port() >= Some(FIRST_RANDOM_PORT) && !self.is_near_a_kept_one(address)
     }
 
     pub(super) fn listen(&mut self) -> io::Result<Answer> {
@@ -187,6 +203,7 @@ impl Interview<'_, '_> {
             kept.socket.listen(self.call.data.args[1] as i32)?;
             kept.is_shared = true;
             self.keeper.store.touch();
+            *self.doubtful = self.doubtful.saturating_sub(1);
         }
         Ok(Answer::Proceed)
     }
@@ -225,7 +242,11 @@ impl Interview<'_, '_> {
         address
             .for_kernel()
             .map_err(|_| "its absolute path is too long")?;
-        let copies = self.copies(process, inode)?;
+        let is_doubtful = self.is_doubtful(address);
+        let is_thorough = self.keeper.store.sockets.len() <= THOROUGH_UP_TO
+            && !(is_doubtful && status.descriptor_table()? > SMALL_TABLE);
+        *self.doubtful += usize::from(is_doubtful);
+        let copies = self.copies(process, inode, is_thorough)?;
         if self.binders.len() < MOST_BINDERS {
             self.binders.insert(process.0, task.memory()?);
         }
@@ -243,7 +264,7 @@ impl Interview<'_, '_> {
                 "pidfd_getfd is not allowed here, so TCP_NODELAY, keep-alive, linger and timeouts hold for a listener only if the daemon sets them after bind".into(),
             );
         }
-        let (model, has_lock) = (open()?, self.keeper.has_lock);
+        let (model, is_sole) = (open()?, self.keeper.is_sole);
         let wanted = Binding::of(&model, kind, address.clone());
         let is_listening = settings.bound_to.is_some();
         let kept = match self.choose(&wanted, is_listening) {
@@ -268,14 +289,14 @@ impl Interview<'_, '_> {
             }
         };
         // Whatever happens now, the next audit finds out whether the daemon has it.
-        kept.stand_in = None;
+        (kept.stand_in, kept.settings) = (None, settings.clone());
         kept.usage = Usage::Bound {
             pid: process.0,
             fd,
             missed: false,
         };
         // All copies share the flag, and an overlapped daemon must not begin to block.
-        if nonblocking || has_lock {
+        if nonblocking || is_sole || kept.slot().is_some() {
             kept.socket.set_nonblocking(nonblocking)?;
         }
         Ok(replace(self.notifier, self.call, &copies, &kept.socket)?)
@@ -313,9 +334,8 @@ impl Interview<'_, '_> {
     }
 
     /// The caller's descriptors for the socket, if nothing else refers to it.
-    fn copies(&self, process: Task, inode: u64) -> Result<Vec<RawFd>, Unkept> {
+    fn copies(&self, process: Task, inode: u64, is_thorough: bool) -> Result<Vec<RawFd>, Unkept> {
         let (task, fd) = (self.task(), self.fd());
-        let is_thorough = self.keeper.store.sockets.len() <= THOROUGH_UP_TO;
         let descriptors = match is_thorough {
             true => task.descriptors()?,
             false => ((0..16).chain(fd.max(16)..fd + 16))

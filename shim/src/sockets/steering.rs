@@ -1,0 +1,248 @@
+//! Two sets of listeners on the same addresses, and the choice of which one gets new clients.
+//!
+//! The holder adds the second set at its first hand-over, and daemons then take the two sides in
+//! turn. Both stay for good: the kernel renumbers a group when a socket leaves it, and lets only
+//! the first socket's user add one.
+
+use std::{collections::HashMap, io};
+
+use nix::{sys::stat::fstat, unistd::geteuid};
+use nodebaton_shim::mesh::Mesh;
+
+use super::{
+    Sockets, Stage,
+    address::{Address, Kind},
+    file::SocketFile,
+    kept::{Description, Kept, LONGEST_QUEUE, Side, Slot},
+    reuseport, settings,
+};
+
+/// Each address takes a program, which is compiled at every switch.
+const MOST_ADDRESSES: usize = 64;
+
+/// The positions of `sockets`, by the address that they listen on.
+pub(super) fn groups(sockets: &[Kept]) -> Vec<Vec<usize>> {
+    let mut groups = HashMap::<_, Vec<usize>>::new();
+    for (position, kept) in sockets.iter().enumerate() {
+        groups.entry(kept.group()).or_default().push(position);
+    }
+    groups.into_values().collect()
+}
+
+impl Sockets {
+    /// Whether the daemon's listeners can be told apart from another daemon's.
+    pub(crate) fn can_steer(&self) -> bool {
+        self.filter.is_some() || !self.listens.is_empty()
+    }
+
+    /// Whether the last [`pair`](Self::pair) reached every listener.
+    pub(crate) fn are_paired(&self) -> bool {
+        self.are_paired
+    }
+
+    /// Gives each of the daemon's listeners a twin for the next daemon.
+    pub(crate) fn pair(&mut self, mesh: &mut Mesh) {
+        self.share_listeners();
+        if (self.store.sockets.iter()).any(|kept| kept.slot().is_some() && kept.is_spoilt()) {
+            self.unpair(mesh);
+        }
+        let sockets = &self.store.sockets;
+        let listens = |position: &usize| {
+            let kept = &sockets[*position];
+            kept.is_in_use() && kept.is_shared && !kept.is_spoilt()
+        };
+        let mut wanted = groups(sockets);
+        wanted.retain(|group| group.iter().any(listens));
+        self.are_paired = false;
+        if !self.peers_steer || wanted.len() > MOST_ADDRESSES {
+            return;
+        }
+        wanted.retain(|group| sockets[group[0]].slot().is_none());
+        self.are_paired = !self.notices.has_unkept;
+        for group in wanted {
+            if let Err(error) = self.pair_group(&group) {
+                self.are_paired = false;
+                let binding = self.store.sockets[group[0]].binding();
+                (self.notices).tell(format!("clients of {binding} are not steered: {error}"));
+            }
+        }
+        // What reached the idle side before is not for the next daemon.
+        self.reset_strays();
+        self.store.side = self.side;
+        self.store.commit();
+        self.store.exchange(mesh, &mut self.notices);
+    }
+
+    fn pair_group(&mut self, group: &[usize]) -> io::Result<()> {
+        let (sockets, side) = (&mut self.store.sockets, self.side);
+        let about = sockets[group[0]].about.clone();
+        if sockets.len() + group.len() > self.store.capacity {
+            return Err(io::Error::other("this shim has no room for more sockets"));
+        }
+        check_pairable(&sockets[group[0]])?;
+        if let Address::Ip(_) = about.binding.address {
+            if fstat(&sockets[group[0]].socket)?.st_uid != geteuid().as_raw() {
+                return Err(io::Error::other("it was opened by another user"));
+            }
+            for position in group {
+                sockets[*position].socket.set_reuse_port(true)?;
+            }
+        }
+        let indexes = 0..group.len() as u32;
+        for index in indexes.clone() {
+            let twin = match twin_of(&sockets[group[0]], &about) {
+                Ok(twin) => twin,
+                Err(error) if index == 0 => return Err(error),
+                // The next daemon binds the rest itself.
+                Err(_) => break,
+            };
+            let (side, index) = (side.other(), indexes.end + index);
+            let twin = sockets.push_mut(twin);
+            twin.about.slot = Some(Slot { side, index });
+            // Until there is a program the kernel spreads clients over all, so it comes at once.
+            if index == indexes.end && about.file.is_none() {
+                let checks = [(self.side, 0), (side, index)];
+                reuseport::attach(&twin.socket, &Vec::from_iter(indexes.clone()), &checks)?;
+            }
+        }
+        for (position, index) in group.iter().zip(indexes) {
+            sockets[*position].about.slot = Some(Slot { side, index });
+        }
+        Ok(())
+    }
+
+    /// Goes back to one set of listeners, the daemon's own, and resets the clients of the other.
+    pub(super) fn unpair(&mut self, mesh: &mut Mesh) {
+        if self.store.sockets.iter().all(|kept| kept.slot().is_none()) {
+            return;
+        }
+        self.steer_to_daemon();
+        self.store.side = self.side;
+        self.keeper(mesh).unpair(|_| true);
+    }
+
+    /// Sends new clients to this member's daemon.
+    pub(crate) fn take_clients(&mut self) {
+        self.has_clients = true;
+        self.steer_to_daemon();
+    }
+
+    /// An address that the daemon does not use stays with the other daemon.
+    pub(super) fn steer_to_daemon(&mut self) {
+        self.steer(|kept, _| kept.is_in_use());
+    }
+
+    /// Lets new clients queue on `side`, at the socket that a daemon there will be given first.
+    pub(super) fn steer_to_queue(&mut self, side: Side) {
+        self.steer(|kept, first| kept.side() == Some(side) && first);
+    }
+
+    /// `is_target` is also told whether a socket is the first of its side.
+    fn steer(&mut self, is_target: impl Fn(&Kept, bool) -> bool) {
+        let sockets = &self.store.sockets;
+        if sockets.iter().all(|kept| kept.slot().is_none()) {
+            return;
+        }
+        for group in groups(sockets) {
+            let members = group.iter().map(|position| &sockets[*position]);
+            let mut members = Vec::from_iter(members.filter_map(|it| Some((it.slot()?, it))));
+            members.sort_by_key(|(slot, _)| slot.index);
+            let first_of = |side| {
+                let (slot, _) = members.iter().find(|(slot, _)| slot.side == side)?;
+                Some((side, slot.index))
+            };
+            let checks =
+                Vec::from_iter([Side::First, Side::Second].into_iter().filter_map(first_of));
+            let targets = Vec::from_iter(members.iter().filter(|(slot, kept)| {
+                kept.is_shared && is_target(kept, checks.contains(&(slot.side, slot.index)))
+            }));
+            let Some((_, first)) = targets.first() else {
+                continue;
+            };
+            let indexes = Vec::from_iter(targets.iter().map(|(slot, _)| slot.index));
+            let steered = match first.file() {
+                Some((file, path)) => file.replace_file_at(path),
+                None => reuseport::attach(&first.socket, &indexes, &checks),
+            };
+            if let Err(error) = steered {
+                let binding = first.binding();
+                (self.notices).warn(format!("cannot steer the clients of {binding}: {error}"));
+            }
+        }
+    }
+
+    /// The side whose files belong at their paths.
+    pub(super) fn side_with_clients(&self) -> Side {
+        match self.stage {
+            _ if self.has_clients => self.side,
+            Stage::Absent => self.store.side,
+            _ if self.is_sole => self.store.side,
+            _ => self.side.other(),
+        }
+    }
+
+    /// The paired sockets that no daemon serves or is going to.
+    pub(super) fn idle(&self) -> impl Iterator<Item = &Kept> {
+        let is_settled = self.is_sole && self.has_clients && self.stage == Stage::Serving;
+        (self.store.sockets.iter().take_while(move |_| is_settled))
+            .filter(|kept| kept.slot().is_some() && !kept.is_in_use() && !kept.is_spoilt())
+            // A daemon that has only just become ready may still bind those of its own side.
+            .filter(|kept| self.settles_at.is_none() || kept.side() != Some(self.side))
+    }
+
+    /// A queue cannot be moved, so the clients that a crashed daemon has left in one are told at once.
+    pub(super) fn reset_strays(&self) {
+        self.idle().for_each(Kept::reset_clients);
+    }
+
+    /// The TTL that takes a check to this member's own daemon, for each port that needs one.
+    pub(crate) fn check_ttls(&self) -> Vec<(u16, u8)> {
+        let paired = (self.store.sockets.iter())
+            .filter(|kept| kept.side() == Some(self.side) && kept.binding().kind.is_tcp());
+        let ports = paired.filter_map(|kept| kept.binding().address.port());
+        ports
+            .map(|port| (port, reuseport::check_ttl(self.side)))
+            .collect()
+    }
+}
+
+fn check_pairable(original: &Kept) -> io::Result<()> {
+    let obstacle = match (&original.binding().address, original.binding().kind) {
+        (Address::Abstract(_), _) => Some("it is an abstract socket"),
+        (_, Kind::UnixDatagram) => Some("a client that has connected stays with this very socket"),
+        (_, Kind::Udp) if original.settings.are_for_many_receivers() => {
+            Some("it takes multicasts or broadcasts")
+        }
+        _ => original.settings.obstacle,
+    };
+    obstacle.map_or(Ok(()), |why| Err(io::Error::other(why)))
+}
+
+fn twin_of(original: &Kept, about: &Description) -> io::Result<Kept> {
+    let binding = &about.binding;
+    // A client that queues there inherits its options before the next daemon can set any.
+    let socket = binding.kind.open(&binding.address)?;
+    original.settings.apply(&socket);
+    settings::copy_unseen(&original.socket, &socket);
+    let file = match &binding.address {
+        Address::Abstract(_) => None,
+        Address::Path(path) => Some(SocketFile::bind_twin(&socket, path)?),
+        Address::Ip(address) => {
+            socket.set_reuse_address(original.socket.reuse_address()?)?;
+            if address.is_ipv6() {
+                socket.set_only_v6(original.socket.only_v6()?)?;
+            }
+            socket.set_reuse_port(true)?;
+            socket.bind(&(*address).into())?;
+            None
+        }
+    };
+    if binding.kind.accepts() {
+        socket.listen(LONGEST_QUEUE)?;
+    }
+    let about = Description {
+        file,
+        ..about.clone()
+    };
+    Kept::new(socket, about)
+}
