@@ -1,17 +1,23 @@
-//! `nodebaton inject`. This file does all of its I/O; the modules below turn text into text.
+//! `nodebaton inject`. This file and `registry` do all of its I/O; the other modules turn text into text.
 
 mod checks;
 mod checksum;
+mod config;
 mod daemon_set;
 mod expansion;
 #[cfg(test)]
 mod fuzzing;
 mod hooks;
+mod image;
 mod manifests;
+mod mode;
 mod model;
 mod network;
 mod options;
 mod original;
+mod overrides;
+mod patch;
+mod registry;
 mod shape;
 mod strategy;
 mod stream;
@@ -30,7 +36,10 @@ use std::{
 use anyhow::{Context, bail};
 use nodebaton_proto::text::one_line;
 
-use self::manifests::{Goal, Settings, Source};
+use self::{
+    manifests::{Format, Goal, Settings, Source},
+    overrides::Overrides,
+};
 pub(crate) use self::{shape::NAMESPACE_VARIABLE, stream::decode, yaml::write as write_yaml};
 use crate::terminal;
 
@@ -49,7 +58,7 @@ pub(crate) struct Args {
     #[arg(long)]
     adopt: bool,
     /// Restore the DaemonSets as they were before they were injected
-    #[arg(long, conflicts_with_all = ["adopt", "checksum_from"])]
+    #[arg(long, conflicts_with_all = ["adopt", "checksum_from", "set", "options", "output"])]
     remove: bool,
     /// Further ConfigMaps and Secrets for the checksum. They are not printed
     #[arg(long, value_name = "FILE")]
@@ -57,6 +66,18 @@ pub(crate) struct Args {
     /// The image that brings the shim [default: the one injected before, else the chart's]
     #[arg(long, env = "NODEBATON_IMAGE", value_parser = image)]
     image: Option<String>,
+    /// Set an option, over the annotations and --options
+    #[arg(long, value_name = "[CONTAINER.]OPTION=VALUE", value_parser = overrides::assignment)]
+    set: Vec<(String, String)>,
+    /// A YAML mapping of options, with the keys of --set
+    #[arg(long, value_name = "FILE")]
+    options: Option<PathBuf>,
+    /// Look every image up in this registry
+    #[arg(long, value_name = "URL")]
+    registry_mirror: Option<registry::Mirror>,
+    /// What to print
+    #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
+    output: Format,
 }
 
 impl Args {
@@ -67,7 +88,11 @@ impl Args {
             }
             self.files.push("-".into());
         }
-        let all_files = self.files.iter().chain(&self.checksum_from);
+        let all_files = self
+            .files
+            .iter()
+            .chain(&self.checksum_from)
+            .chain(&self.options);
         if all_files.filter(|path| is_stdin(path)).count() > 1 {
             bail!("standard input can be read only once; name a file for the rest");
         }
@@ -76,7 +101,15 @@ impl Args {
             paths.iter().map(|path| read(path, &mut room)).collect()
         };
         let (input, references) = (read_all(&self.files)?, read_all(&self.checksum_from)?);
+        let mut overrides = match &self.options {
+            Some(path) => read_options(&read(path, &mut room)?)?,
+            None => Overrides::default(),
+        };
+        overrides.0.extend(self.set);
         let settings = Settings {
+            overrides,
+            format: self.output,
+            lookup: Box::new(registry::lookup(self.registry_mirror)),
             goal: match (self.remove, self.adopt) {
                 (true, _) => Goal::Remove,
                 (_, true) => Goal::Adopt,
@@ -116,6 +149,13 @@ pub(crate) fn read_objects(
         objects.extend(parsed.into_iter().map(|parsed| parsed.content));
     }
     Ok(objects)
+}
+
+fn read_options(Source { name, bytes }: &Source) -> anyhow::Result<Overrides> {
+    let text = decode(bytes).with_context(|| format!("{name}: save the file as UTF-8"))?;
+    let mapping =
+        yaml::read(&text).map_err(|it| anyhow::anyhow!("{name}:{}: {}", it.line, it.problem))?;
+    Overrides::read(&mapping).context(name.clone())
 }
 
 fn is_stdin(path: &Path) -> bool {

@@ -17,6 +17,7 @@ mod inject;
 mod invocation;
 mod leader;
 mod maintenance;
+mod probe;
 mod report;
 mod rollout;
 mod status;
@@ -59,6 +60,9 @@ enum Command {
     Uninstall(uninstall::Args),
     /// Print the completion script for a shell
     Completion(completion::Args),
+    /// Run one HTTP, HTTPS or gRPC check, for the shim
+    #[command(hide = true)]
+    Probe(probe::Args),
 }
 
 fn main() -> ExitCode {
@@ -87,6 +91,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Fence(command) => return command.run(),
         Command::Executor(command) => terminal::block_on(command.run())?,
         Command::Maintenance(command) => return command.run(),
+        Command::Probe(args) => return args.run(),
         Command::Crds(args) => return args.run(),
         Command::Uninstall(args) => return args.run(),
         Command::Completion(args) => return args.run(&Command::command()),

@@ -8,6 +8,7 @@ FENCE_PACKAGES=(fence-agents:fence_ipmilan ipmitool:ipmitool openipmi:ipmi_sim o
 NGINX_PACKAGE=nginx-light:/usr/sbin/nginx
 HAPROXY_PACKAGE=haproxy:/usr/sbin/haproxy
 OVS_PACKAGES=(openvswitch-switch:ovs-vswitchd ovn-central:ovn-northd)
+REGISTRY_PACKAGES=(curl:curl docker-registry:docker-registry)
 MONITORING_PACKAGES=(prometheus:promtool)
 DAEMON_PACKAGES=(
   dnsmasq-base:/usr/sbin/dnsmasq "$HAPROXY_PACKAGE" "$NGINX_PACKAGE" "${OVS_PACKAGES[@]}" python3:/usr/bin/python3

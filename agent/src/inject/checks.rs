@@ -5,11 +5,13 @@
 
 use std::{fmt::Write, time::Duration};
 
+use hyper::header::{HeaderName, HeaderValue};
 use serde_json::json;
 
 use super::{
+    daemon_set::Findings,
     expansion::{as_in_probe, literal},
-    model::{Container, NumberOrName, Probe},
+    model::{Container, HttpGet, NumberOrName, Pod, Probe},
     options::Options,
     shape::POD_IP_VARIABLE,
 };
@@ -28,7 +30,6 @@ pub(super) struct Checks {
     pub(super) flags: Vec<String>,
     /// For how many seconds a daemon may be broken before its ready check says so.
     pub(super) lag: u64,
-    pub(super) notes: Vec<String>,
 }
 
 /// In seconds.
@@ -61,16 +62,16 @@ type Source<'a> = Option<(&'static str, &'a Probe)>;
 pub(super) fn plan(
     container: &Container,
     options: Options,
-    host_network: bool,
-) -> Result<Checks, String> {
+    pod: &Pod,
+    findings: &mut Findings,
+) -> Checks {
     let readiness: Source = (container.readiness_probe.as_ref()).map(|it| ("readinessProbe", it));
     let startup: Source = (container.startup_probe.as_ref()).map(|it| ("startupProbe", it));
     let liveness: Source = (container.liveness_probe.as_ref()).map(|it| ("livenessProbe", it));
-    let shares_address = host_network && options.get("mode") == Some("overlap");
+    let shares_address = pod.host_network && options.get("mode") == Some("overlap");
     let mut checks = Checks {
         flags: Vec::new(),
         lag: 0,
-        notes: Vec::new(),
     };
 
     for (role, source) in [
@@ -81,20 +82,34 @@ pub(super) fn plan(
         let check = match (options.get(role), source) {
             (Some("none"), _) | (None, None) => None,
             (Some(check), _) => Some(check.into()),
-            (None, Some((field, probe))) => Some(translate(probe, container).map_err(|why| {
-                format!("its {field} {why}; give the shim a check of its own with the annotation {key}: tcp:HOST:PORT, http://HOST:PORT/PATH, exec:CMD or none")
-            })?),
+            (None, Some((field, probe))) => match translate(probe, container) {
+                Ok((check, headers)) => {
+                    (checks.flags).extend(
+                        headers
+                            .iter()
+                            .map(|it| format!("--check-header={role}={it}")),
+                    );
+                    Some(check)
+                }
+                Err(why) => {
+                    findings.refusals.push(format!("its {field} {why}; give the shim a check of its own with the annotation {key}: tcp:HOST:PORT, http://HOST:PORT/PATH, exec:CMD or none"));
+                    continue;
+                }
+            },
         };
         let is_own = |check: &str| check == "notify" || check.starts_with("exec:");
-        if shares_address && !check.as_deref().map_or(role == "live", is_own) {
-            let other = if role == "ready" { "notify" } else { "none" };
-            return Err(format!(
-                "in overlap mode on the host's network the other pod's daemon could answer a check; set the annotation {key} to exec:CMD or {other}"
-            ));
+        match check.as_deref() {
+            None if shares_address && role == "ready" => findings.refusals.push(format!(
+                "overlap mode on the host's network needs a ready check, or clients would reach a daemon that is not ready; add a readinessProbe or the annotation {key}"
+            )),
+            Some(check) if shares_address && !is_own(check) && !options.has_sockets(pod) => findings.refusals.push(format!(
+                "in overlap mode on the host's network the other pod's daemon could answer a check unless sockets are kept; remove the option keep-sockets, or set the annotation {key} to exec:CMD"
+            )),
+            _ => {}
         }
         let Some(check) = check else {
             if role == "ready" && options.get(role).is_none() {
-                checks.notes.push(format!(
+                findings.notes.push(format!(
                     "it has no probe, so only a daemon that exits is rolled back; add a readinessProbe or the annotation {key}"
                 ));
             }
@@ -123,7 +138,7 @@ pub(super) fn plan(
     }
 
     if readiness.is_some_and(|(_, probe)| probe.success_threshold > 1) {
-        (checks.notes)
+        (findings.notes)
             .push("successThreshold is not carried over: one success makes it ready".into());
     }
     let patience = |source: Source| {
@@ -139,7 +154,37 @@ pub(super) fn plan(
     checks
         .flags
         .push(format!("--ready-timeout={}", spell(timeout)));
-    Ok(checks)
+    checks
+}
+
+/// The port of the pod that the ready check asks, if it is a network check.
+pub(super) fn ready_port(container: &Container, options: Options) -> Option<u16> {
+    let probes = [
+        &container.readiness_probe,
+        &container.startup_probe,
+        &container.liveness_probe,
+    ];
+    let check = match options.get("ready") {
+        Some(check) => check.into(),
+        None => {
+            translate(probes.into_iter().flatten().next()?, container)
+                .ok()?
+                .0
+        }
+    };
+    let (_, rest) = check.split_once(':').filter(|(kind, _)| *kind != "exec")?;
+    let (host, port) = rest
+        .trim_start_matches('/')
+        .split(['/', '?'])
+        .next()?
+        .rsplit_once(':')?;
+    let host = host.trim_matches(['[', ']']);
+    let is_local = matches!(host, "" | "localhost")
+        || host.starts_with("$(")
+        || host
+            .parse()
+            .is_ok_and(|it: std::net::IpAddr| it.is_loopback() || it.is_unspecified());
+    port.parse().ok().filter(|_| is_local)
 }
 
 pub(super) fn spell(span: Duration) -> String {
@@ -149,36 +194,59 @@ pub(super) fn spell(span: Duration) -> String {
     }
 }
 
-/// The check as the container's command must spell it, or why there is none.
-fn translate(probe: &Probe, container: &Container) -> Result<String, String> {
-    if let Some(exec) = probe.exec.as_ref().filter(|exec| !exec.command.is_empty()) {
+/// The check and its headers as the container's command must spell them, or why there is none.
+fn translate(probe: &Probe, container: &Container) -> Result<(String, Vec<String>), String> {
+    let check = if let Some(exec) = probe.exec.as_ref().filter(|exec| !exec.command.is_empty()) {
         let words = (exec.command.iter()).map(|word| as_in_probe(word, &container.env));
-        return Ok(literal(&format!("exec:{}", json!(Vec::from_iter(words)))));
-    }
-    if let Some(tcp) = &probe.tcp_socket {
-        return Ok(format!(
-            "tcp:{}",
-            address(&tcp.host, tcp.port.as_ref(), container)?
-        ));
-    }
-    match &probe.http_get {
-        Some(http) if !matches!(&*http.scheme, "" | "HTTP") => Err(format!(
-            "uses {}, which the shim does not speak",
-            http.scheme
+        literal(&format!("exec:{}", json!(Vec::from_iter(words))))
+    } else if let Some(tcp) = &probe.tcp_socket {
+        format!("tcp:{}", address(&tcp.host, tcp.port.as_ref(), container)?)
+    } else if let Some(http) = &probe.http_get {
+        return Ok((url(http, container)?, headers(http)?));
+    } else if let Some(grpc) = &probe.grpc {
+        let address = address("", grpc.port.as_ref(), container)?;
+        if grpc
+            .service
+            .contains(|it: char| !it.is_ascii_alphanumeric() && !"._-/:".contains(it))
+        {
+            return Err("names a gRPC service that a URL cannot hold".into());
+        }
+        let slash = if grpc.service.is_empty() { "" } else { "/" };
+        format!("grpc://{address}{slash}{}", grpc.service)
+    } else {
+        return Err("has no exec, httpGet, tcpSocket or grpc".into());
+    };
+    Ok((check, Vec::new()))
+}
+
+pub(super) fn url(http: &HttpGet, container: &Container) -> Result<String, String> {
+    let scheme = match &*http.scheme {
+        "" | "HTTP" => "http",
+        "HTTPS" => "https",
+        other => {
+            return Err(format!(
+                "has the scheme {other}, which is neither HTTP nor HTTPS"
+            ));
+        }
+    };
+    let address = address(&http.host, http.port.as_ref(), container)?;
+    Ok(format!(
+        "{scheme}://{address}/{}",
+        literal(&request_path(&http.path))
+    ))
+}
+
+pub(super) fn headers(http: &HttpGet) -> Result<Vec<String>, String> {
+    let spell = |it: &super::model::Header| match it.name.parse::<HeaderName>().is_ok()
+        && it.value.parse::<HeaderValue>().is_ok()
+    {
+        true => Ok(literal(&format!("{}: {}", it.name, it.value))),
+        false => Err(format!(
+            "has the header {:?}, whose name or value HTTP does not allow",
+            it.name
         )),
-        Some(http) if !http.http_headers.is_empty() => {
-            Err("has httpHeaders, which the shim cannot send".into())
-        }
-        Some(http) => {
-            let address = address(&http.host, http.port.as_ref(), container)?;
-            Ok(format!(
-                "http://{address}/{}",
-                literal(&request_path(&http.path))
-            ))
-        }
-        None if probe.grpc.is_some() => Err("uses gRPC, which the shim does not speak".into()),
-        None => Err("has no exec, httpGet or tcpSocket".into()),
-    }
+    };
+    http.http_headers.iter().map(spell).collect()
 }
 
 fn address(

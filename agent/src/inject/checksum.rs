@@ -11,7 +11,8 @@ use serde_json::Value;
 
 use super::{
     daemon_set::Findings,
-    model::{DaemonSet, Pod, may_be_together},
+    model::{DaemonSet, Files, Pod, Volume, may_be_together},
+    options::Options,
 };
 
 /// Its value is `configmap/NAME=DIGEST,secret/NAME=DIGEST`. With one digest each, an object that is
@@ -56,25 +57,52 @@ impl Store {
     }
 }
 
-/// The annotation's value, which is empty if there is nothing to say. `earlier` is its last one.
+#[derive(Default)]
+pub(super) struct Stamp {
+    /// The annotation's value, which is empty if there is nothing to say.
+    pub(super) text: String,
+    /// The objects that have a digest in it, as `KIND/NAME`.
+    pub(super) covered: BTreeSet<String>,
+    /// Those of them that are not empty. An empty one is there for a controller to fill.
+    pub(super) filled: BTreeSet<String>,
+}
+
+/// `earlier` is the annotation's last value.
 pub(super) fn stamp(
     set: &DaemonSet,
     store: &Store,
     earlier: &str,
     key: &[u8],
     findings: &mut Findings,
-) -> String {
-    let (mut entries, mut missing) = (Vec::new(), Vec::new());
+) -> Stamp {
+    let (mut entries, mut missing, mut stamp) = (Vec::new(), Vec::new(), Stamp::default());
     for (id, keys) in uses(&set.spec.template.spec) {
+        if Options::of_pod(set)
+            .list("checksum-ignore")
+            .any(|it| it == id)
+        {
+            continue;
+        }
         let found = store.find(&id, &set.metadata.namespace);
         match found.and_then(|object| object.map(|it| contents(&id, it, &keys)).transpose()) {
             Ok(Some(contents)) => {
                 let digest = fingerprint(&set.metadata.name, &id, &contents, key);
                 entries.push(format!("{id}={digest}"));
+                stamp
+                    .filled
+                    .extend((!contents.is_empty()).then(|| id.clone()));
+                stamp.covered.insert(id);
             }
             Ok(None) => {
                 let is_own = |entry: &&str| entry.split_once('=').is_some_and(|(it, _)| it == id);
-                entries.extend(earlier.split(',').find(is_own).map(String::from));
+                if let Some(entry) = earlier.split(',').find(is_own) {
+                    let empty = fingerprint(&set.metadata.name, &id, &BTreeMap::new(), key);
+                    stamp
+                        .filled
+                        .extend((!entry.ends_with(&empty)).then(|| id.clone()));
+                    stamp.covered.insert(id.clone());
+                    entries.push(entry.into());
+                }
                 missing.push(id);
             }
             Err(problem) => findings.refusals.push(format!("{id}: {problem}")),
@@ -86,7 +114,14 @@ pub(super) fn stamp(
             missing.join(", ")
         ));
     }
-    entries.join(",")
+    stamp.text = entries.join(",");
+    stamp
+}
+
+/// The ConfigMap or Secret of a volume or of a projected source, as `KIND/NAME`.
+pub(super) fn sources(volume: &Volume) -> impl Iterator<Item = (String, &Files)> {
+    present(&volume.config_map, &volume.secret)
+        .map(|(kind, it)| (format!("{kind}/{}", it.name), it))
 }
 
 fn uses(pod: &Pod) -> BTreeMap<String, Keys<'_>> {

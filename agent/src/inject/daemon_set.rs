@@ -1,16 +1,19 @@
 //! One DaemonSet's rewriting. It always starts by undoing an earlier one, which makes it idempotent.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde_json::Value;
 
 use super::{
     checksum::{self, Store},
-    manifests::{Goal, Settings},
-    model::{self, DaemonSet, Service},
-    network,
+    config::{self, Snapshot},
+    image::Images,
+    manifests::{Format, Goal, Settings},
+    model::{self, DaemonSet, Pod, Service},
+    network::{self, NumberedPort},
     options::{self, Options},
-    original::{self, Earlier, Replaced},
+    original::{self, Earlier, PodRecord, Replaced},
+    overrides::Overrides,
     shape::{self, Choices},
     strategy, tree,
     unit::{self, Unit},
@@ -25,6 +28,7 @@ const MOST_CONTAINERS: usize = 100;
 pub(super) struct Neighbours {
     pub(super) services: Vec<Service>,
     pub(super) store: Store,
+    pub(super) overrides: Overrides,
 }
 
 /// All that is wrong is collected, so that one run shows everything there is to mend.
@@ -32,6 +36,10 @@ pub(super) struct Neighbours {
 pub(super) struct Findings {
     pub(super) refusals: Vec<String>,
     pub(super) notes: Vec<String>,
+    /// What to change in the Services.
+    pub(super) ports: Vec<NumberedPort>,
+    /// The containers that were seen, which options may name.
+    pub(super) containers: BTreeSet<String>,
 }
 
 impl Findings {
@@ -39,6 +47,8 @@ impl Findings {
         let about = |text: &String| format!("{subject}: {text}");
         self.refusals.extend(other.refusals.iter().map(about));
         self.notes.extend(other.notes.iter().map(about));
+        self.ports.extend(other.ports);
+        self.containers.extend(other.containers);
     }
 }
 
@@ -50,7 +60,15 @@ pub(super) fn rewrite(
 ) -> Findings {
     let mut findings = Findings::default();
     let result = original::restore(object).and_then(|earlier| {
-        let set = model::view(object)?;
+        let mut set: DaemonSet = model::view(object)?;
+        let pod = &set.spec.template.spec;
+        findings
+            .containers
+            .extend(pod.long_running().map(|it| it.name.clone()));
+        if settings.goal != Goal::Remove && !neighbours.overrides.0.is_empty() {
+            neighbours.overrides.apply(object, pod);
+            set = model::view(object)?;
+        }
         match settings.goal {
             Goal::Remove => check_removal(&set, earlier.is_some(), &mut findings),
             _ => inject(
@@ -99,42 +117,55 @@ fn inject(
     findings: &mut Findings,
 ) -> Result<(), String> {
     let pod = &set.spec.template.spec;
-    if !(1..=MOST_CONTAINERS).contains(&pod.containers.len()) {
+    if !(1..=MOST_CONTAINERS).contains(&pod.long_running().count()) || pod.containers.is_empty() {
         return Err(format!(
             "spec.template.spec.containers must have 1 to {MOST_CONTAINERS} containers"
         ));
     }
     // What is replaced in a container is recorded under its name.
     let mut names = BTreeSet::new();
-    if let Some(twin) = pod.containers.iter().find(|it| !names.insert(&it.name)) {
+    if let Some(twin) =
+        (pod.containers.iter().chain(&pod.init_containers)).find(|it| !names.insert(&it.name))
+    {
         return Err(format!(
             "two containers have the name {:?}; give each its own",
             twin.name
         ));
     }
     findings.refusals = options::problems(set);
-    if !findings.refusals.is_empty() {
-        return Ok(());
-    }
     if pod.containers.iter().any(shape::runs_shim) {
         findings
             .notes
             .push("it is left as it is, since its shim was put there by hand".into());
         return Ok(());
     }
-    let units = unit::plan(set, findings);
+    let mut images = Images {
+        lookup: &*settings.lookup,
+        earlier: earlier.images,
+        used: Default::default(),
+    };
+    let mut units = unit::plan(set, &mut images, earlier.keeps_old_defaults, findings);
     if units.is_empty() {
         return Ok(());
     }
     findings.refusals.extend(obstacles(set, &units));
-    network::examine(set, &units, &neighbours.services, findings);
-    let checksum = checksum::stamp(
-        set,
-        &neighbours.store,
-        &earlier.checksum,
-        &settings.checksum_key,
-        findings,
-    );
+    network::examine(set, &mut units, &neighbours.services, findings);
+    examine_init_containers(pod, &units, findings);
+    let stamp = match settings.format {
+        Format::Yaml => checksum::stamp(
+            set,
+            &neighbours.store,
+            &earlier.checksum,
+            &settings.checksum_key,
+            findings,
+        ),
+        // A patch stays as it is when the configuration changes.
+        Format::Patch => checksum::Stamp::default(),
+    };
+    let snapshots = config::plan(pod, &units, &stamp, findings);
+    if earlier.has_old_shim && settings.image.is_none() {
+        findings.notes.push("it keeps the shim's image of an earlier release, whose shim does not know today's flags; pass --image with this release's".into());
+    }
     write_strategy(object, set, &units, settings.goal, findings)?;
 
     let choices = Choices {
@@ -142,13 +173,48 @@ fn inject(
         late_namespace: earlier.choices.late_namespace || set.metadata.namespace.is_empty(),
     };
     let template = tree::place(object, &["spec", "template"]);
-    let checksum = Some(checksum).filter(|text| !text.is_empty());
+    let checksum = Some(stamp.text).filter(|text| !text.is_empty());
     tree::set(
         template,
         &["metadata", "annotations", checksum::ANNOTATION],
         checksum.into(),
     );
-    write_template(template, set, &units, &choices, findings)
+    let record = PodRecord {
+        images: images.used,
+        chooses_mode: Some(!earlier.keeps_old_defaults),
+        ..PodRecord::default()
+    };
+    write_template(
+        template, set, &units, &snapshots, &choices, record, findings,
+    )
+}
+
+fn examine_init_containers(pod: &Pod, units: &[Unit], findings: &mut Findings) {
+    let mut sidecar = None;
+    for container in &pod.init_containers {
+        let name = &container.name;
+        if container.is_sidecar() {
+            sidecar = units
+                .iter()
+                .any(|it| it.name == *name)
+                .then_some(name)
+                .or(sidecar);
+            continue;
+        }
+        let context = &container.security_context;
+        let has_power =
+            context.privileged || (pod.host_network && !context.capabilities.add.is_empty());
+        let reach = (pod
+            .writable_host_path(container)
+            .map(|path| format!("the host's {path}")))
+        .or(has_power.then(|| "the host".into()));
+        findings.notes.extend(reach.map(|reach| format!(
+            "init container {name} can change {reach} while the old daemon serves, and a rollback cannot undo that"
+        )));
+        findings.notes.extend(sidecar.map(|sidecar| format!(
+            "init container {name} now runs before the daemon of the sidecar {sidecar} starts; if it needs that, the new pod never becomes ready"
+        )));
+    }
 }
 
 fn obstacles(set: &DaemonSet, units: &[Unit]) -> Vec<String> {
@@ -185,6 +251,9 @@ fn write_strategy(
     let mut replaced = Replaced::default();
     let delete_first = goal == Goal::Adopt;
     let update_strategy = strategy::update_strategy(&set.spec, delete_first)?;
+    if strategy::has_no_first_node(&update_strategy) {
+        findings.notes.push("maxSurge is 100%, so there is no first node and a bad release reaches every node at once; lower maxUnavailable or maxSurge".into());
+    }
     replaced.set(object, "spec.updateStrategy", update_strategy);
     if delete_first {
         findings.notes.push(
@@ -201,17 +270,19 @@ fn write_strategy(
             format!("minReadySeconds goes from {given} to {least}, or the old pod would be gone before the probes showed a failure")
         }));
     }
-    original::keep(object, replaced, BTreeMap::new())
+    original::keep(object, replaced, PodRecord::default())
 }
 
 fn write_template(
     template: &mut Value,
     set: &DaemonSet,
     units: &[Unit],
+    snapshots: &[Snapshot],
     choices: &Choices,
+    mut record: PodRecord,
     findings: &mut Findings,
 ) -> Result<(), String> {
-    let (mut replaced, mut containers) = (Replaced::default(), BTreeMap::new());
+    let mut replaced = Replaced::default();
     if let Some(grace) = units.iter().filter_map(|unit| unit.longer_grace).max() {
         replaced.set(template, "spec.terminationGracePeriodSeconds", grace.into());
         (findings.notes).push(format!(
@@ -219,14 +290,21 @@ fn write_template(
         ));
     }
     let pod = tree::place(template, &["spec"]);
-    shape::furnish(pod, &set.metadata, choices);
-    for container in tree::items_mut(pod, "containers") {
-        if let Some(unit) = units.iter().find(|unit| container["name"] == *unit.name) {
-            containers.insert(
+    for list in ["containers", "initContainers"] {
+        for container in tree::items_mut(pod, list) {
+            let Some(unit) = units.iter().find(|unit| container["name"] == *unit.name) else {
+                continue;
+            };
+            let config = config::redirect(container, &unit.name, snapshots);
+            (record.containers).insert(
                 unit.name.clone(),
-                shape::wrap(container, unit, set, choices),
+                shape::wrap(container, unit, set, choices, &config),
             );
+            if !config.read_only.is_empty() {
+                record.read_only.insert(unit.name.clone(), config.read_only);
+            }
         }
     }
-    original::keep(template, replaced, containers)
+    shape::furnish(pod, &set.metadata, choices, units, snapshots);
+    original::keep(template, replaced, record)
 }

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{
     expansion,
-    manifests::{self, Goal, Settings, Source},
+    manifests::{self, Format, Goal, Settings, Source},
     stream, yaml,
 };
 use crate::fuzz;
@@ -99,6 +99,9 @@ fn rewrite(goal: Goal, text: &str) -> Result<String, Vec<String>> {
     };
     let settings = Settings {
         goal,
+        format: Format::Yaml,
+        overrides: Default::default(),
+        lookup: Box::new(|_, _| Err(super::image::LookupError::Failed("offline".into()))),
         image: None,
         checksum_key: Vec::new(),
     };

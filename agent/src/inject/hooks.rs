@@ -7,7 +7,13 @@ use nodebaton_proto::handoff::hook::Hook;
 use serde_json::json;
 
 use super::{
-    checks::spell, daemon_set::Findings, expansion::literal, model::Container, options::Options,
+    checks::{self, spell},
+    daemon_set::Findings,
+    expansion::literal,
+    mode::Mode,
+    model::{self, Container},
+    options::Options,
+    shape::{PROBE, SHIM},
 };
 
 /// The kubelet sets no limit, and every step of a hand-off needs one.
@@ -16,6 +22,7 @@ const POST_START_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 pub(super) fn flags(
     container: &Container,
     grace: Duration,
+    mode: Mode,
     options: Options,
     findings: &mut Findings,
 ) -> Vec<String> {
@@ -25,38 +32,38 @@ pub(super) fn flags(
         flags.extend(annotated(when, options).map(|command| format!("--hook={when}={command}")));
     }
     let lifecycle = &container.lifecycle;
-    for (field, hook, option, when, limit) in [
+    // A drain hook would run while the other pod's daemon serves, and keep the old one from standing by.
+    let pre_stop = if mode == Mode::Overlap {
+        "pre-stop"
+    } else {
+        "drain"
+    };
+    for (field, hook, when, replacements, limit) in [
         (
             "preStop",
             &lifecycle.pre_stop,
-            "hook-drain",
-            Hook::Drain,
+            pre_stop,
+            &["hook-drain", "hook-pre-stop"][..],
             grace,
         ),
         (
             "postStart",
             &lifecycle.post_start,
-            "hook-after",
-            Hook::After,
+            "after",
+            &["hook-after"],
             POST_START_TIMEOUT,
         ),
     ] {
-        let Some(hook) = hook.as_ref().filter(|_| options.get(option).is_none()) else {
+        let is_replaced = replacements.iter().any(|it| options.get(it).is_some());
+        let Some(hook) = hook.as_ref().filter(|_| !is_replaced) else {
             continue;
         };
-        let key = options.key(option);
-        let words = match (&hook.exec.command[..], when) {
-            ([], _) => Err("is not exec, so the shim cannot run it"),
-            (_, Hook::Drain) if options.get("mode") == Some("overlap") => Err(
-                "would run in overlap mode while the other pod's daemon serves, and might undo its work",
-            ),
-            (words, _) => Ok(words),
-        };
-        match words {
+        let key = options.key(&format!("hook-{when}"));
+        match command(hook, container, timeout.unwrap_or(limit)) {
             Ok(words) => {
-                flags.push(literal(&format!("--hook={when}={}", json!(words))));
+                flags.push(format!("--hook={when}={}", json!(words)));
                 // The kubelet ignores a preStop's failure, so many that do fail have gone unnoticed.
-                flags.extend((when == Hook::Drain).then(|| "--drain-may-fail".into()));
+                flags.extend((when == "drain").then(|| "--drain-may-fail".into()));
                 flags.extend((timeout.is_none()).then(|| format!("--hook-timeout={when}={}", spell(limit))));
                 findings.notes.push(format!(
                     "its {field} hook is now the shim's {when} hook, which runs at every hand-off; the annotation {key} replaces it"
@@ -68,6 +75,38 @@ pub(super) fn flags(
         }
     }
     flags
+}
+
+/// The words as the container's command must spell them.
+fn command(
+    hook: &model::Hook,
+    container: &Container,
+    limit: Duration,
+) -> Result<Vec<String>, String> {
+    if !hook.exec.command.is_empty() {
+        return Ok(hook.exec.command.iter().map(|word| literal(word)).collect());
+    }
+    if let Some(sleep) = &hook.sleep {
+        // The shim takes no duration of zero.
+        let span = Duration::from_secs(sleep.seconds.into()).max(Duration::from_millis(1));
+        return Ok(vec![SHIM.into(), "sleep".into(), spell(span)]);
+    }
+    let http = hook
+        .http_get
+        .as_ref()
+        .ok_or("has no exec, httpGet or sleep")?;
+    let mut words = vec![
+        PROBE.into(),
+        "probe".into(),
+        format!("--timeout={}", spell(limit)),
+    ];
+    words.extend(
+        checks::headers(http)?
+            .iter()
+            .map(|it| format!("--header={it}")),
+    );
+    words.push(checks::url(http, container)?);
+    Ok(words)
 }
 
 fn annotated(when: Hook, options: Options<'_>) -> Option<&str> {

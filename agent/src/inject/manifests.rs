@@ -1,15 +1,22 @@
 //! Finds the objects in the input, and has its DaemonSets rewritten.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     daemon_set::{self, Findings, Neighbours},
-    model,
+    image::Lookup,
+    model, network,
+    overrides::Overrides,
+    patch,
     stream::{self, Document, MOST_DOCUMENTS},
+    yaml,
 };
 
 /// The kinds that are rewritten or read. A list may hold any of them.
 const RELEVANT: [&str; 5] = ["DaemonSet", "Service", "ConfigMap", "Secret", "List"];
+
+/// What kustomize passes to a function, and takes back.
+const RESOURCE_LIST: &str = "ResourceList";
 
 pub(super) struct Source {
     pub(super) name: String,
@@ -23,7 +30,18 @@ pub(super) enum Goal {
     Remove,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Format {
+    /// The manifests, in the format that they came in
+    Yaml,
+    /// Patches for kustomize or a Flux HelmRelease
+    Patch,
+}
+
 pub(super) struct Settings {
+    pub(super) format: Format,
+    pub(super) overrides: Overrides,
+    pub(super) lookup: Box<Lookup>,
     pub(super) goal: Goal,
     pub(super) image: Option<String>,
     pub(super) checksum_key: Vec<u8>,
@@ -48,6 +66,14 @@ pub(super) fn rewrite(
     let (mut neighbours, mut findings) = (Neighbours::default(), Findings::default());
     for (parsed, is_input) in [(&mut references, false), (&mut files, true)] {
         for Parsed { place, content, .. } in parsed.iter_mut().flatten() {
+            if is_input && content["kind"] == RESOURCE_LIST {
+                match Overrides::read(&content["functionConfig"]["data"]) {
+                    Ok(overrides) => neighbours.overrides.0.extend(overrides.0),
+                    Err(error) => findings
+                        .refusals
+                        .push(format!("{place}: functionConfig.data: {error}")),
+                }
+            }
             visit(content, None, &mut |kind, object| match kind {
                 "ConfigMap" | "Secret" => neighbours.store.add(kind, object),
                 "Service" if is_input && settings.goal != Goal::Remove => match model::view(object)
@@ -62,30 +88,28 @@ pub(super) fn rewrite(
         }
     }
 
-    let mut has_daemon_set = false;
-    for Parsed {
-        place,
-        content,
-        document,
-    } in files.iter_mut().flatten()
-    {
-        let mut is_changed = false;
-        visit(content, None, &mut |kind, object| {
-            if kind == "DaemonSet" {
-                let before = object.clone();
-                let name = before["metadata"]["name"]
-                    .as_str()
-                    .unwrap_or("with no name");
-                let found = daemon_set::rewrite(object, &neighbours, settings);
-                findings.absorb(&format!("{place}: DaemonSet {name}"), found);
-                is_changed |= *object != before;
-                has_daemon_set = true;
-            }
-        });
-        if is_changed {
-            document.replace(content);
-        }
+    neighbours.overrides.0.extend(settings.overrides.0.clone());
+    if !findings.refusals.is_empty() {
+        // The Services are known by their places, which one that cannot be read would shift.
+        neighbours.services.clear();
     }
+
+    let (mut has_daemon_set, mut patches) = (false, Vec::new());
+    edit(&mut files, "DaemonSet", &mut patches, |subject, object| {
+        findings.absorb(subject, daemon_set::rewrite(object, &neighbours, settings));
+        has_daemon_set = true;
+    });
+    let (ports, mut index) = (std::mem::take(&mut findings.ports), 0);
+    edit(&mut files, "Service", &mut patches, |subject, object| {
+        let own = Vec::from_iter(ports.iter().filter(|it| it.service == index));
+        findings.absorb(subject, network::write_numbers(object, &own));
+        index += 1;
+    });
+    let unknown =
+        (neighbours.overrides.containers()).filter(|it| !findings.containers.contains(*it));
+    findings.refusals.extend(unknown.map(|name| {
+        format!("an option is for the container {name}, which no DaemonSet in the input has; correct the name")
+    }));
     if !findings.refusals.is_empty() {
         return Err(findings.refusals);
     }
@@ -93,10 +117,50 @@ pub(super) fn rewrite(
         findings.notes.push("the input has no DaemonSet".into());
     }
     let text = |file: &Vec<Parsed>| file.iter().flat_map(|it| it.document.text()).collect();
+    let text = match settings.format {
+        Format::Yaml => stream::join(files.iter().map(text)),
+        Format::Patch => {
+            let entries =
+                (patches.iter()).map(|(kind, before, after)| patch::entry(kind, before, after));
+            yaml::write(&json!({"patches": Vec::from_iter(entries)}))
+        }
+    };
     Ok(Output {
-        text: stream::join(files.iter().map(text)),
+        text,
         notes: findings.notes,
     })
+}
+
+/// Lets `act` change each object of a kind, and adds those that it changed, before and after, to `changes`.
+fn edit(
+    files: &mut [Vec<Parsed>],
+    wanted: &'static str,
+    changes: &mut Vec<(&'static str, Value, Value)>,
+    mut act: impl FnMut(&str, &mut Value),
+) {
+    for Parsed {
+        place,
+        content,
+        document,
+    } in files.iter_mut().flatten()
+    {
+        let earlier = changes.len();
+        visit(content, None, &mut |kind, object| {
+            if kind == wanted {
+                let before = object.clone();
+                let name = before["metadata"]["name"]
+                    .as_str()
+                    .unwrap_or("with no name");
+                act(&format!("{place}: {kind} {name}"), object);
+                if *object != before {
+                    changes.push((wanted, before, object.clone()));
+                }
+            }
+        });
+        if changes.len() > earlier {
+            document.replace(content);
+        }
+    }
 }
 
 pub(super) struct Parsed {
@@ -163,7 +227,9 @@ fn visit(object: &mut Value, implied: Option<&str>, act: &mut impl FnMut(&str, &
         .unwrap_or_default()
         .to_owned();
     // Other groups have kinds of the same names, such as OpenKruise's DaemonSet and Knative's Service.
-    if (object["apiVersion"].as_str()).is_some_and(|version| version.contains('.')) {
+    if kind != RESOURCE_LIST
+        && (object["apiVersion"].as_str()).is_some_and(|version| version.contains('.'))
+    {
         return;
     }
     match kind.strip_suffix("List") {

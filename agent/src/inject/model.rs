@@ -61,13 +61,23 @@ views! {
         init_containers: Vec<Container>,
         volumes: Vec<Volume>,
         host_network: bool,
+        #[serde(rename = "hostPID")]
+        host_pid: bool,
+        #[serde(rename = "hostIPC")]
+        host_ipc: bool,
+        node_selector: BTreeMap<String, String>,
         os: Named,
         termination_grace_period_seconds: Option<u32>,
     }
     struct Named { name: String, }
     struct Container {
         name: String,
+        image: String,
         command: Vec<String>,
+        args: Vec<String>,
+        security_context: SecurityContext,
+        resources: Resources,
+        volume_devices: Vec<Value>,
         env: Vec<Variable>,
         env_from: Vec<VariableSource>,
         ports: Vec<Port>,
@@ -78,17 +88,20 @@ views! {
         lifecycle: Lifecycle,
         restart_policy: String,
     }
+    struct SecurityContext { privileged: bool, capabilities: Capabilities, }
+    struct Capabilities { add: Vec<String>, }
+    struct Resources { limits: BTreeMap<String, Value>, requests: BTreeMap<String, Value>, claims: Vec<Value>, }
     struct Variable { name: String, value: String, value_from: KeySource, }
     struct KeySource { config_map_key_ref: Option<Key>, secret_key_ref: Option<Key>, }
-    struct Key { name: String, key: String, }
+    struct Key { name: String, key: String, path: String, }
     struct VariableSource { config_map_ref: Option<Named>, secret_ref: Option<Named>, }
     struct Port { name: String, container_port: u16, host_port: u16, }
-    struct Mount { mount_path: String, }
+    struct Mount { name: String, mount_path: String, sub_path: String, read_only: bool, }
     struct Probe {
         exec: Option<Exec>,
         http_get: Option<HttpGet>,
         tcp_socket: Option<TcpSocket>,
-        grpc: Option<Value>,
+        grpc: Option<Grpc>,
         initial_delay_seconds: u32,
         period_seconds: u32,
         timeout_seconds: u32,
@@ -101,12 +114,25 @@ views! {
         host: String,
         port: Option<NumberOrName>,
         path: String,
-        http_headers: Vec<Value>,
+        http_headers: Vec<Header>,
     }
+    struct Header { name: String, value: String, }
+    struct Grpc { port: Option<NumberOrName>, service: String, }
     struct TcpSocket { host: String, port: Option<NumberOrName>, }
     struct Lifecycle { post_start: Option<Hook>, pre_stop: Option<Hook>, stop_signal: Option<String>, }
-    struct Hook { exec: Exec, }
-    struct Volume { name: String, config_map: Option<Files>, secret: Option<Files>, projected: Projected, }
+    struct Hook { exec: Exec, http_get: Option<HttpGet>, sleep: Option<Sleep>, }
+    struct Sleep { seconds: u32, }
+    struct Volume {
+        name: String,
+        config_map: Option<Files>,
+        secret: Option<Files>,
+        projected: Projected,
+        host_path: Option<HostPath>,
+        /// Any other kind of source.
+        #[serde(flatten)]
+        other: BTreeMap<String, Value>,
+    }
+    struct HostPath { path: String, r#type: String, }
     struct Projected { sources: Vec<Volume>, }
     struct Files {
         #[serde(alias = "secretName")]
@@ -115,7 +141,7 @@ views! {
     }
     struct Service { metadata: Metadata, spec: ServiceSpec, }
     struct ServiceSpec { r#type: String, selector: BTreeMap<String, String>, ports: Vec<ServicePort>, }
-    struct ServicePort { port: u16, target_port: Option<NumberOrName>, }
+    struct ServicePort { port: u16, protocol: String, target_port: Option<NumberOrName>, }
 }
 
 #[derive(Clone, PartialEq, Deserialize, serde::Serialize)]
@@ -123,6 +149,33 @@ views! {
 pub(super) enum NumberOrName {
     Number(u32),
     Name(String),
+}
+
+impl Pod {
+    pub(super) fn sidecars(&self) -> impl Iterator<Item = &Container> {
+        self.init_containers.iter().filter(|it| it.is_sidecar())
+    }
+
+    /// The containers that run for as long as the pod does.
+    pub(super) fn long_running(&self) -> impl Iterator<Item = &Container> {
+        self.containers.iter().chain(self.sidecars())
+    }
+
+    pub(super) fn volume(&self, mount: &Mount) -> Option<&Volume> {
+        self.volumes.iter().find(|it| it.name == mount.name)
+    }
+
+    /// The first path of the host that the container can write to.
+    pub(super) fn writable_host_path(&self, container: &Container) -> Option<&str> {
+        let mut writable = container.volume_mounts.iter().filter(|it| !it.read_only);
+        writable.find_map(|it| Some(&*self.volume(it)?.host_path.as_ref()?.path))
+    }
+}
+
+impl Container {
+    pub(super) fn is_sidecar(&self) -> bool {
+        self.restart_policy == "Always"
+    }
 }
 
 impl Port {

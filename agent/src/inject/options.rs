@@ -11,9 +11,12 @@ use std::{
 use nix::sys::signal::Signal;
 use nodebaton_proto::{duration, handoff::hook::Hook};
 
-use super::{checksum, model::DaemonSet};
+use super::{
+    checksum,
+    model::{DaemonSet, Pod},
+};
 
-const DOMAIN: &str = "nodebaton.io";
+pub(super) const DOMAIN: &str = "nodebaton.io";
 /// As many as the shim takes.
 const MOST_NEEDS: usize = 16;
 /// The longest that fits in a Unix socket's address.
@@ -22,7 +25,7 @@ const LONGEST_SOCKET_PATH: usize = 107;
 type Check = fn(&str) -> Result<(), String>;
 
 /// The shim would refuse a bad value too, but under `--adopt` only after the old pod has gone.
-const OPTIONS: [(&str, Check); 13] = [
+const OPTIONS: [(&str, Check); 14] = [
     ("skip", boolean),
     ("command", |text| words(text).map(drop)),
     ("ready", |text| check(text, &["notify", "none"])),
@@ -36,6 +39,7 @@ const OPTIONS: [(&str, Check); 13] = [
     ("hook-timeout", span),
     ("stop-signal", signal),
     ("allow-services", |_| Ok(())),
+    ("checksum-ignore", objects),
 ];
 
 /// The options of one container, or those of all.
@@ -74,8 +78,13 @@ impl<'a> Options<'a> {
             .map(|value| value.trim())
     }
 
-    pub(super) fn is_on(self, option: &str) -> bool {
-        self.get(option) == Some("true")
+    pub(super) fn keeps_sockets(self, pod: &Pod) -> bool {
+        (self.get("keep-sockets")).map_or(pod.host_network, |it| it == "true")
+    }
+
+    /// Whether the shim holds the daemon's listeners, and so can steer clients between them.
+    pub(super) fn has_sockets(self, pod: &Pod) -> bool {
+        self.keeps_sockets(pod) || self.list("listen").next().is_some()
     }
 
     pub(super) fn duration(self, option: &str) -> Option<Duration> {
@@ -91,7 +100,7 @@ impl<'a> Options<'a> {
     }
 }
 
-/// What is wrong with the annotations. [`Options`] relies on there being nothing.
+/// What is wrong with the annotations.
 pub(super) fn problems(set: &DaemonSet) -> Vec<String> {
     let misplaced = (set.metadata.annotations.keys())
         .filter(|key| parts(key).is_some())
@@ -119,7 +128,7 @@ fn examine(
     option: &str,
     value: &str,
 ) -> Result<(), String> {
-    let names = Vec::from_iter(set.spec.template.spec.containers.iter().map(|it| &*it.name));
+    let names = Vec::from_iter(set.spec.template.spec.long_running().map(|it| &*it.name));
     if let Some(container) = container {
         if !names.contains(&container) {
             return Err(format!(
@@ -127,7 +136,7 @@ fn examine(
                 names.join(", ")
             ));
         }
-        if option == "allow-services" {
+        if matches!(option, "allow-services" | "checksum-ignore") {
             return Err(format!("it is for the whole pod; write {DOMAIN}/{option}"));
         }
     }
@@ -181,10 +190,15 @@ fn check(text: &str, keywords: &[&str]) -> Result<(), String> {
     }
     let is_valid = keywords.contains(&text)
         || text.strip_prefix("tcp:").is_some_and(is_address)
-        || text.strip_prefix("http://").is_some_and(is_url);
+        || (text
+            .strip_prefix("http://")
+            .or(text.strip_prefix("https://")))
+        .is_some_and(is_url)
+        || (text.strip_prefix("grpc://"))
+            .is_some_and(|it| is_url(it) && is_address(it.split('/').next().unwrap_or_default()));
     is_valid.then_some(()).ok_or_else(|| {
         let keywords = keywords.join(" or ");
-        format!("write tcp:HOST:PORT, http://HOST:PORT/PATH, exec:CMD, {keywords}")
+        format!("write tcp:HOST:PORT, http[s]://HOST:PORT/PATH, grpc://HOST:PORT[/SERVICE], exec:CMD, {keywords}")
     })
 }
 
@@ -234,6 +248,14 @@ fn socket(text: &str) -> Option<(&str, &str)> {
         _ => false,
     };
     (is_name && is_place).then_some((kind, bare))
+}
+
+fn objects(text: &str) -> Result<(), String> {
+    (list(text).all(
+        |it| matches!(it.split_once('/'), Some(("secret" | "configmap", name)) if !name.is_empty()),
+    ))
+    .then_some(())
+    .ok_or_else(|| "write secret/NAME or configmap/NAME, separated by commas".into())
 }
 
 fn needs(text: &str) -> Result<(), String> {

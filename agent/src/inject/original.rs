@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::{
     checksum,
+    image::Answers,
     shape::{self, Choices},
     tree,
 };
@@ -37,8 +38,24 @@ struct Change {
 struct Record {
     v: u32,
     fields: Replaced,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    containers: BTreeMap<String, Replaced>,
+    #[serde(flatten)]
+    pod: PodRecord,
+}
+
+/// What only the pod template's record has.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct PodRecord {
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) containers: BTreeMap<String, Replaced>,
+    /// By container, the `readOnly` of the mounts that now show a copy.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) read_only: BTreeMap<String, Vec<Value>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) images: Answers,
+    /// False if a release that chose no mode injected it first. The first release did not write it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) chooses_mode: Option<bool>,
 }
 
 impl Replaced {
@@ -61,15 +78,11 @@ impl Replaced {
     }
 }
 
-pub(super) fn keep(
-    object: &mut Value,
-    fields: Replaced,
-    containers: BTreeMap<String, Replaced>,
-) -> Result<(), String> {
+pub(super) fn keep(object: &mut Value, fields: Replaced, pod: PodRecord) -> Result<(), String> {
     let text = serde_json::json!(Record {
         v: VERSION,
         fields,
-        containers
+        pod
     })
     .to_string();
     if text.len() > LARGEST {
@@ -87,6 +100,11 @@ pub(super) fn keep(
 pub(super) struct Earlier {
     pub(super) choices: Choices,
     pub(super) checksum: String,
+    pub(super) images: Answers,
+    /// Its mode is exclusive unless an option says otherwise, and its sidecars have no shim.
+    pub(super) keeps_old_defaults: bool,
+    /// The image that it names may have a shim that lacks today's flags.
+    pub(super) has_old_shim: bool,
 }
 
 /// Undoes an injection, if there is one.
@@ -103,20 +121,29 @@ pub(super) fn restore(set: &mut Value) -> Result<Option<Earlier>, String> {
     record.fields.undo(template);
     let checksum = tree::take(template, &["metadata", "annotations", checksum::ANNOTATION]);
     let pod = tree::place(template, &["spec"]);
-    for container in tree::items_mut(pod, "containers") {
-        let name = container["name"].as_str().unwrap_or_default().to_owned();
-        match (shape::unwrap(container), record.containers.remove(&name)) {
-            (true, Some(replaced)) => replaced.undo(container),
-            (false, None) => {}
-            _ => {
-                return Err(format!(
-                    "container {name}: its name or the shim's command was changed after it was injected; undo that, and make the change before injecting"
-                ));
+    for list in ["containers", "initContainers"] {
+        for container in tree::items_mut(pod, list) {
+            let name = container["name"].as_str().unwrap_or_default().to_owned();
+            let read_only = record.pod.read_only.remove(&name).unwrap_or_default();
+            match (
+                shape::unwrap(container, read_only),
+                record.pod.containers.remove(&name),
+            ) {
+                (true, Some(replaced)) => replaced.undo(container),
+                (false, None) => {}
+                _ => {
+                    return Err(format!(
+                        "container {name}: its name or the shim's command was changed after it was injected; undo that, and make the change before injecting"
+                    ));
+                }
             }
         }
     }
     Ok(Some(Earlier {
         choices: shape::unfurnish(pod),
+        images: record.pod.images,
+        keeps_old_defaults: record.pod.chooses_mode != Some(true),
+        has_old_shim: record.pod.chooses_mode.is_none(),
         checksum: checksum.as_str().unwrap_or_default().into(),
     }))
 }

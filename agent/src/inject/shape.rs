@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
+    config::{self, Snapshot},
     model::{Container, DaemonSet, Metadata},
     original::Replaced,
     tree::{self, items_mut, prepend, remove_named},
@@ -12,17 +13,24 @@ use super::{
 pub(crate) const NAMESPACE_VARIABLE: &str = "NODEBATON_NAMESPACE";
 pub(super) const POD_IP_VARIABLE: &str = "NODEBATON_POD_IP";
 const ID_VARIABLE: &str = "NODEBATON_ID";
+const POD_NAME_VARIABLE: &str = "NODEBATON_POD_NAME";
 const VARIABLES: [&str; 3] = [ID_VARIABLE, NAMESPACE_VARIABLE, POD_IP_VARIABLE];
 
 const DEFAULT_IMAGE: &str = concat!("localhost/nodebaton:", env!("CARGO_PKG_VERSION"));
 const INSTALLER: &str = "nodebaton";
 const BIN_VOLUME: &str = "nodebaton-bin";
 const RUN_VOLUME: &str = "nodebaton-run";
-const VOLUMES: [&str; 2] = [BIN_VOLUME, RUN_VOLUME];
+const VOLUMES: [&str; 4] = [
+    BIN_VOLUME,
+    RUN_VOLUME,
+    config::VOLUMES[0],
+    config::VOLUMES[1],
+];
 const HOST_ROOT: &str = "/run/nodebaton";
 const BIN: &str = "/nodebaton/bin";
 const RUN: &str = "/nodebaton/run";
-const SHIM: &str = "/nodebaton/bin/nodebaton-shim";
+pub(super) const PROBE: &str = "/nodebaton/bin/nodebaton";
+pub(super) const SHIM: &str = "/nodebaton/bin/nodebaton-shim";
 
 /// Three failures, a second apart, make a pod unready.
 pub(super) const READINESS_LAG: u64 = 3;
@@ -69,11 +77,36 @@ pub(super) fn clashes(set: &DaemonSet, units: &[Unit]) -> Vec<String> {
 }
 
 /// Adds the init container and the volumes.
-pub(super) fn furnish(pod: &mut Value, owner: &Metadata, choices: &Choices) {
+pub(super) fn furnish(
+    pod: &mut Value,
+    owner: &Metadata,
+    choices: &Choices,
+    units: &[Unit],
+    snapshots: &[Snapshot],
+) {
+    let mut command =
+        Vec::from(["nodebaton-shim", "install", "--to", BIN, "--dir", RUN].map(String::from));
+    command.push(match choices.late_namespace {
+        true => format!("--owner={}", owner.name),
+        false => format!("--owner={}/{}", owner.namespace, owner.name),
+    });
+    command.extend(
+        units
+            .iter()
+            .any(Unit::needs_probe)
+            .then(|| "--with-probe".into()),
+    );
+    command.extend(config::install_flags(snapshots));
+    let mut mounts = vec![
+        json!({"name": BIN_VOLUME, "mountPath": BIN}),
+        run_mount(owner, choices),
+    ];
+    mounts.extend(config::mounts(snapshots.iter()));
     let mut installer = json!({
         "name": INSTALLER,
         "image": choices.image.as_deref().unwrap_or(DEFAULT_IMAGE),
-        "command": ["nodebaton-shim", "install", "--to", BIN, "--dir", RUN],
+        "command": command,
+        "env": [field(NAMESPACE_VARIABLE, "metadata.namespace"), field(POD_NAME_VARIABLE, "metadata.name")],
         // The kubelet creates the directory as root, so only root can open it to the daemon's user.
         "securityContext": {
             "runAsUser": 0,
@@ -82,7 +115,7 @@ pub(super) fn furnish(pod: &mut Value, owner: &Metadata, choices: &Choices) {
             "readOnlyRootFilesystem": true,
             "capabilities": {"drop": ["ALL"]},
         },
-        "volumeMounts": [{"name": BIN_VOLUME, "mountPath": BIN}, run_mount(owner, choices)],
+        "volumeMounts": mounts,
     });
     // A container's own figures leave the pod's total and its QoS class as they are, and meet its quota.
     for bound in ["requests", "limits"] {
@@ -97,14 +130,14 @@ pub(super) fn furnish(pod: &mut Value, owner: &Metadata, choices: &Choices) {
     }
     let mut directory = format!("{HOST_ROOT}/{}/{}", owner.namespace, owner.name);
     if choices.late_namespace {
-        installer["env"] = json!([field(NAMESPACE_VARIABLE, "metadata.namespace")]);
         directory = HOST_ROOT.into();
     }
     prepend(pod, "initContainers", vec![installer]);
-    let volumes = vec![
+    let mut volumes = vec![
         json!({"name": BIN_VOLUME, "emptyDir": {}}),
         json!({"name": RUN_VOLUME, "hostPath": {"path": directory, "type": "DirectoryOrCreate"}}),
     ];
+    volumes.extend(config::volumes(snapshots));
     prepend(pod, "volumes", volumes);
 }
 
@@ -123,15 +156,20 @@ pub(super) fn wrap(
     unit: &Unit,
     set: &DaemonSet,
     choices: &Choices,
+    config: &config::Redirected,
 ) -> Replaced {
     let target = [format!("--dir={RUN}"), format!("--unit={}", unit.name)];
     let mut replaced = Replaced::default();
     if let Some(entrypoint) = &unit.entrypoint {
         replaced.set(container, "command", json!(entrypoint));
     }
-    let words = [SHIM, "run"]
-        .into_iter()
-        .chain(target.iter().chain(&unit.flags).map(String::as_str));
+    let words = [SHIM, "run"].into_iter().chain(
+        target
+            .iter()
+            .chain(&unit.flags)
+            .chain(&config.flags)
+            .map(String::as_str),
+    );
     prepend(
         container,
         "command",
@@ -148,7 +186,11 @@ pub(super) fn wrap(
     prepend(
         container,
         "volumeMounts",
-        vec![bin_mount, run_mount(&set.metadata, choices)],
+        [
+            &[bin_mount, run_mount(&set.metadata, choices)],
+            &config.mounts[..],
+        ]
+        .concat(),
     );
 
     for path in ["startupProbe", "lifecycle.preStop", "lifecycle.postStart"] {
@@ -171,7 +213,7 @@ pub(super) fn wrap(
 }
 
 /// The reverse of [`wrap`], but for what it replaced. False if the container is not wrapped.
-pub(super) fn unwrap(container: &mut Value) -> bool {
+pub(super) fn unwrap(container: &mut Value, read_only: Vec<Value>) -> bool {
     let command = items_mut(container, "command");
     let is_wrapped = command.first().is_some_and(|program| program == SHIM);
     let Some(end) = command
@@ -183,6 +225,7 @@ pub(super) fn unwrap(container: &mut Value) -> bool {
     };
     container["command"] = command[end + 1..].to_vec().into();
     remove_named(container, "env", &VARIABLES);
+    config::restore(container, read_only);
     remove_named(container, "volumeMounts", &VOLUMES);
     for probe in ["readinessProbe", "livenessProbe"] {
         if container[probe]["exec"]["command"][0] == SHIM {

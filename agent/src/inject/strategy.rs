@@ -42,6 +42,12 @@ pub(super) fn least_min_ready_seconds(units: &[Unit]) -> u64 {
     (lag + READINESS_LAG + REPORTING_LAG).max(SHORTEST_WINDOW)
 }
 
+/// Whether every node gets a new release at once.
+pub(super) fn has_no_first_node(strategy: &Value) -> bool {
+    let share = strategy["rollingUpdate"]["maxSurge"].as_str();
+    share.is_some_and(|it| matches!(it.trim_end_matches('%').parse(), Ok(100_u32..)))
+}
+
 pub(super) fn surges(spec: &DaemonSetSpec) -> bool {
     (spec.update_strategy.rolling_update.max_surge.as_ref()).is_some_and(|it| !is_zero(it))
 }

@@ -6,13 +6,26 @@ use super::{
     checks::{self, LONGEST, spell},
     daemon_set::Findings,
     hooks,
+    image::Images,
+    mode::{self, Mode},
     model::{Container, DaemonSet, Pod},
     options::{self, Options},
+    shape::PROBE,
 };
 
 const DEFAULT_GRACE: u32 = 30;
 /// Lets the shim kill a daemon that will not stop, and release the lock, before the kubelet kills both.
 const GRACE_MARGIN: u64 = 5;
+
+/// With one of these the old daemon stops after a hand-off, in overlap mode too.
+const ORDERING_FLAGS: [&str; 6] = [
+    "--hook=before=",
+    "--hook=drain=",
+    "--hook=save=",
+    "--hook=restore=",
+    "--hook=after=",
+    "--needs=",
+];
 
 /// A container that runs under a shim.
 pub(super) struct Unit {
@@ -24,19 +37,74 @@ pub(super) struct Unit {
     pub(super) lag: u64,
     /// The grace period that it needs, in seconds, if the pod's is too short.
     pub(super) longer_grace: Option<u64>,
+    /// Whether its daemon keeps running in a parked pod.
+    pub(super) stands_by: bool,
 }
 
-pub(super) fn plan(set: &DaemonSet, findings: &mut Findings) -> Vec<Unit> {
+impl Unit {
+    /// Whether a check or a hook runs `nodebaton probe`.
+    pub(super) fn needs_probe(&self) -> bool {
+        self.flags.iter().any(|flag| match flag.split_once('=') {
+            Some(("--ready" | "--live", check)) => {
+                check.starts_with("https:") || check.starts_with("grpc:")
+            }
+            Some(("--hook", hook)) => hook.contains(&format!("\"{PROBE}\"")),
+            _ => false,
+        })
+    }
+}
+
+pub(super) fn plan(
+    set: &DaemonSet,
+    images: &mut Images,
+    keeps_old_defaults: bool,
+    findings: &mut Findings,
+) -> Vec<Unit> {
     let (pod, options) = (&set.spec.template.spec, Options::of_pod(set));
-    let is_wrapped = |it: &&Container| !options.of_container(&it.name).is_on("skip");
-    let wrapped = Vec::from_iter(pod.containers.iter().filter(is_wrapped));
+    let is_wrapped = |it: &&Container| match options.of_container(&it.name).get("skip") {
+        Some(skip) => skip != "true",
+        None if it.is_sidecar() => {
+            !keeps_old_defaults && (pod.host_network || pod.writable_host_path(it).is_some())
+        }
+        None => true,
+    };
+    let wrapped = Vec::from_iter(pod.long_running().filter(is_wrapped));
     let names = Vec::from_iter(wrapped.iter().map(|container| &*container.name));
+    let sidecars = Vec::from_iter(
+        wrapped
+            .iter()
+            .filter(|it| it.is_sidecar())
+            .map(|it| &*it.name),
+    );
+    // The kubelet starts sidecars in their order, and the other containers after them.
+    let needs = |name: &str| {
+        let earlier = sidecars.iter().copied().take_while(|it| *it != name);
+        let name = names
+            .iter()
+            .find(|it| **it == name)
+            .copied()
+            .unwrap_or_default();
+        let given = Vec::from_iter(options.of_container(name).list("needs"));
+        let implied = Vec::from_iter(earlier.filter(|it| !given.contains(it)));
+        [given, implied].concat()
+    };
+    let choice = mode::choose(set, &wrapped, keeps_old_defaults);
     let plan_one = |container: &&Container| {
         let mut own = Findings::default();
         let options = options.of_container(&container.name);
-        let mut unit = plan_unit(container, pod, options, &mut own);
+        let choice = choice.for_container(options);
+        own.notes.push(choice.describe());
+        let mut unit = plan_unit(container, pod, choice.mode, options, images, &mut own);
         own.refusals
-            .extend(order_problem(&container.name, &names, options));
+            .extend(order_problem(&container.name, &names, needs, options));
+        (unit.flags).extend(
+            needs(&container.name)
+                .iter()
+                .map(|needed| format!("--needs={needed}")),
+        );
+        unit.stands_by = choice.mode == Mode::Overlap
+            && !(unit.flags.iter())
+                .any(|flag| ORDERING_FLAGS.iter().any(|it| flag.starts_with(it)));
         if names.len() > 1 {
             unit.flags.push(format!("--units={}", names.join(",")));
         }
@@ -46,28 +114,24 @@ pub(super) fn plan(set: &DaemonSet, findings: &mut Findings) -> Vec<Unit> {
     wrapped.iter().map(plan_one).collect()
 }
 
-fn plan_unit(container: &Container, pod: &Pod, options: Options, findings: &mut Findings) -> Unit {
+fn plan_unit(
+    container: &Container,
+    pod: &Pod,
+    mode: Mode,
+    options: Options,
+    images: &mut Images,
+    findings: &mut Findings,
+) -> Unit {
+    let entrypoint = images.entrypoint(container, pod, options, findings);
+    let checks = checks::plan(container, options, pod, findings);
     let mut unit = Unit {
         name: container.name.clone(),
-        flags: Vec::new(),
-        entrypoint: options.command().filter(|_| container.command.is_empty()),
-        lag: 0,
+        flags: checks.flags,
+        entrypoint: entrypoint.command,
+        lag: checks.lag,
         longer_grace: None,
+        stands_by: false,
     };
-    if container.command.is_empty() && unit.entrypoint.is_none() {
-        findings.refusals.push(format!(
-            "it has no command, and the shim cannot see the image's entrypoint; set command, or the annotation {}: '[\"PROGRAM\", \"ARGUMENT\"]', or leave it out with {}: \"true\"",
-            options.key("command"),
-            options.key("skip"),
-        ));
-    }
-    match checks::plan(container, options, pod.host_network) {
-        Ok(checks) => {
-            (unit.flags, unit.lag) = (checks.flags, checks.lag);
-            findings.notes.extend(checks.notes);
-        }
-        Err(refusal) => findings.refusals.push(refusal),
-    }
 
     // The grace period is the time that the daemon had to stop in before.
     let grace = pod
@@ -78,52 +142,54 @@ fn plan_unit(container: &Container, pod: &Pod, options: Options, findings: &mut 
     unit.longer_grace = (stop_timeout > grace).then(|| stop_timeout.as_secs() + GRACE_MARGIN);
     unit.flags
         .push(format!("--stop-timeout={}", spell(stop_timeout)));
-    let signal = (options.get("stop-signal")).or(container.lifecycle.stop_signal.as_deref());
-    if let Some(Err(mend)) = signal.map(options::signal) {
+    let own_signal =
+        (container.lifecycle.stop_signal.as_deref()).or(entrypoint.stop_signal.as_deref());
+    let signal = options.get("stop-signal").or(own_signal);
+    if let (None, Some(Err(mend))) = (options.get("stop-signal"), own_signal.map(options::signal)) {
         let key = options.key("stop-signal");
         (findings.refusals).push(format!(
-            "the shim does not know its lifecycle.stopSignal; in the annotation {key}, {mend}"
+            "the shim does not know its lifecycle.stopSignal or its image's STOPSIGNAL; in the annotation {key}, {mend}"
         ));
     }
     (unit.flags).extend(signal.map(|signal| format!("--stop-signal={signal}")));
 
-    unit.flags.extend(sockets(pod, options, findings));
+    unit.flags.extend(sockets(pod, mode, options, findings));
     unit.flags
-        .extend(hooks::flags(container, grace, options, findings));
-    (unit.flags).extend(
-        options
-            .list("needs")
-            .map(|needed| format!("--needs={needed}")),
-    );
+        .extend(hooks::flags(container, grace, mode, options, findings));
     unit
 }
 
-fn sockets(pod: &Pod, options: Options, findings: &mut Findings) -> Vec<String> {
+fn sockets(pod: &Pod, mode: Mode, options: Options, findings: &mut Findings) -> Vec<String> {
     let mut flags = Vec::from_iter(options.list("listen").map(|it| format!("--listen={it}")));
-    if options.is_on("keep-sockets") {
+    if options.keeps_sockets(pod) {
         flags.push("--keep-sockets".into());
     }
     if !flags.is_empty() && !pod.host_network {
         (findings.notes).push("without hostNetwork only Unix sockets pass to the next pod".into());
     }
-    if options.get("mode") == Some("overlap") {
+    if mode == Mode::Overlap {
         flags.push("--mode=overlap".into());
         flags.extend((!pod.host_network).then(|| "--own-address".into()));
     }
     flags
 }
 
-fn order_problem(name: &str, units: &[&str], options: Options) -> Option<String> {
+fn order_problem<'a>(
+    name: &str,
+    units: &[&str],
+    needs: impl Fn(&str) -> Vec<&'a str>,
+    options: Options,
+) -> Option<String> {
     let key = options.key("needs");
     if let Some(unknown) = options.list("needs").find(|it| !units.contains(it)) {
         return Some(format!(
             "annotation {key}: no container {unknown} runs under a shim"
         ));
     }
-    let mut reached = Vec::from_iter(options.list("needs"));
+    let mut reached = needs(name);
     let mut next = 0;
     while let Some(unit) = reached.get(next) {
-        for needed in options.of_container(unit).list("needs") {
+        for needed in needs(unit) {
             if !reached.contains(&needed) && units.contains(&needed) {
                 reached.push(needed);
             }

@@ -31,7 +31,8 @@ spec:
     metadata:
       labels: {app: nginx}
       annotations:
-        nodebaton.io/keep-sockets: "true"
+        # `inject` would choose overlap. Most tests are about the order of exclusive mode.
+        nodebaton.io/mode: exclusive
         # nginx finishes its requests on QUIT, and drops them on TERM.
         nodebaton.io/stop-signal: QUIT
     spec:

@@ -3,9 +3,15 @@
 #![allow(clippy::unwrap_used)]
 
 mod checksum;
+mod config;
+mod defaults;
 mod documents;
+#[path = "../lab/inject/kustomize.rs"]
+mod kustomize;
+mod probe_command;
 mod probes;
 mod refusals;
+mod registry;
 mod rewriting;
 mod shim;
 mod support;

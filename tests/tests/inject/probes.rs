@@ -38,6 +38,32 @@ fn each_kind_of_probe_asks_what_the_kubelet_would() {
 }
 
 #[test]
+fn the_larger_program_is_installed_only_for_https_and_grpc() {
+    let headers = json!([{"name": "A", "value": "$(B)"}]);
+    for (probe, flag, needs_program) in [
+        (
+            json!({"httpGet": {"port": 1, "httpHeaders": headers}}),
+            "--check-header=ready=A: $$(B)",
+            false,
+        ),
+        (
+            json!({"httpGet": {"port": 1, "scheme": "HTTPS"}}),
+            "--ready=https://[$(NODEBATON_POD_IP)]:1/",
+            true,
+        ),
+        (
+            json!({"grpc": {"port": 1, "service": "db"}}),
+            "--ready=grpc://[$(NODEBATON_POD_IP)]:1/db",
+            true,
+        ),
+    ] {
+        let set = probed(json!({"readinessProbe": probe}));
+        assert_flags(&set, &[flag]);
+        assert_eq!(install_flags(&set).contains(&"--with-probe"), needs_program);
+    }
+}
+
+#[test]
 fn timings_carry_over_with_the_kubelets_defaults() {
     let set = probed(json!({
         "readinessProbe": {"tcpSocket": {"host": "a", "port": 1}, "periodSeconds": 4, "timeoutSeconds": 3, "failureThreshold": 2},
@@ -54,6 +80,7 @@ fn timings_carry_over_with_the_kubelets_defaults() {
         "--check-failures=live=3",
         "--ready-timeout=30s",
         "--stop-timeout=30s",
+        "--keep-sockets",
     ];
     assert_eq!(flags(&set, 0), expected);
     assert_eq!(set["spec"]["minReadySeconds"], 19);
@@ -79,12 +106,11 @@ fn a_slow_starter_keeps_its_time() {
 #[test]
 fn what_cannot_be_carried_is_refused_with_the_annotation_that_mends_it() {
     for (probe, why) in [
-        (json!({"httpGet": {"port": 1, "scheme": "HTTPS"}}), "HTTPS"),
+        (json!({"httpGet": {"port": 1, "scheme": "FTP"}}), "FTP"),
         (
-            json!({"httpGet": {"port": 1, "httpHeaders": [{"name": "a", "value": "b"}]}}),
-            "httpHeaders",
+            json!({"httpGet": {"port": 1, "httpHeaders": [{"name": "a", "value": "b\nc"}]}}),
+            "header",
         ),
-        (json!({"grpc": {"port": 1}}), "gRPC"),
         (json!({"tcpSocket": {"port": "nameless"}}), "nameless"),
     ] {
         let set = web(json!({"readinessProbe": probe}), json!({}));
@@ -99,14 +125,21 @@ fn what_cannot_be_carried_is_refused_with_the_annotation_that_mends_it() {
 }
 
 #[test]
-fn overlap_takes_a_network_check_only_on_an_address_of_its_own() {
+fn overlap_takes_a_network_check_only_if_it_reaches_its_own_daemon() {
     let overlapping = |pod| {
         let set = web(json!({"readinessProbe": {"tcpSocket": {"port": 1}}}), pod);
         annotated(set, &[("nodebaton.io/mode", "overlap")])
     };
     let own = inject(&overlapping(json!({"hostNetwork": false})));
     assert_flags(&own, &["--mode=overlap", "--own-address"]);
-    let shared = overlapping(json!({}));
+    assert_flags(
+        &inject(&overlapping(json!({}))),
+        &["--mode=overlap", "--keep-sockets"],
+    );
+    let shared = annotated(
+        overlapping(json!({})),
+        &[("nodebaton.io/keep-sockets", "false")],
+    );
     run(&[], shared.to_string()).assert_refused(&["overlap", "web.nodebaton.io/ready"]);
     let mended = inject(&annotated(shared, &[("nodebaton.io/ready", "notify")]));
     assert!(!flags(&mended, 0).contains(&"--own-address"));

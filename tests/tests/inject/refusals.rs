@@ -14,14 +14,16 @@ fn every_obstacle_is_named_in_one_run() {
     let container = json!({
         "command": null,
         "ports": [{"containerPort": 80, "hostPort": 8080}],
-        "lifecycle": {"preStop": {"sleep": {"seconds": 5}}, "postStart": {"httpGet": {"port": 80}}},
+        "lifecycle": {"preStop": {"tcpSocket": {"port": 80}}, "postStart": {"httpGet": {"port": "none"}}},
         "env": [{"name": "NODEBATON_ID"}],
         "volumeMounts": [{"name": "data", "mountPath": "/nodebaton/"}],
     });
     let pod = json!({"hostNetwork": false, "volumes": [{"name": "nodebaton-run"}], "os": {"name": "windows"}});
     let mut set = web(container, pod);
     set["spec"]["updateStrategy"] = json!({"type": "OnDelete"});
+    let set = annotated(set, &[("nodebaton.io/mood", "good")]);
     let words = [
+        "no such option",
         "standard input:1: DaemonSet web: container web: it has no command",
         "web.nodebaton.io/command",
         "hostPort 8080",
@@ -45,7 +47,7 @@ fn a_mistaken_annotation_is_named() {
         ("nodebaton.io/stop-timeout", "30", "not a duration"),
         ("nodebaton.io/stop-signal", "HALT", "TERM"),
         ("nodebaton.io/live", "notify", "exec:CMD"),
-        ("nodebaton.io/ready", "https://a", "exec:CMD"),
+        ("nodebaton.io/ready", "grpc://a", "exec:CMD"),
         ("nodebaton.io/listen", "tcp:80, tcp:host:81", "[IP:]PORT"),
         ("nodebaton.io/ready", "tcp:::1:80", "tcp:HOST:PORT"),
         ("nodebaton.io/ready", "http://localhost:http/", "HOST:PORT"),
@@ -92,7 +94,10 @@ fn a_container_with_no_shim_cannot_keep_a_port_of_the_host() {
     );
     for set in [
         skipped,
-        web(json!({}), json!({"initContainers": [exporter]})),
+        annotated(
+            web(json!({}), json!({"initContainers": [exporter]})),
+            &[("exporter.nodebaton.io/skip", "true")],
+        ),
     ] {
         assert_refused(&set, &["container exporter", "9100"]);
     }
@@ -105,14 +110,28 @@ fn service(target: Value) -> Value {
 
 #[test]
 fn a_service_must_not_reach_a_parked_pod() {
-    let (set, front) = (
+    let (set, mut front) = (
         web(json!({}), json!({"hostNetwork": false})),
         service(json!(9100)),
     );
-    assert_refused(
-        &list(&[&set, &front]),
-        &["Service front", "parked", "nodebaton.io/allow-services"],
+    assert_flags(
+        &inject(&list(&[&set, &front]))["items"][0],
+        &["--forward=9100"],
     );
+    let mut udp = front.clone();
+    udp["spec"]["ports"][0]["protocol"] = json!("UDP");
+    front["spec"]["type"] = json!("NodePort");
+    assert_refused(
+        &list(&[&set, &front, &udp]),
+        &[
+            "Service front",
+            "parked",
+            "NodePort",
+            "UDP",
+            "nodebaton.io/allow-services",
+        ],
+    );
+    let standing_by = annotated(set.clone(), &[("nodebaton.io/mode", "overlap")]);
 
     let (mut elsewhere, mut for_others) = (front.clone(), front.clone());
     elsewhere["metadata"]["namespace"] = json!("other");
@@ -130,6 +149,7 @@ fn a_service_must_not_reach_a_parked_pod() {
         [&set, &elsewhere],
         [&set, &for_others],
         [&allowed, &front],
+        [&standing_by, &front],
         [&exporting, &front],
     ] {
         assert_eq!(inject(&list(&pair))["items"][1], *pair[1]);
@@ -137,18 +157,27 @@ fn a_service_must_not_reach_a_parked_pod() {
 }
 
 #[test]
-fn a_service_must_not_name_a_port_that_is_removed() {
-    let set = web(
-        json!({"ports": [{"name": "http", "containerPort": 8080}]}),
-        json!({}),
+fn a_service_gets_the_numbers_of_the_ports_that_are_removed() {
+    let serving = |port| {
+        let ports = json!([{"name": "http", "containerPort": port}, {"name": "admin", "containerPort": 81}]);
+        web(json!({"ports": ports}), json!({}))
+    };
+    let (set, http, admin) = (
+        serving(8080),
+        service(json!("http")),
+        service(json!("admin")),
     );
-    for set in [inject(&set), set] {
-        assert_refused(
-            &list(&[&set, &service(json!("http"))]),
-            &["Service front", "targetPort: 8080"],
+    for set in [&inject(&set), &set] {
+        let items = inject(&list(&[&http, set, &admin]))["items"].take();
+        assert_eq!(
+            [&items[0], &items[2]],
+            [&service(json!(8080)), &service(json!(81))]
         );
-        inject(&list(&[&set, &service(json!(8080))]));
     }
+    assert_refused(
+        &list(&[&set, &serving(8081), &http]),
+        &["Service front", "8080", "8081"],
+    );
 }
 
 #[test]
@@ -156,19 +185,6 @@ fn an_injection_that_was_edited_beyond_recognition_is_not_guessed_at() {
     let mut set = inject(&plain());
     set["spec"]["template"]["spec"]["containers"][0]["name"] = json!("renamed");
     run(&["--remove"], set.to_string()).assert_refused(&["container renamed"]);
-}
-
-#[test]
-fn a_pre_stop_that_cannot_keep_its_meaning_needs_a_decision() {
-    let lifecycle = json!({"preStop": {"exec": {"command": ["bye"]}}});
-    let set = web(
-        json!({"lifecycle": lifecycle}),
-        json!({"hostNetwork": false}),
-    );
-    let set = annotated(set, &[("nodebaton.io/mode", "overlap")]);
-    assert_refused(&set, &["preStop", "overlap", "web.nodebaton.io/hook-drain"]);
-    let mended = inject(&annotated(set, &[("web.nodebaton.io/hook-drain", "bye")]));
-    assert_flags(&mended, &["--hook=drain=bye"]);
 }
 
 #[test]

@@ -208,6 +208,7 @@ fn each_container_has_its_own_options_and_one_can_be_left_out() {
         "--stop-signal=INT",
         "--listen=sql=tcp:0.0.0.0:5432",
         "--listen=unix:/run/db",
+        "--keep-sockets",
         "--hook-timeout=1500ms",
         "--hook=save=dump > /state",
         "--units=web,db",

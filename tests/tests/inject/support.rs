@@ -1,7 +1,23 @@
 //! Running the command, and a DaemonSet to start from. JSON in gives JSON out, so most tests use that.
 
-pub(crate) use nodebaton_tests::commands::inject as run;
+use std::{net::TcpListener, sync::LazyLock, thread};
+
+use nodebaton_tests::commands::{self, Run};
 use serde_json::{Value, json};
+
+/// Every image look-up goes to a mirror of the test's own, which hangs up.
+pub(crate) fn run(arguments: &[&str], input: impl AsRef<[u8]>) -> Run {
+    static MIRROR: LazyLock<String> = LazyLock::new(|| {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let flag = format!(
+            "--registry-mirror=http://{}",
+            listener.local_addr().unwrap()
+        );
+        thread::spawn(move || listener.incoming().for_each(drop));
+        flag
+    });
+    commands::inject(&[&[MIRROR.as_str()], arguments].concat(), input)
+}
 
 #[track_caller]
 pub(crate) fn inject(object: &Value) -> Value {
@@ -71,6 +87,15 @@ pub(crate) fn flags(set: &Value, container: usize) -> Vec<&str> {
         .unwrap();
     let words = command.iter().map(|word| word.as_str().unwrap());
     words.skip(4).take_while(|word| *word != "--").collect()
+}
+
+/// The init container's flags, after `--to` and `--dir`.
+pub(crate) fn install_flags(set: &Value) -> Vec<&str> {
+    let command = pod(set)["initContainers"][0]["command"].as_array().unwrap();
+    command[6..]
+        .iter()
+        .map(|word| word.as_str().unwrap())
+        .collect()
 }
 
 #[track_caller]

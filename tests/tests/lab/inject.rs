@@ -2,6 +2,9 @@
 
 #![allow(clippy::unwrap_used)]
 
+#[path = "inject/kustomize.rs"]
+mod kustomize;
+
 use std::{fs, path::Path, process::Command};
 
 use nodebaton_tests::{

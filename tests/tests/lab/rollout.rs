@@ -42,13 +42,16 @@ pub(crate) fn await_reason(lab: &Lab, reason: &str) -> String {
 fn nginx_is_handed_over_under_load_with_no_connection_refused() {
     let lab = Lab::shared();
     let port = lab.unused_port();
+    // With the mode left to `inject`, which chooses overlap.
+    let manifest =
+        |version| nginx_manifest(port, version).replace("nodebaton.io/mode: exclusive", "");
     lab.load_nginx();
-    apply_injected(&lab, &[], &nginx_manifest(port, "v1"));
+    apply_injected(&lab, &[], &manifest("v1"));
     complete(&lab);
 
     let mut lines = String::new();
     let traffic = lab.under_load(&NODES, port, || {
-        apply_injected(&lab, &[], &nginx_manifest(port, "v2"));
+        apply_injected(&lab, &[], &manifest("v2"));
         lines = complete(&lab);
     });
     for (node, traffic) in NODES.iter().zip(traffic) {

@@ -1,0 +1,140 @@
+//! What a container with no command runs.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    daemon_set::Findings,
+    expansion::literal,
+    model::{Container, Pod},
+    options::Options,
+};
+
+/// Init systems that refuse to run, or misbehave, unless they are process 1.
+const INIT_SYSTEMS: [&str; 6] = [
+    "init",
+    "systemd",
+    "s6-svscan",
+    "s6-overlay-suexec",
+    "runit-init",
+    "openrc-init",
+];
+
+/// The part of an image's configuration that matters here, under the OCI specification's names.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct ImageConfig {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    entrypoint: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cmd: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_signal: Option<String>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum LookupError {
+    #[error("its registry gave no answer within {0:?}")]
+    TimedOut(Duration),
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// Takes an image, and the nodes' architecture if it is known.
+pub(super) type Lookup = dyn Fn(&str, Option<&str>) -> Result<ImageConfig, LookupError>;
+
+/// The registries' answers, by image.
+pub(super) type Answers = BTreeMap<String, ImageConfig>;
+
+pub(super) struct Images<'a> {
+    pub(super) lookup: &'a Lookup,
+    pub(super) earlier: Answers,
+    pub(super) used: Answers,
+}
+
+#[derive(Default)]
+pub(super) struct Entrypoint {
+    /// The daemon's command, if the container has none of its own.
+    pub(super) command: Option<Vec<String>>,
+    pub(super) stop_signal: Option<String>,
+}
+
+impl Images<'_> {
+    pub(super) fn entrypoint(
+        &mut self,
+        container: &Container,
+        pod: &Pod,
+        options: Options,
+        findings: &mut Findings,
+    ) -> Entrypoint {
+        let mut found = Entrypoint::default();
+        if container.command.is_empty() && options.get("command").is_some() {
+            found.command = options.command();
+        } else if container.command.is_empty() {
+            match self.ask(container, pod) {
+                Ok(answer) => found = answer,
+                Err(why) => {
+                    // On the host's network a container that is left out may want its twin's port.
+                    let skip = match pod.host_network {
+                        true => String::new(),
+                        false => {
+                            format!(", or leave it out with {}: \"true\"", options.key("skip"))
+                        }
+                    };
+                    findings.refusals.push(format!(
+                        "it has no command; set command, or the annotation {}: '[\"PROGRAM\", \"ARGUMENT\"]'{skip}, or name a --registry-mirror. The entrypoint of the image {:?} is not known: {why}",
+                        options.key("command"),
+                        container.image,
+                    ));
+                }
+            }
+        }
+        let mut words = (container.command.iter())
+            .chain(found.command.iter().flatten())
+            .chain(&container.args);
+        if let Some(program) = words.next()
+            && INIT_SYSTEMS.contains(&program.rsplit('/').next().unwrap_or_default())
+        {
+            findings.notes.push(format!(
+                "{program} looks like an init system that must be process 1, which is now the shim; if so, set command to the daemon itself"
+            ));
+        }
+        found
+    }
+
+    fn ask(&mut self, container: &Container, pod: &Pod) -> Result<Entrypoint, LookupError> {
+        let architecture = pod
+            .node_selector
+            .get("kubernetes.io/arch")
+            .map(String::as_str);
+        let key = match architecture {
+            Some(architecture) => format!("{} {architecture}", container.image),
+            None => container.image.clone(),
+        };
+        let config = match self.earlier.get(&key) {
+            Some(config) => config.clone(),
+            None => (self.lookup)(&container.image, architecture)?,
+        };
+        self.used.insert(key, config.clone());
+        // As in Kubernetes, `args` replace CMD. The kubelet expands nothing that comes from an image.
+        let cmd = config.cmd.filter(|_| container.args.is_empty());
+        let command = Vec::from_iter(
+            config
+                .entrypoint
+                .iter()
+                .chain(&cmd)
+                .flatten()
+                .map(|it| literal(it)),
+        );
+        if command.is_empty() && container.args.is_empty() {
+            return Err(LookupError::Failed(
+                "it has neither ENTRYPOINT nor CMD".into(),
+            ));
+        }
+        Ok(Entrypoint {
+            command: Some(command),
+            stop_signal: config.stop_signal.filter(|it| !it.is_empty()),
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! Mounts that let a rollback find its old configuration.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// Injects with the ConfigMaps `c` and `empty` and the Secret `s`, and checks the way back.
+fn mounted(volume: Value, mounts: Value, annotations: &[(&str, &str)]) -> Value {
+    let object = |kind, name, data: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "data": data});
+    let original = annotated(
+        web(
+            json!({"volumeMounts": mounts}),
+            json!({"volumes": [volume]}),
+        ),
+        annotations,
+    );
+    let set = inject(&list(&[
+        &original,
+        &object("ConfigMap", "c", json!({"a": "1"})),
+        &object("ConfigMap", "empty", json!({})),
+        &object("Secret", "s", json!({"b": "Mg=="})),
+    ]))["items"][0]
+        .take();
+    assert_eq!(inject(&set), set);
+    assert_eq!(remove(&set), original);
+    set
+}
+
+fn mounts(set: &Value) -> &[Value] {
+    &pod(set)["containers"][0]["volumeMounts"]
+        .as_array()
+        .unwrap()[2..]
+}
+
+#[test]
+fn a_config_map_is_seen_through_a_view_and_a_sub_path_through_the_copy() {
+    let set = mounted(
+        json!({"name": "v", "configMap": {"name": "c"}}),
+        json!([
+            {"name": "v", "mountPath": "/etc/web", "readOnly": true},
+            {"name": "v", "mountPath": "/etc/web/b", "subPath": "a"},
+        ]),
+        &[],
+    );
+    assert_eq!(
+        mounts(&set),
+        [
+            json!({"name": "nodebaton-config", "mountPath": "/nodebaton/config"}),
+            json!({"name": "v", "mountPath": "/nodebaton/config/v/live", "readOnly": true}),
+            json!({"name": "nodebaton-config", "mountPath": "/etc/web", "subPath": "v/views/web"}),
+            json!({"name": "nodebaton-config", "mountPath": "/etc/web/b", "subPath": "v/first/a", "readOnly": true}),
+        ]
+    );
+    assert_flags(&set, &["--config=/nodebaton/config/v"]);
+    assert_eq!(install_flags(&set)[1..], ["--config=/nodebaton/config/v"]);
+}
+
+#[test]
+fn a_secret_stays_in_memory_and_a_token_stays_live() {
+    let sources = json!([
+        {"secret": {"name": "s"}},
+        {"serviceAccountToken": {"path": "token"}},
+        {"downwardAPI": {"items": [{"path": "pod/name"}]}},
+        {"configMap": {"name": "absent", "items": [{"key": "a", "path": "ca"}]}},
+    ]);
+    let set = mounted(
+        json!({"name": "v", "projected": {"sources": sources}}),
+        json!([{"name": "v", "mountPath": "/v"}]),
+        &[],
+    );
+    assert_eq!(
+        pod(&set)["volumes"][2],
+        json!({"name": "nodebaton-secret", "emptyDir": {"medium": "Memory"}})
+    );
+    assert_flags(&set, &["--secret=/nodebaton/secret/v"]);
+    let live =
+        ["ca", "pod", "token"].map(|name| format!("--config-live=/nodebaton/secret/v/{name}"));
+    assert_eq!(install_flags(&set)[2..], live);
+}
+
+#[test]
+fn what_changes_with_no_rollout_is_mounted_as_it_was() {
+    for volume in [
+        json!({"name": "v", "configMap": {"name": "empty"}}),
+        json!({"name": "v", "configMap": {"name": "absent"}}),
+        json!({"name": "v", "secret": {"secretName": "s"}}),
+    ] {
+        let own = [json!({"name": "v", "mountPath": "/v"})];
+        let set = mounted(
+            volume,
+            json!(own),
+            &[("nodebaton.io/checksum-ignore", "secret/s")],
+        );
+        assert_eq!(mounts(&set), own);
+        assert!(!set.to_string().contains("secret/s="));
+    }
+}
