@@ -228,3 +228,20 @@ fn options_can_come_from_the_command_line_and_from_a_file() {
         "nodebaton.io/mood: there is no such option",
     ]);
 }
+
+#[test]
+fn a_resource_list_is_answered_as_a_kustomize_function_answers() {
+    let resources = |item: Value| {
+        json!({
+            "apiVersion": "config.kubernetes.io/v1",
+            "kind": "ResourceList",
+            "functionConfig": {"kind": "ConfigMap", "data": {"web.stop-signal": "QUIT"}},
+            "items": [item],
+        })
+    };
+    let expected = inject(&annotated(
+        plain(),
+        &[("web.nodebaton.io/stop-signal", "QUIT")],
+    ));
+    assert_eq!(inject(&resources(plain())), resources(expected));
+}

@@ -6,8 +6,6 @@ mod checksum;
 mod config;
 mod defaults;
 mod documents;
-#[path = "../lab/inject/kustomize.rs"]
-mod kustomize;
 mod probe_command;
 mod probes;
 mod refusals;

@@ -2,7 +2,6 @@
 
 #![allow(clippy::unwrap_used)]
 
-#[path = "inject/kustomize.rs"]
 mod kustomize;
 
 use std::{fs, path::Path, process::Command};
