@@ -7,21 +7,16 @@ use nix::{
     unistd::Pid,
 };
 use nodebaton_proto::handoff::format::Phase;
-use nodebaton_tests::{commands::feed, ports, rig::Rig, wait};
+use nodebaton_tests::{ports, rig::Rig, wait};
 
-use crate::{Row, Target, quantile};
+use crate::{Row, Target, compile, quantile};
 
 const HANDOFFS: usize = 100;
 
 pub(crate) fn measure() -> Vec<Row> {
     let (dir, port) = (tempfile::tempdir().unwrap(), ports::free().to_string());
     let program = dir.path().join("daemon");
-    // In C, so that little happens between `exec` and the first step.
-    let mut compile = Command::new("cc");
-    compile
-        .args(["-static", "-O2", "-x", "c", "-", "-o"])
-        .arg(&program);
-    feed(&mut compile, include_str!("daemon.c")).text();
+    compile(include_str!("daemon.c"), &program);
     let command = [program.to_str().unwrap(), &port];
     let (mut shim, mut bare) = (under_the_shim(&command), restarted_directly(&command));
     let row = |(what, share, target)| Row {
@@ -35,7 +30,7 @@ pub(crate) fn measure() -> Vec<Row> {
         target,
     };
     let rows = [
-        ("median", 0.5, Target::AtMost(2.0)),
+        ("median", 0.5, Target::AtMostTimes(2.5)),
         ("95th percentile", 0.95, Target::None),
     ];
     rows.map(row).into()

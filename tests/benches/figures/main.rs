@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod bind;
 mod detection;
 mod drain;
 mod footprint;
@@ -15,12 +16,19 @@ mod outage;
 mod ovs;
 mod provocations;
 mod release;
+mod rollback;
 mod rollout;
 mod scale;
 mod soak;
 mod stacked;
 
-use std::{env, process::ExitCode};
+use std::{
+    env,
+    path::Path,
+    process::{Command, ExitCode},
+};
+
+use nodebaton_tests::commands::feed;
 
 struct Figure {
     name: &'static str,
@@ -41,6 +49,8 @@ const FIGURES: &[Figure] = &[
     figure("gap", "host", gap::measure),
     figure("idle", "host", idle::measure),
     figure("loss", "host", loss::measure),
+    figure("rollback", "host", rollback::measure),
+    figure("bind", "host", bind::measure),
     figure("rollout", "fast", rollout::measure),
     figure("ovs", "fast", ovs::measure),
     figure("drain", "fast", drain::measure),
@@ -72,6 +82,7 @@ struct Row {
 enum Target {
     AtMost(f64),
     AtMostOneIn(f64),
+    AtMostTimes(f64),
     None,
 }
 
@@ -100,6 +111,7 @@ impl Row {
         let (is_met, limit) = match self.target {
             Target::AtMost(limit) => (*measured <= limit, amount(&limit)),
             Target::AtMostOneIn(parts) => (measured * parts <= *baseline, format!("1/{parts}")),
+            Target::AtMostTimes(times) => (*measured <= times * baseline, format!("{times} times")),
             Target::None => return true,
         };
         println!(
@@ -144,4 +156,11 @@ fn main() -> ExitCode {
 fn quantile(values: &mut [f64], share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     values[((values.len() - 1) as f64 * share).round() as usize]
+}
+
+/// Builds a static program in C, in which little but its own system calls takes time.
+fn compile(source: &str, program: &Path) {
+    let mut compiler = Command::new("cc");
+    compiler.args(["-static", "-O2", "-x", "c", "-", "-o"]);
+    feed(compiler.arg(program), source).text();
 }
