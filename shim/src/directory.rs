@@ -84,7 +84,7 @@ impl Directory {
                 break;
             }
         }
-        found.sort();
+        found.sort_unstable();
         Ok(found)
     }
 

@@ -143,7 +143,8 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, String> {
 fn install(given: &mut Given) -> Result<Install, String> {
     let to = given.required("to", path)?;
     let dirs = given.every("config", path)?;
-    let mut volumes = BTreeMap::from_iter(dirs.into_iter().map(|dir| (dir, Vec::new())));
+    let mut volumes = BTreeMap::new();
+    volumes.extend(dirs.into_iter().map(|dir| (dir, Vec::new())));
     for entry in given.every("config-live", path)? {
         let (linked, name) = (entry.parent().and_then(|dir| volumes.get_mut(dir)))
             .zip(entry.file_name())

@@ -4,7 +4,7 @@
 //! through `fork`, `exec`, `setsid` and `setuid`, has no descriptor to close, and any user can read it.
 
 use std::{
-    collections::BTreeSet,
+    collections::HashSet,
     fs::{self, File},
     io::{self, ErrorKind, Read},
     os::{
@@ -126,7 +126,7 @@ impl ProcFs {
     }
 
     fn marked(&self, token: Token) -> io::Result<Vec<Process>> {
-        let (mut found, mut checked) = (Vec::new(), BTreeSet::new());
+        let (mut found, mut checked) = (Vec::new(), HashSet::new());
         for _ in 0..MOST_ROUNDS {
             // One that has exited since the listing may have left a child that is not in it.
             let mut some_have_exited = false;

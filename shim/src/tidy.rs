@@ -42,7 +42,7 @@ impl Janitor {
             return;
         }
         let departed = &mut survey.roster.departed;
-        departed.sort_by_key(|record| std::cmp::Reverse(record.born));
+        departed.sort_unstable_by_key(|record| std::cmp::Reverse(record.born));
         departed.truncate(MOST_DEPARTED);
         (self.departed_since).retain(|token, _| departed.iter().any(|it| it.who.token == *token));
         departed.retain(|record| {

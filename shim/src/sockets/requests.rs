@@ -1,6 +1,6 @@
 //! Waiting until a daemon that gets no new clients has answered those that it has.
 
-use std::{collections::BTreeSet, thread, time::Duration};
+use std::{collections::HashSet, thread, time::Duration};
 
 use nodebaton_proto::{handoff::check::retry_delay, time::Moment};
 use nodebaton_shim::{clock, mesh::Mesh};
@@ -26,7 +26,7 @@ pub(super) struct Requests {
     /// `None` once all are answered.
     pub(super) look_at: Option<Moment>,
     /// The TCP connections that were there at the first look, and have not been seen idle.
-    open: Option<BTreeSet<u64>>,
+    open: Option<HashSet<u64>>,
     queues_emptied: Option<Moment>,
 }
 
@@ -105,11 +105,12 @@ impl Requests {
         let is_queued = listeners.iter().any(|kept| kept.has_clients_waiting());
         let emptied = self.queues_emptied.filter(|_| !is_queued).unwrap_or(now);
         self.queues_emptied = Some(emptied);
-        let (mut is_busy, mut ports) = (is_queued, BTreeSet::new());
+        let (mut is_busy, mut ports) = (is_queued, Vec::new());
         for kept in listeners {
             match (&kept.binding().address, kept.binding().kind.accepts()) {
                 (_, false) => is_busy |= now < emptied + FOR_DATAGRAMS,
-                (Address::Ip(address), _) => drop(ports.insert(*address)),
+                (Address::Ip(address), _) if ports.contains(address) => {}
+                (Address::Ip(address), _) => ports.push(*address),
                 _ => is_busy |= now < self.since + FOR_UNIX_CONNECTIONS && has_unix_clients(kept),
             }
         }

@@ -23,7 +23,6 @@ impl Sockets {
         self.side = self.store.side.other();
         if has_lock {
             self.side = self.store.side;
-            self.steer_to_queue(self.side);
             // The last holder's shim may have been killed before it could.
             self.lengthen_queues(|_| true);
         }
@@ -84,5 +83,9 @@ impl Sockets {
     /// Follows [`prepare`](Self::prepare), whether or not the daemon could be spawned.
     pub(crate) fn spawned(&mut self) {
         self.notifier = self.installation.take().and_then(Installation::notifier);
+        // The last holder has done so unless it died. Before the spawn, it would lengthen the gap.
+        if self.has_lock {
+            self.steer_to_queue(self.side);
+        }
     }
 }

@@ -146,7 +146,7 @@ impl Sockets {
         for group in groups(sockets) {
             let members = group.iter().map(|position| &sockets[*position]);
             let mut members = Vec::from_iter(members.filter_map(|it| Some((it.slot()?, it))));
-            members.sort_by_key(|(slot, _)| slot.index);
+            members.sort_unstable_by_key(|(slot, _)| slot.index);
             let first_of = |side| {
                 let (slot, _) = members.iter().find(|(slot, _)| slot.side == side)?;
                 Some((side, slot.index))

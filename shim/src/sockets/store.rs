@@ -289,9 +289,11 @@ impl Store {
         if !is_stable || peer.has.is_none_or(|theirs| theirs >= self.version) {
             return Ok(());
         }
-        let mut shared = Vec::from_iter(self.sockets.iter().filter(|kept| kept.is_shared));
         // A shim that knows nothing of sides takes the first socket that fits.
-        shared.sort_by_key(|kept| kept.side() == Some(self.side.other()));
+        let (mut shared, idle): (Vec<_>, Vec<_>) = (self.sockets.iter())
+            .filter(|kept| kept.is_shared)
+            .partition(|kept| kept.side() != Some(self.side.other()));
+        shared.extend(idle);
         while sent.is_none_or(|sent| sent < shared.len()) {
             let offset = sent.unwrap_or(0);
             let batch = &shared[offset..shared.len().min(offset + PART)];
