@@ -65,7 +65,8 @@ fn each_hook_runs_in_its_place_and_is_told_why() {
     let mut new = serving(&rig, "v2");
     assert_eq!(
         rig.take_journal(),
-        "check v2 handoff, before v1 handoff, drain v1 handoff, save v1 handoff, stop v1 handoff, stop v1, \
+        "check v2 handoff, before v1 handoff, drain v1 handoff, save v1 handoff, pre-stop v1 handoff, \
+         stop v1 handoff, stop v1, \
          start v2, restore v2 handoff, state of v1, after v2 handoff"
     );
 
@@ -73,14 +74,15 @@ fn each_hook_runs_in_its_place_and_is_told_why() {
     result_of(&old, HandoffResult::RolledBack);
     assert_eq!(
         rig.take_journal(),
-        "before v2 rollback, drain v2 rollback, save v2 rollback, stop v2 rollback, stop v2, \
+        "before v2 rollback, drain v2 rollback, save v2 rollback, pre-stop v2 rollback, \
+         stop v2 rollback, stop v2, \
          start v1, restore v1 rollback, state of v2, after v1 rollback"
     );
 
     assert!(old.process.end_with(Signal::SIGTERM).success());
     assert_eq!(
         rig.take_journal(),
-        "before v1 final-stop, drain v1 final-stop, stop v1 final-stop, stop v1"
+        "before v1 final-stop, drain v1 final-stop, pre-stop v1 final-stop, stop v1 final-stop, stop v1"
     );
     assert_eq!(rig.files(), [""; 0]);
 }

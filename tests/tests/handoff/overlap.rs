@@ -35,7 +35,7 @@ fn the_old_daemon_is_drained_only_once_the_new_one_is_ready() {
     assert_eq!(
         rig.take_journal(),
         "check v2 handoff, before v1 handoff, save v1 handoff, overlap v2, start v2, restore v2 handoff, \
-         state of v1, drain v1 handoff, stop v1 handoff, stop v1, after v2 handoff"
+         state of v1, drain v1 handoff, pre-stop v1 handoff, stop v1 handoff, stop v1, after v2 handoff"
     );
     rig.crash("v2");
     result_of(&old, HandoffResult::RolledBack);
