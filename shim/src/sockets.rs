@@ -85,6 +85,7 @@ pub(crate) enum Stage {
 pub(crate) struct Sockets {
     me: Identity,
     listens: Vec<Listen>,
+    checked_ports: Vec<u16>,
     filter: Option<Filter>,
     network: u64,
     store: Store,
@@ -133,6 +134,9 @@ impl Sockets {
         }
         Ok(Self {
             listens: options.listen.clone(),
+            checked_ports: (options.ready.iter().chain(&options.live))
+                .filter_map(|it| it.check.port())
+                .collect(),
             filter: filter.and_then(Result::ok),
             // A kernel without network namespaces has only one.
             network: Task::shim().network().unwrap_or_default(),

@@ -163,13 +163,15 @@ fn inject(
         Format::Patch => checksum::Stamp::default(),
     };
     let snapshots = config::plan(pod, &units, &stamp, findings);
+    let mut image = settings.image.clone().or(earlier.choices.image);
     if earlier.has_old_shim && settings.image.is_none() {
-        findings.notes.push("it keeps the shim's image of an earlier release, whose shim does not know today's flags; pass --image with this release's".into());
+        image = image.as_deref().map(shape::of_this_release);
+        findings.notes.push("an earlier release's shim does not know today's flags, so its image gets this release's tag; pass --image to name another".into());
     }
     write_strategy(object, set, &units, settings.goal, findings)?;
 
     let choices = Choices {
-        image: settings.image.clone().or(earlier.choices.image),
+        image,
         late_namespace: earlier.choices.late_namespace || set.metadata.namespace.is_empty(),
     };
     let template = tree::place(object, &["spec", "template"]);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{
     checks,
-    model::{Container, DaemonSet, Mount, Pod},
+    model::{Container, DaemonSet, Hook, Mount, Pod},
     options::Options,
     strategy,
 };
@@ -134,10 +134,25 @@ fn shared(container: &Container, pod: &Pod) -> Option<String> {
         "shares the host's IPC".into()
     } else if pod.host_pid && container.lifecycle.pre_stop.is_some() {
         "has a preStop that could signal the other pod's daemon".into()
+    } else if pod.host_network && (container.lifecycle.pre_stop.iter()).any(|it| !only_sleeps(it)) {
+        "has a preStop that could call the other pod's daemon".into()
     } else {
         return None;
     };
     Some(format!("container {} {what}", container.name))
+}
+
+fn only_sleeps(hook: &Hook) -> bool {
+    let line = hook.exec.command.join(" ");
+    let words = Vec::from_iter(line.split_whitespace());
+    let is_named = |path: &str, name| Path::new(path).ends_with(name);
+    match words[..] {
+        [program, _] => is_named(program, "sleep"),
+        [shell, "-c", program, _] => {
+            (is_named(shell, "sh") || is_named(shell, "bash")) && is_named(program, "sleep")
+        }
+        _ => hook.sleep.is_some(),
+    }
 }
 
 fn shared_volume(mount: &Mount, pod: &Pod) -> Option<String> {

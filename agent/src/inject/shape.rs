@@ -43,6 +43,13 @@ pub(super) struct Choices {
     pub(super) late_namespace: bool,
 }
 
+/// The image in the same repository that has this release's tag.
+pub(super) fn of_this_release(image: &str) -> String {
+    let name_at = image.rfind('/').map_or(0, |slash| slash + 1);
+    let end = (image[name_at..].find([':', '@'])).map_or(image.len(), |at| name_at + at);
+    format!("{}:{}", &image[..end], env!("CARGO_PKG_VERSION"))
+}
+
 pub(super) fn runs_shim(container: &Container) -> bool {
     (container.command.first()).is_some_and(|program| program.ends_with("nodebaton-shim"))
 }

@@ -15,7 +15,7 @@ pub enum Hook {
     Drain,
     /// In the old pod, to write the state.
     Save,
-    /// In either pod, just before its daemon is told to stop. Its failure is ignored.
+    /// In either pod, when its daemon is about to stop. Its failure is ignored.
     PreStop,
     /// In the old pod, in place of the stop signal.
     Stop,

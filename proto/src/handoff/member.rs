@@ -274,6 +274,11 @@ impl Member {
         }
     }
 
+    /// Whether it has begun to hand over or to stop its daemon.
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.state, State::Stopping(_))
+    }
+
     /// Whether it is waiting for its daemon to answer its last requests.
     pub fn awaits_requests(&self) -> bool {
         matches!(&self.state, State::Stopping(stop) if stop.awaits_requests())

@@ -116,7 +116,7 @@ fn socket_address(text: &str, default_port: Option<u16>) -> Result<String, Strin
 }
 
 impl Check {
-    pub(super) fn port(&self) -> Option<u16> {
+    pub(crate) fn port(&self) -> Option<u16> {
         match self {
             Self::Network(endpoint) => endpoint.address.rsplit_once(':')?.1.parse().ok(),
             _ => None,

@@ -15,7 +15,7 @@ impl Supervisor {
         let is_ending = matches!(
             self.member.record().phase,
             Phase::HandingOver | Phase::Stopping
-        );
+        ) || self.member.is_stopping();
         let stage = match (self.children.daemon(None), &self.monitor) {
             (Daemon::Gone(_), _) => Stage::Absent,
             (Daemon::Running(_), Some(monitor)) if !is_ending => match monitor.has_been_ready() {

@@ -52,6 +52,11 @@ impl Kind {
         matches!(self, Self::Tcp | Self::Mptcp)
     }
 
+    /// Either kind of TCP listener serves a daemon that asks for the other, as a new Go release may.
+    pub(super) fn plain(self) -> Self {
+        if self.is_tcp() { Self::Tcp } else { self }
+    }
+
     /// An unbound socket that could take `address`.
     pub(super) fn open(self, address: &Address) -> io::Result<Socket> {
         let domain = match address {
@@ -137,8 +142,13 @@ impl Binding {
 
     /// Whether a daemon that asks for `wanted` can be given this.
     pub(super) fn serves(&self, wanted: &Self) -> bool {
-        (self.kind, &self.address, self.v6_only, &self.device)
-            == (wanted.kind, &wanted.address, wanted.v6_only, &wanted.device)
+        (self.kind.plain(), &self.address, self.v6_only, &self.device)
+            == (
+                wanted.kind.plain(),
+                &wanted.address,
+                wanted.v6_only,
+                &wanted.device,
+            )
             && (self.reuse_port || !wanted.reuse_port)
     }
 

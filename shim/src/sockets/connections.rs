@@ -23,6 +23,8 @@ const MESSAGE: usize = 72;
 const A_FEW_TICKS_MS: u32 = 20;
 /// A client that has connected and said nothing for this long is not about to.
 const SILENT_CLIENT_MS: u32 = 250;
+/// A daemon's first words may be a TLS handshake, session tickets or `100 Continue`, and no answer.
+const OPENING_SEGMENTS: u32 = 4;
 
 pub(super) struct Connection {
     /// The kernel never gives it to another socket.
@@ -94,6 +96,7 @@ fn awaits_answer(info: &[u8]) -> Option<bool> {
     Some(match (number(info, 152)?, number(info, 156)?) {
         (0, 0) => received_ago < SILENT_CLIENT_MS,
         (_, 0) => true,
+        (_, ..=OPENING_SEGMENTS) if sent_ago < SILENT_CLIENT_MS => true,
         _ if sent_ago == received_ago => sent_ago < A_FEW_TICKS_MS,
         _ => received_ago < sent_ago,
     })

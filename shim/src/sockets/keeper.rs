@@ -100,6 +100,12 @@ impl Keeper<'_> {
                 bound = attempt();
             }
         }
+        let is_others = |it: &Kept| it.usage == Usage::Spare && it.binding().overlaps(wanted);
+        if is_taken(&bound) && !self.is_sole && self.store.sockets.iter().any(is_others) {
+            self.notices.warn(format!(
+                "the old daemon has bound {wanted} differently; roll this release out in exclusive mode"
+            ));
+        }
         let mut kept = bound?;
         let peers = self
             .store

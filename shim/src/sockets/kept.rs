@@ -8,7 +8,7 @@ use std::{
 };
 
 use nix::{
-    libc::{MSG_DONTWAIT, POLLRDHUP},
+    libc::{MSG_DONTWAIT, MSG_ERRQUEUE, POLLRDHUP},
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::stat::fstat,
 };
@@ -141,7 +141,7 @@ impl Kept {
         let binding = self.binding();
         let network = self.about.network;
         (
-            binding.kind,
+            binding.kind.plain(),
             &binding.address,
             binding.v6_only,
             &binding.device,
@@ -155,6 +155,9 @@ impl Kept {
             if !self.has_clients_waiting() {
                 return;
             }
+            // An ICMP error waits in a queue of its own, and would wake the shim for ever.
+            let _ = (self.socket)
+                .recv_with_flags(&mut [MaybeUninit::uninit()], MSG_DONTWAIT | MSG_ERRQUEUE);
             let _ = match self.binding().kind.accepts() {
                 true => (self.socket.accept())
                     .and_then(|(client, _)| client.set_linger(Some(Duration::ZERO))),

@@ -4,7 +4,7 @@
 //! turn. Both stay for good: the kernel renumbers a group when a socket leaves it, and lets only
 //! the first socket's user add one.
 
-use std::{collections::HashMap, io};
+use std::{collections::HashMap, io, net::SocketAddr};
 
 use nix::{sys::stat::fstat, unistd::geteuid};
 use nodebaton_shim::mesh::Mesh;
@@ -59,6 +59,12 @@ impl Sockets {
         }
         wanted.retain(|group| sockets[group[0]].slot().is_none());
         self.are_paired = !self.notices.has_unkept;
+        if let Some(private) = self.private_listener() {
+            self.are_paired = false;
+            (self.notices).tell(format!(
+                "the daemon may call itself on {private}, so it does not share its ports with the next"
+            ));
+        }
         for group in wanted {
             if let Err(error) = self.pair_group(&group) {
                 self.are_paired = false;
@@ -71,6 +77,26 @@ impl Sockets {
         self.store.side = self.side;
         self.store.commit();
         self.store.exchange(mesh, &mut self.notices);
+    }
+
+    /// A listener on a loopback address, beside public ones, that no check names. A daemon's own
+    /// calls to it would reach whichever daemon has the clients.
+    fn private_listener(&self) -> Option<String> {
+        let in_use = self.store.sockets.iter().filter(|kept| kept.is_in_use());
+        let addresses = in_use.filter_map(|kept| match kept.binding().address {
+            Address::Ip(address) => Some(address),
+            _ => None,
+        });
+        let is_local = |address: &SocketAddr| address.ip().to_canonical().is_loopback();
+        addresses.clone().find(|it| !is_local(it))?;
+        let is_known = |port| {
+            self.checked_ports.contains(&port)
+                || addresses
+                    .clone()
+                    .any(|it| !is_local(&it) && it.port() == port)
+        };
+        let private = (addresses.clone()).find(|it| is_local(it) && !is_known(it.port()))?;
+        Some(private.to_string())
     }
 
     fn pair_group(&mut self, group: &[usize]) -> io::Result<()> {

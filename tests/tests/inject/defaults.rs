@@ -99,6 +99,11 @@ fn the_mode_follows_from_what_two_copies_would_share() {
             "container web shares the host's IPC",
         ),
         (
+            server(pre_stop.clone(), json!({"hostNetwork": true})),
+            "exclusive",
+            "container web has a preStop that could call",
+        ),
+        (
             server(pre_stop, json!({"hostPID": true})),
             "exclusive",
             "container web has a preStop",
@@ -136,7 +141,11 @@ fn what_the_first_release_injected_keeps_its_mode() {
     (fields.as_object_mut().unwrap())
         .retain(|key, _| ["v", "fields", "containers"].contains(&&**key));
     *record = fields.to_string().into();
+    let image = "/spec/template/spec/initContainers/0/image";
+    *old.pointer_mut(image).unwrap() = json!("example.com:5000/nodebaton:0.0.1@sha256:00");
     let again = assert_said(&old, "pass --image");
+    let current = concat!("example.com:5000/nodebaton:", env!("CARGO_PKG_VERSION"));
+    assert_eq!(again.pointer(image).unwrap(), current);
     assert!(!flags(&again, 0).contains(&"--mode=overlap"));
     assert_eq!(inject(&again), again);
     assert_eq!(remove(&again), original);

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod defaults;
 mod kustomize;
 
 use std::{fs, path::Path, process::Command};

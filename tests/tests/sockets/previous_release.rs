@@ -51,3 +51,24 @@ unlink('a.sock'); listen('a.sock').setblocking(False)"
         }
     }
 }
+
+#[test]
+#[ignore = "needs the last release: run scripts/test --upgrade"]
+fn the_previous_shims_daemon_does_not_answer_the_new_ones_check() {
+    let previous = PathBuf::from(env::var_os("NODEBATON_PREVIOUS_SHIM").unwrap());
+    let (rig, port) = (Rig::default(), ports::free());
+    let v1 = keeper(&rig, "v1", &listen_on(port)).with(&["--mode=overlap"]);
+    let v1 = v1.with_shim(&previous).start().until(Phase::Holding);
+    let ready = format!("--ready=tcp:127.0.0.1:{port}");
+    let flags = [
+        "--keep-sockets",
+        "--mode=overlap",
+        "--ready-timeout=2s",
+        &ready,
+    ];
+    let deaf = listen_on(port) + "; served.clear()";
+    let v2 = serving(confined(&rig, "v2"), "v2", &deaf).with(&flags);
+    let _v2 = v2.start().until(Phase::Failed);
+    v1.reaches(Phase::Holding);
+    assert_eq!(local(port).ask(), "v1");
+}

@@ -221,3 +221,59 @@ fn a_paired_address_is_still_taken_for_a_daemon_that_did_not_ask_to_share_it() {
     assert!(std::net::TcpListener::bind(("127.0.0.1", port)).is_err());
     assert_eq!(local(port).ask(), "v2");
 }
+
+#[test]
+fn a_daemon_that_may_call_itself_on_loopback_is_not_overlapped() {
+    let (rig, [public, private]) = (Rig::default(), [ports::free(), ports::free()]);
+    // The wildcard address is tied to the loopback device.
+    let set_up = format!(
+        "{}\nlisten(('0.0.0.0', {public}), options=[(SOL_SOCKET, SO_BINDTODEVICE, b'lo')])",
+        web("127.0.0.1", private)
+    );
+    let ready = format!("--ready=http://127.0.0.1:{public}/");
+    let flags = ["--keep-sockets", "--mode=overlap", &ready];
+    let start = |id| {
+        serving(confined(&rig, id), id, &set_up)
+            .with(&flags)
+            .start()
+    };
+    let _members = ["v1", "v2"].map(|id| start(id).until(Phase::Holding));
+    assert_eq!(
+        rig.take_journal(),
+        "start v1, up v1, stop v1, start v2, up v2"
+    );
+}
+
+#[test]
+fn a_daemon_that_is_slow_to_end_its_standby_does_not_hold_up_a_restart() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let set_up = listen_on(port) + "\ndef stop(): note('lingers'); time.sleep(600)";
+    let start = |id| {
+        overlapping(&rig, id, &set_up)
+            .with(&["--stop-timeout=10m"])
+            .start()
+    };
+    let [v1, v2] = ["v1", "v2"].map(|id| start(id).until(Phase::Holding));
+    v1.process.signal(Signal::SIGTERM);
+    wait::until("the stop", || count(&rig, "lingers v1") == 1);
+    kill(v2.process.child(), Signal::SIGKILL).unwrap();
+    wait::until("a restart", || count(&rig, "up v2") == 2);
+    assert_eq!(local(port).ask(), "v2");
+}
+
+#[test]
+fn a_release_may_change_from_tcp_to_multipath_tcp() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let multipath = format!(
+        "try: s = socket(AF_INET, SOCK_STREAM, 262)
+except OSError: s = socket()  # As Go does, where the kernel lacks it.
+s.bind(('127.0.0.1', {port})); serve(s)"
+    );
+    let _v1 = overlapping(&rig, "v1", &listen_on(port))
+        .start()
+        .until(Phase::Holding);
+    let _v2 = overlapping(&rig, "v2", &multipath)
+        .start()
+        .until(Phase::Holding);
+    assert_eq!(local(port).ask(), "v2");
+}

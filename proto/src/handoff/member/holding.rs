@@ -30,6 +30,7 @@ impl Member {
     pub(super) fn begin_hold(&mut self, seen: &Observation<'_>) -> Option<Action> {
         self.enter(Phase::Holding, None);
         self.record.ready = true;
+        self.record.overlaps = self.settings.overlaps;
         self.claim_clients(true);
         self.state = State::Holding(Hold {
             since: seen.now,

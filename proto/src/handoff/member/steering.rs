@@ -105,6 +105,19 @@ impl Member {
         self.steer(roster).or_else(|| self.seek_lock(seen))
     }
 
+    /// Whether the next daemon cannot start only because one that has stood by is slow to stop.
+    pub(super) fn keeps_unit_vacant(&self, seen: &Observation<'_>) -> bool {
+        !matches!(seen.roster.lock(&self.record.who.unit), Lock::Held(_))
+            && (!seen.terminating || self.others(seen.roster).any(|it| !it.leaving))
+    }
+
+    /// A holder that cannot steer may not know that it would answer this member's checks.
+    pub(super) fn offer_overlap(&mut self, roster: &Roster) {
+        let is_steered = self.others(roster).all(|it| it.steering.is_able);
+        self.record.overlaps =
+            self.settings.overlaps && (is_steered || !self.record.steering.is_required);
+    }
+
     pub(super) fn begin_standby(&mut self) {
         self.record.steering.stands_by = true;
         self.served_since = None;

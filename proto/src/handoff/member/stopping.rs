@@ -41,8 +41,8 @@ enum Step {
     Run(Hook),
     KeepState,
     Invite,
-    FinishRequests,
     PreStop,
+    FinishRequests,
     Signal,
     AwaitExit,
 }
@@ -54,8 +54,8 @@ const EXCLUSIVE: &[Step] = &[
     Run(Hook::Before),
     Run(Hook::Drain),
     Run(Hook::Save),
-    FinishRequests,
     PreStop,
+    FinishRequests,
     Signal,
     AwaitExit,
     KeepState,
@@ -67,8 +67,8 @@ const OVERLAP: &[Step] = &[
     Invite,
     AwaitDependants,
     Run(Hook::Drain),
-    FinishRequests,
     PreStop,
+    FinishRequests,
     Signal,
     AwaitExit,
 ];
@@ -76,15 +76,15 @@ const FINAL: &[Step] = &[
     AwaitDependants,
     Run(Hook::Before),
     Run(Hook::Drain),
-    FinishRequests,
     PreStop,
+    FinishRequests,
     Signal,
     AwaitExit,
 ];
 /// For a daemon that is broken or has never served, so has nothing to drain or save.
 const PROMPT: &[Step] = &[AwaitDependants, PreStop, Signal, AwaitExit];
 const STANDBY: &[Step] = &[Invite];
-const END_OF_STANDBY: &[Step] = &[FinishRequests, PreStop, Signal, AwaitExit];
+const END_OF_STANDBY: &[Step] = &[PreStop, FinishRequests, Signal, AwaitExit];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Stop {
@@ -179,9 +179,14 @@ impl Member {
     }
 
     pub(super) fn stop(&mut self, mut stop: Stop, seen: &Observation<'_>) -> Option<Action> {
+        if stop.cause == Cause::EndOfStandby && !stop.killed && self.keeps_unit_vacant(seen) {
+            (stop.steps, stop.killed, self.hook) = (&[AwaitExit], true, None);
+            self.state = State::Stopping(stop);
+            return Some(Action::Kill);
+        }
         while let [step, rest @ ..] = stop.steps {
             // Until the daemon begins to stop, a hand-over can be given up at no cost.
-            let can_go_back = *step == Invite || rest.contains(&FinishRequests);
+            let can_go_back = *step == Invite || rest.contains(&PreStop);
             let abortable = match (&stop.cause, seen.daemon) {
                 (Cause::HandOver { to, .. }, Daemon::Running(_)) if can_go_back => Some(*to),
                 _ => None,

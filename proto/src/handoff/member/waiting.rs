@@ -21,6 +21,7 @@ impl Member {
             self.record.ready = false;
         }
         if self.record.phase == Phase::Candidate {
+            self.offer_overlap(seen.roster);
             if let Some(reason) = self.setback(seen.roster) {
                 self.record.handoff = Some(self.token());
                 self.fail(reason);

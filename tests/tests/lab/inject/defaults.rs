@@ -1,0 +1,113 @@
+//! What `inject` sets up unasked, under a real kubelet.
+
+use nodebaton_tests::{
+    lab::{BUSYBOX_IMAGE, Lab, NODES},
+    wait,
+};
+use serde_json::{Value, json};
+
+use crate::rollout::apply_injected;
+
+/// A server that reads `setting` when it starts, through a volume and through a `subPath`.
+fn manifest(name: &str, port: u16, setting: &str, mode: &str) -> String {
+    let script = format!(
+        "grep -q good /conf/setting && mkdir -p /tmp/w && cat /conf/setting /etc/setting /secret/setting >/tmp/w/index.html && exec httpd -f -p {port} -h /tmp/w"
+    );
+    let pod = json!({
+        "hostNetwork": true,
+        "nodeSelector": {"kubernetes.io/hostname": NODES[2]},
+        "securityContext": {"runAsUser": 1000},
+        "containers": [{
+            "name": "main",
+            "image": BUSYBOX_IMAGE,
+            "command": ["sh", "-c", script],
+            "readinessProbe": {"httpGet": {"path": "/", "port": port}, "periodSeconds": 1},
+            "volumeMounts": [
+                {"name": "conf", "mountPath": "/conf"},
+                {"name": "conf", "mountPath": "/etc/setting", "subPath": "setting"},
+                {"name": "secret", "mountPath": "/secret"},
+            ],
+        }],
+        "volumes": [
+            {"name": "conf", "configMap": {"name": name}},
+            {"name": "secret", "secret": {"secretName": name}},
+        ],
+    });
+    let (metadata, data) = (json!({"name": name}), json!({"setting": setting}));
+    let labels = json!({"app": name});
+    let items = json!([
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data},
+        {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data},
+        {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": {
+            "selector": {"matchLabels": labels},
+            "template": {
+                "metadata": {"labels": labels, "annotations": {"nodebaton.io/mode": mode}},
+                "spec": pod,
+            },
+        }},
+    ]);
+    json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string()
+}
+
+fn unit(lab: &Lab, name: &str) -> Value {
+    let key = format!("{}/{name}/main", lab.namespace());
+    lab.annotation(NODES[2], "nodebaton.io/handoff")["units"][key].take()
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_rollback_starts_the_old_daemon_with_its_old_configuration() {
+    let lab = Lab::shared();
+    let port = lab.unused_port();
+    let serves = |body: &str| {
+        wait::until(body, || {
+            lab.http_get(NODES[2], port, "/").is_ok_and(|it| it == body)
+        });
+    };
+    apply_injected(&lab, &[], &manifest("conf", port, "good", "exclusive"));
+    serves("goodgoodgood");
+    lab.wait_for_rollout(&["daemonset/conf"]);
+
+    // The old pod must have the bad files before the bad release comes.
+    let old = lab.list(&["pods"])[0]["metadata"]["name"].take();
+    let old = old.as_str().unwrap();
+    lab.patch(&["configmap", "conf"], &json!({"data": {"setting": "bad"}}));
+    lab.patch(
+        &["secret", "conf"],
+        &json!({"stringData": {"setting": "bad"}}),
+    );
+    // A change of the pod makes the kubelet update its volumes at once.
+    lab.kubectl(&["annotate", "pod", old, "touched=true"]);
+    wait::for_value_within(2 * wait::PATIENCE, "the update", || {
+        let read = ["exec", old, "--", "cat", "/conf/setting", "/secret/setting"];
+        (lab.kubectl(&read) == "badbad").then_some(())
+    });
+    apply_injected(&lab, &[], &manifest("conf", port, "bad", "exclusive"));
+    wait::until("the rollback", || {
+        let unit = unit(&lab, "conf");
+        unit["last"]["result"] == "RolledBack" && unit["phase"] == "Serving"
+    });
+    serves("goodgoodgood");
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_copy_that_was_renamed_after_injection_does_not_join_the_lock() {
+    let lab = Lab::shared();
+    let port = lab.unused_port();
+    apply_injected(&lab, &[], &manifest("first", port, "good", "overlap"));
+    lab.wait_for_rollout(&["daemonset/first"]);
+    let mut copy = lab.get(&["daemonset/first"]);
+    copy["metadata"] = json!({"name": "second"});
+    copy["spec"]["selector"]["matchLabels"]["app"] = json!("second");
+    copy["spec"]["template"]["metadata"]["labels"]["app"] = json!("second");
+    lab.apply(&copy.to_string());
+
+    let log = wait::for_value("the copy's refusal", || {
+        let read = ["logs", "--selector=app=second", "--container=nodebaton"];
+        lab.try_kubectl(&read).ok().filter(|log| !log.is_empty())
+    });
+    assert!(log.contains("inject"), "{log}");
+    assert_eq!(lab.http_get(NODES[2], port, "/").unwrap(), "goodgoodgood");
+    assert_eq!(unit(&lab, "first")["candidates"], Value::Null);
+}
