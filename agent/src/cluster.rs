@@ -12,6 +12,7 @@ pub(crate) mod ledger;
 pub(crate) mod mock;
 pub(crate) mod nodes;
 pub(crate) mod own_node;
+pub(crate) mod rolled_back;
 pub(crate) mod system_uuids;
 mod transport;
 pub(crate) mod versions;

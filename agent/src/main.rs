@@ -21,6 +21,7 @@ mod probe;
 mod report;
 mod rollout;
 mod status;
+mod suspension;
 mod terminal;
 mod uninstall;
 

@@ -98,10 +98,12 @@ impl Args {
             match &self.node {
                 Some(node) => {
                     let story = Story::gather(&mut sources, node, tail).await?;
+                    sources.note_suspended_rollouts().await;
                     self.show(story, sources.notes)
                 }
                 None => {
                     let overview = Overview::gather(&mut sources, self.selector.clone()).await?;
+                    sources.note_suspended_rollouts().await;
                     self.show(overview, sources.notes)
                 }
             }

@@ -32,8 +32,8 @@ const TRIES: usize = 8;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-It is refused, with exit code 1 and no change, while there is an open fence job, a fenced node or a
-maintenance. The CRDs, policies, Secrets and roles stay: delete the release or the manifest next.")]
+It is refused, with exit code 1 and no change, while there is an open fence job, a fenced node, a
+maintenance or a suspended rollout. The CRDs, policies, Secrets and roles stay: delete the release or the manifest next.")]
 pub(crate) struct Args {
     /// Only say whether it would be refused
     #[arg(long)]

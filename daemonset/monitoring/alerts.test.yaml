@@ -101,6 +101,20 @@ tests:
               runbook: docs/monitoring.md#nodebatonhandofffailed
       - {eval_time: 7m, alertname: NodebatonHandoffFailed}
 
+  - name: a suspended rollout alerts for the node of its failure, not for the leader's
+    interval: 1m
+    input_series:
+      - {series: 'nodebaton_rollouts_suspended{node="leader", failed_on="a"}', values: 1x5}
+      - {series: 'nodebaton_rollouts_suspended{node="leader"}', values: 0x5}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: NodebatonHandoffFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations:
+              summary: A daemon on a has failed, and its rollout has stopped there.
+              runbook: docs/monitoring.md#nodebatonhandofffailed
+
   - name: a candidate that waits is stuck or paused, never both, through a failed scrape
     interval: 1m
     input_series:

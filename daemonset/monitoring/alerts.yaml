@@ -46,7 +46,9 @@ groups:
     rules:
       - alert: NodebatonHandoffFailed
         # These three look back over a failed scrape, which would start `for` again.
-        expr: max by (node) (last_over_time(nodebaton_handoff_members{phase="failed"}[2m])) > 0
+        expr: |
+          max by (node) (last_over_time(nodebaton_handoff_members{phase="failed"}[2m])) > 0
+          or max by (node) (label_replace(last_over_time(nodebaton_rollouts_suspended[2m]), "node", "$1", "failed_on", "(.*)")) > 0
         for: 3m
         labels: {severity: warning}
         annotations:

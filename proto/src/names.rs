@@ -17,3 +17,5 @@ pub const PAUSE_HANDOFFS: &str = "nodebaton.io/pause-handoffs";
 pub const LOG_LEVEL_ANNOTATION: &str = "nodebaton.io/log-level";
 /// The `NoSchedule` taint of a node that is being fenced.
 pub const FENCING_TAINT: &str = "nodebaton.io/fencing";
+/// The label and the annotation of a DaemonSet whose rollout is suspended after a rollback.
+pub const ROLLED_BACK: &str = "nodebaton.io/rolled-back";

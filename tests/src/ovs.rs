@@ -194,13 +194,19 @@ impl<'a> Example<'a> {
         });
     }
 
-    /// Waits until a unit of the release has failed, and the pod before it serves again.
+    /// Waits until the latest release is suspended, and only the pod before it is left.
     #[track_caller]
     pub fn await_rollback(&self, from: &str, to: &str) {
+        let name = format!("ovs-{}", self.node);
         wait::for_value_within(POD_LIMIT, &format!("{from} to fail"), || {
-            self.phases(from).contains(&"failed".into()).then_some(())
+            // An earlier release's record stays until the leader has seen this one.
+            let revision = self.lab.rollback_record(&[&name])["revision"].take();
+            let directory = format!("{}-{from}:", self.node);
+            (self.lab.list(&["controllerrevisions"]).into_iter()).find(|it| {
+                it["revision"] == revision && it["data"].to_string().contains(&directory)
+            })
         });
-        self.await_serving(to);
+        self.await_only(to);
     }
 
     /// Waits until the release serves, and the pod before it has gone.

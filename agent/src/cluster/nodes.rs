@@ -13,13 +13,18 @@ use kube::{Api, ResourceExt, runtime::watcher};
 use nodebaton_proto::{
     fence::{facts, identity::SystemUuid, quorum::Role},
     maintenance::marks::Marks,
-    names::AGENT_ANNOTATION,
+    names::{AGENT_ANNOTATION, HANDOFF_ANNOTATION},
     report::AgentReport,
     time::Moment,
 };
 use tokio::sync::watch::{self, error::RecvError};
 
-use super::{Clients, lean_node::LeanNode, watch::Mirror};
+use super::{
+    Clients,
+    lean_node::LeanNode,
+    rolled_back::{self, Failure},
+    watch::Mirror,
+};
 use crate::{clock, fence::objects::node_facts};
 
 /// A fifth of a second with 5,000 Nodes, and nothing to speak of with fifty.
@@ -66,6 +71,8 @@ pub(crate) struct NodeSummary {
     /// What its agent reports as its `apiLevel`.
     pub(crate) api_level: u32,
     pub(crate) system_uuid: Option<SystemUuid>,
+    /// The failed members that its agent reports.
+    pub(crate) failures: Box<[Failure]>,
 }
 
 type Label = Arc<(String, String)>;
@@ -127,6 +134,8 @@ fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
         kubelet: kubelet_of(&node),
         api_level: agent.as_ref().map_or(0, |agent| agent.api_level),
         system_uuid: super::system_uuids::of(&node),
+        failures: (node.annotations().get(HANDOFF_ANNOTATION))
+            .map_or_else(Box::default, |it| rolled_back::failures(it)),
         can_fence: agent.is_some_and(|agent| agent.can_fence),
         labels: pool.share(node.metadata.labels.unwrap_or_default()),
     }

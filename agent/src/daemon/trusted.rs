@@ -14,7 +14,7 @@ use crate::{
     concurrency::side_by_side,
     fence,
     leader::{self, Contact},
-    maintenance,
+    maintenance, suspension,
 };
 
 /// Lets a duty work while this agent leads.
@@ -70,6 +70,7 @@ pub(super) async fn run(
         hold_office(&context, leads, contact, terms),
         fence::duty::run(context.clone(), runner, leadership.clone()),
         maintenance::run(context.clone(), budget, leadership.clone()),
+        suspension::run(context.clone(), leadership.clone()),
     );
     side_by_side!(
         context.shutdown.run_until_cancelled(duties).map(drop),

@@ -24,7 +24,7 @@ use super::{
     health_checks::HealthCheck,
     outage::{Cluster, Inputs},
 };
-use crate::{fence::objects::node_facts, terminal::table};
+use crate::{cluster::rolled_back::Suspended, fence::objects::node_facts, terminal::table};
 
 /// The error says why it could not be read.
 pub(crate) type Known<T> = Result<T, String>;
@@ -51,6 +51,7 @@ pub(super) struct Facts {
     /// Oldest first.
     pub(super) jobs: Known<Vec<FenceJob>>,
     pub(super) maintenances: Known<Vec<NodeMaintenance>>,
+    pub(super) suspended: Known<Vec<Suspended>>,
     /// When the shims of [`NodeFacts::waiting`] started. `None` for a pod that has gone.
     pub(super) starts: BTreeMap<Shim, Known<Option<Timestamp>>>,
 }

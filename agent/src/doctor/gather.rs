@@ -29,7 +29,7 @@ use super::{
     health_checks,
 };
 use crate::{
-    cluster::{CallError, call, etcd},
+    cluster::{CallError, call, etcd, rolled_back},
     contents::{list, pods_on},
     crds, leader,
 };
@@ -77,10 +77,11 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         site.policies(),
         list(&maintenances, ListParams::default(), Some),
     );
-    let (etcd_down, misplaced, health_checks) = tokio::join!(
+    let (etcd_down, misplaced, health_checks, suspended) = tokio::join!(
         etcd_down(client),
         misplaced_policies(client, namespace),
-        health_checks::read(client)
+        health_checks::read(client),
+        rolled_back::list(client)
     );
     Ok(Facts {
         now,
@@ -97,6 +98,7 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         health_checks: explain(health_checks, "list nodehealthchecks"),
         jobs: explain(jobs, "list fencejobs"),
         maintenances: explain(maintenances, "list nodemaintenances"),
+        suspended: explain(suspended, "list daemonsets"),
         starts,
     })
 }

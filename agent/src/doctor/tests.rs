@@ -96,6 +96,7 @@ impl Facts {
             health_checks: Ok(Vec::new()),
             jobs: Ok(Vec::new()),
             maintenances: Ok(Vec::new()),
+            suspended: Ok(Vec::new()),
             starts: [].into(),
         };
         for name in NODES {

@@ -59,6 +59,7 @@ pub(super) fn rewrite(
     settings: &Settings,
 ) -> Findings {
     let mut findings = Findings::default();
+    strategy::drop_suspension(object);
     let result = original::restore(object).and_then(|earlier| {
         let mut set: DaemonSet = model::view(object)?;
         let pod = &set.spec.template.spec;
@@ -256,7 +257,7 @@ fn write_strategy(
     if strategy::has_no_first_node(&update_strategy) {
         findings.notes.push("maxSurge is 100%, so there is no first node and a bad release reaches every node at once; lower maxUnavailable or maxSurge".into());
     }
-    replaced.set(object, "spec.updateStrategy", update_strategy);
+    strategy::write(&mut replaced, object, update_strategy);
     if delete_first {
         findings.notes.push(
             "this rollout deletes each old pod first; when it is done, inject again without --adopt, which restarts nothing".into(),

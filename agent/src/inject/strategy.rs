@@ -1,10 +1,13 @@
 //! How the DaemonSet rolls.
 
+use nodebaton_proto::names::ROLLED_BACK;
 use serde_json::{Value, json};
 
 use super::{
     model::{DaemonSetSpec, NumberOrName},
+    original::Replaced,
     shape::READINESS_LAG,
+    tree,
     unit::Unit,
 };
 
@@ -32,7 +35,26 @@ pub(super) fn update_strategy(spec: &DaemonSetSpec, delete_first: bool) -> Resul
         true => json!({"maxSurge": 0, "maxUnavailable": at_once}),
         false => json!({"maxSurge": at_once, "maxUnavailable": 0}),
     };
-    Ok(json!({"type": "RollingUpdate", "rollingUpdate": rolling}))
+    Ok(json!({"rollingUpdate": rolling}))
+}
+
+/// The type is left to its default. If the manifest named it, a GitOps controller would undo a suspension.
+pub(super) fn write(replaced: &mut Replaced, object: &mut Value, mut strategy: Value) {
+    let rolling = strategy["rollingUpdate"].take();
+    replaced.set(object, "spec.updateStrategy.rollingUpdate", rolling);
+    replaced.set(object, "spec.updateStrategy.type", Value::Null);
+}
+
+/// A DaemonSet that was read from a cluster may be suspended, which is no part of its manifest.
+pub(super) fn drop_suspension(object: &mut Value) {
+    tree::take(object, &["metadata", "labels", ROLLED_BACK]);
+    if !tree::take(object, &["metadata", "annotations", ROLLED_BACK]).is_null() {
+        tree::set(
+            object,
+            &["spec", "updateStrategy", "type"],
+            "RollingUpdate".into(),
+        );
+    }
 }
 
 /// The old pod is deleted once the new one has been Ready for this long. That must not happen before

@@ -98,9 +98,9 @@ impl Display {
             self.fail(
                 format!("daemonset/{name} was rolled back on {node}: {reason}"),
                 [
-                    format!("to see why:   {kubectl} logs {pod} --all-containers"),
-                    format!("to try again: {kubectl} delete pod {pod}"),
-                    format!("to give up:   {kubectl} rollout undo daemonset/{name}"),
+                    format!("to see why:   {kubectl} describe daemonset/{name}, which keeps the last log lines of pod {pod}"),
+                    format!("to try again: {kubectl} rollout restart daemonset/{name}"),
+                    "to give up:   apply the last good manifests; `rollout undo` would leave a bad ConfigMap or Secret in force".into(),
                 ],
             );
         }

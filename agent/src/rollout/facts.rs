@@ -11,6 +11,8 @@ use nodebaton_proto::{
     report::{self, HandoffReport, UnitPhase},
 };
 
+use crate::cluster::rolled_back::Record;
+
 const HASH_LABEL: &str = "controller-revision-hash";
 
 #[derive(Clone, Default, PartialEq)]
@@ -20,6 +22,8 @@ pub(super) struct Set {
     pub(super) is_observed: bool,
     pub(super) template: PodTemplateSpec,
     pub(super) on_delete: bool,
+    /// It may be that of an earlier template, until the leader has seen the change.
+    pub(super) rolled_back: Option<Record>,
     pub(super) min_ready_seconds: u32,
     /// How many nodes change at once.
     pub(super) at_once: u32,
@@ -83,6 +87,7 @@ pub(super) fn set(set: DaemonSet) -> Option<Set> {
         None => 0,
     };
     Some(Set {
+        rolled_back: Record::of(&set.metadata),
         uid: set.metadata.uid?,
         is_observed: status.observed_generation >= set.metadata.generation,
         template: spec.template,

@@ -84,6 +84,16 @@ pub(super) fn judge<'a>(
     let Some(current) = current.filter(|_| set.is_observed) else {
         return progress;
     };
+    if let Some(record) = &set.rolled_back {
+        progress.verdict =
+            Verdict::Running(Some("waiting for nodebaton's leader to resume the rollout"));
+        if record.revision == current.number {
+            let (pod, reason) = (record.pod.clone(), record.cause());
+            (progress.nodes).insert(record.node.clone(), State::RolledBack { pod, reason });
+            progress.verdict = Verdict::RolledBack;
+        }
+        return progress;
+    }
     let mut by_node = BTreeMap::<&str, Vec<&Pod>>::new();
     for pod in pods.filter(|pod| pod.owner == set.uid) {
         by_node.entry(&pod.node).or_default().push(pod);

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::standing::{AgentPod, Agents};
 use crate::{
-    cluster::{CallError, call},
+    cluster::{CallError, call, rolled_back},
     contents,
     fence::cli::site::USUAL_NAMESPACE,
     leader,
@@ -92,6 +92,16 @@ impl Sources {
     ) -> Option<Vec<T>> {
         let listed = contents::list(api, selection, pick).await;
         self.do_without(what, listed)
+    }
+
+    /// The failed pod has gone, so no node's report tells of these.
+    pub(super) async fn note_suspended_rollouts(&mut self) {
+        let listed = rolled_back::list(&self.client).await;
+        for set in self.do_without("DaemonSets", listed).unwrap_or_default() {
+            let (namespace, name, message) = (set.namespace, set.name, set.record.message());
+            self.notes
+                .push(format!("DaemonSet {namespace}/{name}: {message}"));
+        }
     }
 
     /// Those of one node, or of all.

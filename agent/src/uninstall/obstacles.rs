@@ -11,8 +11,14 @@ use nodebaton_proto::{
     names::FENCING_TAINT,
 };
 
-use super::{Installation, gather, marks, removal};
-use crate::{cluster::ledger::Page, fence};
+use super::{AGENT, Installation, TRUSTED, gather, marks, removal, unless_gone};
+use crate::{
+    cluster::{
+        ledger::Page,
+        rolled_back::{self, Suspended},
+    },
+    fence,
+};
 
 pub(super) struct Survey {
     /// Read before all else, so that its version vouches for the rest.
@@ -66,6 +72,14 @@ impl Survey {
             fenced(&node)
         });
         obstacles.extend(fenced.await.context("cannot list the Nodes")?);
+
+        let sets = unless_gone(rolled_back::list(client).await);
+        let sets = sets
+            .context("cannot list the DaemonSets")?
+            .unwrap_or_default();
+        let is_ours =
+            |it: &Suspended| it.namespace == *namespace && [AGENT, TRUSTED].contains(&&*it.name);
+        obstacles.extend(sets.iter().filter(|it| !is_ours(it)).map(suspended));
         Ok(Self {
             page,
             is_closed,
@@ -74,6 +88,17 @@ impl Survey {
             paused,
         })
     }
+}
+
+fn suspended(
+    Suspended {
+        namespace, name, ..
+    }: &Suspended,
+) -> String {
+    format!(
+        "the rollout of DaemonSet {namespace}/{name} is suspended after a rollback, and only an agent would resume it; \
+         apply a good release, and with no agent also set its spec.updateStrategy.type to RollingUpdate"
+    )
 }
 
 /// One that was deleted before it began only waits for somebody to remove its finalizer.

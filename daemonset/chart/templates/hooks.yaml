@@ -31,6 +31,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
   - {apiGroups: [nodebaton.io], resources: [nodemaintenances], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [list]}
   # The policy nodebaton-leases confines this to the leader's Lease and medik8s's namespace.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, delete]}
 {{ include "nodebaton.grant" (set $grant "namespace" .Release.Namespace) }}

@@ -48,19 +48,21 @@ roll_back_bad_release() {
   show kubectl set env daemonset/web VERSION=v3 BROKEN=crash
   await 180 "the rollback" handoffs_include RolledBack
   first=$(handoffs | awk '$2 == "RolledBack" { print $1 }')
-  tell "The parked v2 has taken the port back on $first. Waiting out minReadySeconds, to see that the rollout stays stopped."
-  sleep 12
+  tell "The parked v2 has taken the port back on $first. The leader suspends the rollout, which deletes the bad pod."
+  await 180 "the bad pod to go" web_pods_are "v2 v2 v2 v2 v2"
+  show kubectl get daemonset web --output 'jsonpath={.status.conditions[0].message}{"\n"}'
   show kubectl get pods --selector app=web --sort-by .spec.nodeName --output \
     'custom-columns=NODE:.spec.nodeName,VERSION:.spec.containers[0].env[0].value,READY:.status.containerStatuses[0].ready'
-  web_pods_are "v2 v2 v2 v2 v2 v3(unready)"
   tell "What the clients saw:"
   for node in "${NODES[@]}"; do
     if [[ $node == "$first" ]]; then report_traffic "$node" "v2 v3 v2"; else report_traffic "$node" v2; fi
   done
   show_handoffs
   show kubectl rollout undo daemonset/web
-  await 180 "the bad pod to go" web_pods_are "v2 v2 v2 v2 v2"
+  await 180 "the rollout to be resumed" strategy_is RollingUpdate
 }
+
+strategy_is() { expect "the strategy" "$(kubectl get daemonset web --output 'jsonpath={.spec.updateStrategy.type}')" "$1"; }
 
 web_pods_are() {
   expect "the web pods" "$(kubectl get pods --selector app=web --output json | jq -r '[.items[] |

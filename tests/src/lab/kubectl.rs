@@ -79,7 +79,23 @@ impl Lab {
     /// Waits until a rollout is complete, as in `wait_for_rollout(&["daemonset/web"])`.
     #[track_caller]
     pub fn wait_for_rollout(&self, arguments: &[&str]) {
-        self.kubectl(&[&["rollout", "status", "--timeout=240s"], arguments].concat());
+        let status = [&["rollout", "status", "--timeout=240s"], arguments].concat();
+        // kubectl refuses to follow a suspended rollout, which the leader may be about to resume.
+        crate::wait::until("the rollout to be resumed", || {
+            match self.try_kubectl(&status) {
+                Ok(_) => true,
+                Err(error) if error.contains("only available for RollingUpdate") => false,
+                Err(error) => panic!("{error}"),
+            }
+        });
+    }
+
+    /// What the leader has recorded on a DaemonSet whose release was rolled back, or null.
+    #[track_caller]
+    pub fn rollback_record(&self, daemon_set: &[&str]) -> Value {
+        let set = self.get(&[&["daemonset"], daemon_set].concat());
+        (set["metadata"]["annotations"][nodebaton_proto::names::ROLLED_BACK].as_str())
+            .map_or(Value::Null, |json| serde_json::from_str(json).unwrap())
     }
 
     fn kubectl_command(&self, arguments: &[&str]) -> Command {

@@ -216,3 +216,17 @@ fn each_container_has_its_own_options_and_one_can_be_left_out() {
     assert_eq!(flags(&set, 1)[2..], db);
     assert_eq!(pod(&set)["containers"][2], logger);
 }
+
+#[test]
+fn the_type_of_the_strategy_is_left_out_and_a_suspension_is_no_part_of_the_manifest() {
+    let mut original = elaborate();
+    original["spec"]["updateStrategy"]["type"] = json!("RollingUpdate");
+    let injected = inject(&original);
+    assert!(injected["spec"]["updateStrategy"]["type"].is_null());
+
+    let mut live = injected.clone();
+    live["spec"]["updateStrategy"]["type"] = json!("OnDelete");
+    live["metadata"]["labels"]["nodebaton.io/rolled-back"] = json!("true");
+    live["metadata"]["annotations"]["nodebaton.io/rolled-back"] = json!("{}");
+    assert_eq!(inject(&live), injected);
+}

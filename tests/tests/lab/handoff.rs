@@ -1,5 +1,7 @@
 //! Rollouts of the example DaemonSet, which is not root and serves on the host's network.
 
+mod suspension;
+
 use std::{fs, time::Duration};
 
 use nix::sys::signal::Signal;
@@ -104,6 +106,18 @@ impl<'a> Web<'a> {
         }
     }
 
+    /// Waits until the rollout is suspended and the failed pod has gone, and returns the record.
+    #[track_caller]
+    fn await_suspension(&self) -> Value {
+        let record = wait::for_value_within(ROLLOUT_LIMIT, "a suspension", || {
+            Some(self.lab.rollback_record(&["web"])).filter(Value::is_object)
+        });
+        wait::until("the failed pod to go", || {
+            (self.pods().iter()).all(|pod| pod["metadata"]["name"] != record["pod"])
+        });
+        record
+    }
+
     fn events(&self, reason: &str) -> Vec<Value> {
         let selector = format!("--field-selector=reason={reason},involvedObject.kind=DaemonSet");
         self.lab.list(&["events", &selector])
@@ -170,24 +184,24 @@ fn a_bad_release_stops_at_the_first_node(fault: &str, reason: &str) {
         unit["last"]["reason"].as_str().unwrap().contains(reason),
         "{unit}"
     );
+    let record = web.await_suspension();
     wait::throughout(
         ROLLBACK_WINDOW,
-        "every old pod is Ready and serves, beside one bad pod",
+        "every old pod is Ready and serves, with no bad pod",
         || {
             let pods = web.pods();
             let kept = pods.iter().filter(|pod| {
                 good.contains(&pod["metadata"]["uid"]) && has_condition(pod, "Ready")
             });
             kept.count() == NODES.len()
-                && pods.len() == NODES.len() + 1
+                && pods.len() == NODES.len()
                 && NODES
                     .iter()
                     .all(|node| web.served_by(node).as_deref() == Some("v1"))
         },
     );
-    let bad = lab.get(&["pod", unit["failed"][0]["pod"].as_str().unwrap()]);
-    assert!(bad["spec"]["nodeName"] == node && !has_condition(&bad, "Ready"));
-    assert_eq!(bad["status"]["containerStatuses"][0]["restartCount"], 0);
+    assert_eq!(record["node"], node);
+    assert!(record["reason"].as_str().unwrap().contains(reason));
     assert_eq!(web.events("RolledBack")[0]["type"], "Warning");
 
     lab.kubectl(&["rollout", "undo", "daemonset/web"]);
@@ -394,13 +408,15 @@ fn the_agent_hands_itself_over_and_a_bad_one_is_rolled_back() {
     let old = own_unit()["holder"].take();
     lab.kubectl(&[&["set", "env"][..], &agents, &["NODEBATON_NODE_NAME-"]].concat());
     let unit = wait::for_value_within(ROLLOUT_LIMIT, "a rollback", || {
-        Some(own_unit()).filter(|unit| unit["failed"].is_array() && unit["phase"] == "Serving")
+        let record = lab.rollback_record(&["nodebaton-agent", "--namespace", AGENT_NAMESPACE]);
+        Some(own_unit()).filter(|unit| record.is_object() && unit["phase"] == "Serving")
     });
     lab.kubectl(&[&["rollout", "undo"][..], &agents].concat());
     assert_eq!(
         (&unit["holder"], &unit["last"]["result"]),
         (&old, &"RolledBack".into())
     );
+    lab.wait_for_rollout(&agents);
     lab.wait_for_agent("node-3");
 
     // A workload's hand-off is in its drain while the agent changes.

@@ -237,7 +237,7 @@ fn a_pod_of_two_units_is_handed_over_and_rolled_back_as_a_whole() {
     status(&lab, &["pair", "--timeout=2m"]).assert_failed(&[
         "was rolled back on node-1",
         "unit front failed: the daemon exited with status 3",
-        &format!("delete pod {new}"),
+        &format!("of pod {new}"),
     ]);
     assert_eq!(
         take_journal("start front"),

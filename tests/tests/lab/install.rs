@@ -58,6 +58,7 @@ fn only_trusted_agents_may_read_secrets_or_delete_pods() {
         ("watch", "pods", "default", true, true),
         ("get", "secrets", AGENT_NAMESPACE, false, true),
         ("delete", "pods", "default", false, true),
+        ("patch", "daemonsets", "default", false, true),
         ("patch", "fencejobs", AGENT_NAMESPACE, false, true),
         ("get", "fencepolicies", AGENT_NAMESPACE, false, true),
         (

@@ -154,7 +154,6 @@ fn a_switch_that_dies_at_any_step_goes_back_with_its_rules_and_never_leaves_the_
         .release("v2", &[schema, ("ovs-vswitchd", CRASH)]);
     scene.example.await_rollback("v2", "v1");
     scene.assert_intact("after a crash at the start");
-    assert!((scene.example.log("v2", "ovsdb-server")).contains("to 99.0.0"));
     assert_eq!(scene.schema_version(), old_schema);
 
     // Now the shim's state has been dropped. A rule that v1 gained since v2 must not be forgotten.
@@ -162,6 +161,7 @@ fn a_switch_that_dies_at_any_step_goes_back_with_its_rules_and_never_leaves_the_
     scene.tables = scene.switch.tables();
     scene.example.release("v3", &[schema]);
     scene.example.await_serving("v3");
+    assert!((scene.example.log("v3", "ovsdb-server")).contains("to 99.0.0"));
     let daemon = scene.switch.processes("ovs-vswitchd")[0];
     (scene.switch).run(&format!(
         "ovs-vsctl set Bridge br0 external_ids:since=v3; kill -KILL {daemon}"

@@ -90,10 +90,9 @@ fn a_rollback_fails_it_at_once_and_does_not_mislead_the_next() {
         let run = status(&lab, &["ds/nginx", "--timeout=4m"]);
         run.assert_failed(&[
             "was rolled back on node-1: unit nginx failed",
-            "rollout undo",
+            "rollout restart daemonset/nginx",
         ]);
-        let retry = format!("kubectl -n {} delete pod ", lab.namespace());
-        let (_, rest) = run.stderr.split_once(&retry).unwrap();
+        let (_, rest) = run.stderr.split_once("log lines of pod ").unwrap();
         rest.lines().next().unwrap().to_owned()
     };
     apply_injected(&lab, &[], &broken);
@@ -101,10 +100,12 @@ fn a_rollback_fails_it_at_once_and_does_not_mislead_the_next() {
     wait::until("the old daemon to be back", || {
         lab.http_get(node, port, "/").is_ok_and(|page| page == "v1")
     });
-    lab.kubectl(&["delete", "pod", &first, "--wait=false"]);
+    wait::until("the failed pod to go", || lab.list(&["pods"]).len() == 1);
+    assert_eq!(failed_pod(), first);
+    lab.kubectl(&["rollout", "restart", "daemonset/nginx"]);
     assert_ne!(failed_pod(), first);
 
-    lab.kubectl(&["rollout", "undo", "daemonset/nginx"]);
+    lab.kubectl(&["rollout", "undo", "daemonset/nginx", "--to-revision=1"]);
     complete(&lab);
     apply_injected(&lab, &[], &broken);
     failed_pod();

@@ -3,15 +3,22 @@
 use nodebaton_proto::{names::PAUSE_HANDOFFS, report::MemberReport};
 
 use super::Verdict;
+use crate::cluster::rolled_back::Suspended;
 use crate::doctor::{
     facts::{Facts, Known, NodeFacts, Shim, known},
     finding::{Finding, Kind, listed, plain},
 };
 
+const MEND: &str = "Apply a mended release, or the last good one with its ConfigMaps and Secrets. Delete no good pod: its successor would be of the release that failed.";
+
 pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
     let nodes = known(&facts.nodes)?;
     if let Err(unread) = &facts.agents {
         verdict.doubt(unread);
+    }
+    match &facts.suspended {
+        Ok(sets) => (verdict.findings).extend(sets.iter().map(|set| suspended(facts, set))),
+        Err(unread) => verdict.doubt(unread),
     }
     let (mut unheard, mut cut_short) = (Vec::new(), Vec::new());
     for node in nodes.iter().filter(|node| node.is_ready) {
@@ -76,10 +83,26 @@ fn failed(facts: &Facts, node: &NodeFacts, key: &str, member: &MemberReport) -> 
     )
     .about("node", &node.name)
     .about("pod", pod)
-    .mend("Read its log, and roll out a mended release or, with `rollout undo --to-revision`, a good one.")
+    .mend(format!("Read its log. {MEND}"))
     .command(command(format!("logs {} --all-containers", plain(pod))))
     // A bare `undo` that is pasted twice rolls the bad release out again.
     .command(command(format!("rollout history daemonset/{workload}")))
+}
+
+fn suspended(facts: &Facts, set: &Suspended) -> Finding {
+    let (namespace, name) = (plain(&set.namespace), plain(&set.name));
+    let command = |verb| facts.command(&format!("kubectl {verb} daemonset/{name} -n {namespace}"));
+    Finding::new(
+        Kind::HandoffFailed,
+        format!("{namespace}/{name}: {}", set.record.message()),
+    )
+    .about("daemonset", name)
+    .about("node", &set.record.node)
+    .mend(format!(
+        "Read the failed pod's last lines in the DaemonSet's annotation. {MEND}"
+    ))
+    .command(command("describe"))
+    .command(command("rollout history"))
 }
 
 fn stuck(

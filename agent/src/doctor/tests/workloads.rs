@@ -77,6 +77,20 @@ fn a_failed_member_is_found_at_once() {
 }
 
 #[test]
+fn a_suspended_rollout_is_found_after_its_failed_pod_has_gone() {
+    let set = crate::cluster::rolled_back::Suspended {
+        namespace: "shop".into(),
+        name: "web".into(),
+        record: serde_json::from_value(json!({"node": "node-3", "reason": "it exited"})).unwrap(),
+    };
+    let mut facts = Facts::healthy();
+    facts.suspended = Ok(vec![set]);
+    let text = facts.finds(&[Kind::HandoffFailed]);
+    says(&text, "it exited");
+    says(&text, "kubectl describe daemonset/web -n shop");
+}
+
+#[test]
 fn a_hand_off_that_cannot_be_seen_or_timed_has_not_passed() {
     let waiting = json!({"phase": "Serving", "candidates": [member("")]});
     for facts in [

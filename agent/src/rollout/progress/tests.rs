@@ -128,6 +128,20 @@ fn a_rollback_fails_it_while_the_kubelet_still_calls_the_pod_ready() {
 }
 
 #[test]
+fn a_suspension_fails_it_after_the_failed_pod_has_gone_until_the_template_changes() {
+    let mut scene = Scene::with(&[("old", "v1", true)]);
+    scene.set.on_delete = true;
+    scene.set.rolled_back = Some(crate::cluster::rolled_back::Record {
+        revision: 2,
+        ..Default::default()
+    });
+    assert_eq!(scene.judge().verdict, Verdict::RolledBack);
+    scene.set.template = template("v3");
+    // No advice to delete the good pod.
+    assert!(scene.is_running() && scene.judge().nodes.is_empty());
+}
+
+#[test]
 fn an_earlier_rollouts_failure_does_not_fail_the_next() {
     let mut scene = Scene::rolled_back();
     scene.set.template = template("v3");

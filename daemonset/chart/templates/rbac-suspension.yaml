@@ -1,0 +1,62 @@
+{{ include "nodebaton.grant" (dict "root" . "name" "nodebaton-suspension" "accounts" (list "nodebaton-trusted")) }}
+rules:
+  # To suspend a rollout that was rolled back, and to resume it. The policy below confines the writes.
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch, patch]}
+  - {apiGroups: [apps], resources: [daemonsets/status], verbs: [patch]}
+  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get]}
+  # The suspension deletes the failed pod, so its last lines are kept.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+{{ include "nodebaton.policy" (dict "root" . "name" "nodebaton-suspension") }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets, daemonsets/status]}
+  matchConditions:
+    - name: trusted-agent
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:nodebaton-trusted'
+  variables:
+    - name: mark
+      expression: "'nodebaton.io/rolled-back'"
+    # As maps, so that the fields of later Kubernetes releases are compared too.
+    - name: before
+      expression: dyn(oldObject)
+    - name: after
+      expression: dyn(object)
+    - name: wasMarked
+      expression: variables.mark in oldObject.metadata.?annotations.orValue({})
+    - name: isMarked
+      expression: variables.mark in object.metadata.?annotations.orValue({})
+    - name: usesShim
+      expression: >-
+        oldObject.spec.template.spec.containers.exists(it, it.?command.orValue([]).exists(word, word.endsWith('nodebaton-shim')))
+  validations:
+    - expression: >-
+        [variables.before, variables.after].all(it, it.spec.all(key,
+        key == 'updateStrategy' || variables.before.spec[?key] == variables.after.spec[?key])) &&
+        object.spec.updateStrategy.?rollingUpdate == oldObject.spec.updateStrategy.?rollingUpdate
+      message: of a DaemonSet's spec, nodebaton may change only updateStrategy.type
+      reason: Forbidden
+    - expression: >-
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?generateName == oldObject.metadata.?generateName &&
+        ['labels', 'annotations'].all(kind, [variables.before, variables.after].all(it, it.metadata[?kind].orValue({}).all(key,
+        key == variables.mark || variables.before.metadata[?kind][?key] == variables.after.metadata[?kind][?key])))
+      message: of a DaemonSet's metadata, nodebaton may change only the label and the annotation nodebaton.io/rolled-back
+      reason: Forbidden
+    # So it cannot start a rollout that somebody else has held back with OnDelete.
+    - expression: >-
+        variables.wasMarked || (variables.isMarked
+        ? variables.usesShim && oldObject.spec.updateStrategy.type == 'RollingUpdate'
+        : object.spec.updateStrategy.type == oldObject.spec.updateStrategy.type)
+      message: nodebaton may suspend only a rolling DaemonSet that uses the shim, and resume only one that it has suspended
+      reason: Forbidden
+    - expression: >-
+        [variables.before, variables.after].all(it, it.status.all(key,
+        key == 'conditions' || variables.before.status[?key] == variables.after.status[?key])) &&
+        variables.after.status.?conditions.orValue([]).filter(it, it.type != 'Stalled') ==
+        variables.before.status.?conditions.orValue([]).filter(it, it.type != 'Stalled') &&
+        (variables.wasMarked || variables.after.status.?conditions.orValue([]).all(it, it in variables.before.status.?conditions.orValue([])))
+      message: of a DaemonSet's status, nodebaton may change only the condition Stalled of one that it has suspended
+      reason: Forbidden
