@@ -1597,6 +1597,20 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
+  name: nodebaton-suspension
+  labels:
+    app.kubernetes.io/name: nodebaton
+rules:
+  # To suspend a rollout that was rolled back, and to resume it. The policy below confines the writes.
+  - {apiGroups: [apps], resources: [daemonsets], verbs: [get, list, watch, patch]}
+  - {apiGroups: [apps], resources: [daemonsets/status], verbs: [patch]}
+  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [get]}
+  # The suspension deletes the failed pod, so its last lines are kept.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
   name: nodebaton-trusted
   labels:
     app.kubernetes.io/name: nodebaton
@@ -1626,6 +1640,16 @@ metadata:
   labels:
     app.kubernetes.io/name: nodebaton
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodebaton-maintenance}
+subjects:
+  - {kind: ServiceAccount, name: nodebaton-trusted, namespace: "nodebaton"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: nodebaton-suspension
+  labels:
+    app.kubernetes.io/name: nodebaton
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodebaton-suspension}
 subjects:
   - {kind: ServiceAccount, name: nodebaton-trusted, namespace: "nodebaton"}
 ---
@@ -2104,6 +2128,66 @@ spec:
       message: nodebaton may write only its leader's Lease and those in medik8s-leases
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: nodebaton-suspension
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [UPDATE], resources: [daemonsets, daemonsets/status]}
+  matchConditions:
+    - name: trusted-agent
+      expression: request.userInfo.username == 'system:serviceaccount:nodebaton:nodebaton-trusted'
+  variables:
+    - name: mark
+      expression: "'nodebaton.io/rolled-back'"
+    # As maps, so that the fields of later Kubernetes releases are compared too.
+    - name: before
+      expression: dyn(oldObject)
+    - name: after
+      expression: dyn(object)
+    - name: wasMarked
+      expression: variables.mark in oldObject.metadata.?annotations.orValue({})
+    - name: isMarked
+      expression: variables.mark in object.metadata.?annotations.orValue({})
+    - name: usesShim
+      expression: >-
+        oldObject.spec.template.spec.containers.exists(it, it.?command.orValue([]).exists(word, word.endsWith('nodebaton-shim')))
+  validations:
+    - expression: >-
+        [variables.before, variables.after].all(it, it.spec.all(key,
+        key == 'updateStrategy' || variables.before.spec[?key] == variables.after.spec[?key])) &&
+        object.spec.updateStrategy.?rollingUpdate == oldObject.spec.updateStrategy.?rollingUpdate
+      message: of a DaemonSet's spec, nodebaton may change only updateStrategy.type
+      reason: Forbidden
+    - expression: >-
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?generateName == oldObject.metadata.?generateName &&
+        ['labels', 'annotations'].all(kind, [variables.before, variables.after].all(it, it.metadata[?kind].orValue({}).all(key,
+        key == variables.mark || variables.before.metadata[?kind][?key] == variables.after.metadata[?kind][?key])))
+      message: of a DaemonSet's metadata, nodebaton may change only the label and the annotation nodebaton.io/rolled-back
+      reason: Forbidden
+    # So it cannot start a rollout that somebody else has held back with OnDelete.
+    - expression: >-
+        variables.wasMarked || (variables.isMarked
+        ? variables.usesShim && oldObject.spec.updateStrategy.type == 'RollingUpdate'
+        : object.spec.updateStrategy.type == oldObject.spec.updateStrategy.type)
+      message: nodebaton may suspend only a rolling DaemonSet that uses the shim, and resume only one that it has suspended
+      reason: Forbidden
+    - expression: >-
+        [variables.before, variables.after].all(it, it.status.all(key,
+        key == 'conditions' || variables.before.status[?key] == variables.after.status[?key])) &&
+        variables.after.status.?conditions.orValue([]).filter(it, it.type != 'Stalled') ==
+        variables.before.status.?conditions.orValue([]).filter(it, it.type != 'Stalled') &&
+        (variables.wasMarked || variables.after.status.?conditions.orValue([]).all(it, it in variables.before.status.?conditions.orValue([])))
+      message: of a DaemonSet's status, nodebaton may change only the condition Stalled of one that it has suspended
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: nodebaton-own-node
@@ -2141,4 +2225,14 @@ metadata:
     app.kubernetes.io/name: nodebaton
 spec:
   policyName: nodebaton-leases
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nodebaton-suspension
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  policyName: nodebaton-suspension
   validationActions: [Deny]
