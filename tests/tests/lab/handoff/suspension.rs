@@ -22,14 +22,15 @@ fn daemon_set(lab: &Lab) -> Value {
 }
 
 /// The live object as a GitOps controller's manifest that names the strategy, with this release.
-fn apply_server_side(lab: &Lab, env: &Value) {
-    let container = json!({"name": "web", "env": env});
+fn apply_server_side(lab: &Lab, broken: &str) {
+    let mut spec = daemon_set(lab)["spec"].take();
+    spec["updateStrategy"]["type"] = json!("RollingUpdate");
+    let container = &mut spec["template"]["spec"]["containers"][0];
+    let env = container["env"].as_array_mut().unwrap();
+    env.retain(|it| it["name"] != "BROKEN");
+    env.push(json!({"name": "BROKEN", "value": broken}));
     let manifest = json!({
-        "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "web"},
-        "spec": {
-            "updateStrategy": {"type": "RollingUpdate"},
-            "template": {"spec": {"containers": [container]}},
-        },
+        "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "web"}, "spec": spec,
     });
     let mut kubectl = lab.client("kubectl");
     kubectl.args([
@@ -120,8 +121,7 @@ fn a_suspension_fights_no_reverter_and_gives_agents_no_say_over_the_template() {
     let on_delete = json!({"spec": {"updateStrategy": {"type": "OnDelete"}}});
     refused(on_delete, "may suspend only");
 
-    let bad = json!([{"name": "BROKEN", "value": "hang"}]);
-    apply_server_side(&lab, &bad);
+    apply_server_side(&lab, "hang");
     web.await_suspension();
     await_condition(&lab, "is suspended");
     let template = json!({"spec": {"template": {"spec": {"hostPID": true}}}});
@@ -137,7 +137,7 @@ fn a_suspension_fights_no_reverter_and_gives_agents_no_say_over_the_template() {
             let set = lab.kubectl(&["get", "daemonset/web", "--show-managed-fields", "-o=json"]);
             set.matches("nodebaton-suspension").count() == 1
         });
-        apply_server_side(&lab, &bad);
+        apply_server_side(&lab, "hang");
         wait::until("another suspension", || {
             lab.rollback_record(&["web"])["suspensions"] == suspensions
         });
@@ -150,7 +150,7 @@ fn a_suspension_fights_no_reverter_and_gives_agents_no_say_over_the_template() {
         "RollingUpdate"
     );
 
-    apply_server_side(&lab, &json!([{"name": "BROKEN", "value": "no"}]));
+    apply_server_side(&lab, "no");
     await_resumption(&lab);
     lab.wait_for_rollout(&["daemonset/web"]);
 }
