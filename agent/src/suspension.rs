@@ -42,7 +42,7 @@ use crate::{
 };
 
 /// The log is a courtesy, and a kubelet that does not answer must not hold the suspension up.
-const LOG_LIMIT: Duration = Duration::from_secs(3);
+const LOG_LIMIT: Duration = Duration::from_secs(8);
 /// More than the longest sequence of steps, so that a webhook which undoes them causes no loop.
 const MOST_STEPS: usize = 6;
 
@@ -275,7 +275,17 @@ async fn last_log_lines(pods: &Api<Pod>, pod: &Pod, unit: &str) -> Vec<String> {
         limit_bytes: Some(64 * 1024),
         ..LogParams::default()
     };
-    let text = match tokio::time::timeout(LOG_LIMIT, pods.logs(&pod.name_any(), &options)).await {
+    let (name, mut backoff) = (pod.name_any(), Backoff::default());
+    let read = async {
+        loop {
+            match pods.logs(&name, &options).await {
+                // A daemon can fail before its kubelet has noted that the container has started.
+                Err(kube::Error::Api(status)) if status.code == 400 => backoff.wait().await,
+                result => return result,
+            }
+        }
+    };
+    let text = match tokio::time::timeout(LOG_LIMIT, read).await {
         Ok(Ok(text)) => text,
         Ok(Err(error)) => format!("nodebaton could not read the log: {error}"),
         Err(_) => format!("nodebaton could not read the log within {LOG_LIMIT:?}"),
