@@ -39,7 +39,7 @@ fn apply_server_side(lab: &Lab, broken: &str) {
         "--field-manager=gitops",
         "--filename=-",
     ]);
-    feed(&mut kubectl, &manifest.to_string()).text();
+    feed(&mut kubectl, manifest.to_string()).text();
 }
 
 /// The condition is the leader's last write.
