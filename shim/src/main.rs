@@ -8,6 +8,7 @@ mod log;
 mod options;
 mod probe;
 mod run;
+mod sock_diag;
 mod sockets;
 mod volume;
 

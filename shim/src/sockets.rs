@@ -8,9 +8,12 @@
 //! - Nothing here stops a daemon from running: what cannot be kept is logged, and left to it.
 
 mod address;
+mod audit;
 mod caller;
 mod calls;
 mod connections;
+mod deadlines;
+mod events;
 mod file;
 mod filter;
 mod keeper;
@@ -24,18 +27,11 @@ mod start;
 mod steering;
 mod store;
 
-use std::{
-    collections::HashMap,
-    io, mem,
-    os::fd::{AsFd, BorrowedFd},
-    time::Duration,
-};
+use std::{collections::HashMap, io, mem, time::Duration};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nodebaton_proto::{
     handoff::{
         format::{Identity, Phase, Record},
-        roster::PATIENCE,
         roster::Roster,
     },
     time::Moment,
@@ -50,8 +46,7 @@ use nodebaton_shim::{
 };
 
 use self::{
-    caller::{Census, Memory, Task},
-    calls::Interview,
+    caller::{Memory, Task},
     file::Unlinks,
     keeper::Keeper,
     kept::{Kept, LONGEST_QUEUE, Side, Usage},
@@ -66,12 +61,6 @@ use crate::options::Run;
 /// How long after it is first ready a daemon may still be binding, and how long it may be without
 /// a listener during a reload.
 const GRACE: Duration = Duration::from_secs(1);
-/// How long sockets wait for a daemon that some member may yet start.
-const LONGEST_VACANCY: Duration = PATIENCE.saturating_mul(3);
-/// How long clients wait for an old daemon to end, which one long connection can put off for minutes.
-const LONGEST_WAIT_FOR_A_STOP: Duration = Duration::from_secs(4);
-/// How long they wait in all, until the next daemon has bound their address.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// What this member's daemon is doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -206,7 +195,6 @@ impl Sockets {
         }
         // A set that has just arrived is judged now: nothing else may wake this shim to close what is spare in it.
         self.store.exchange(mesh, &mut self.notices);
-        let another_runs = self.another_runs(roster);
         if self.is_sole && self.has_clients {
             self.tend_sides(mesh);
         }
@@ -216,17 +204,7 @@ impl Sockets {
         if self.is_last_stop {
             self.close("the daemon has closed it", |kept| kept.usage == Usage::Left);
         }
-        let is_vacant = stage == Stage::Absent && !another_runs && !self.store.sockets.is_empty();
-        self.vacant_since = is_vacant.then(|| self.vacant_since.unwrap_or(now));
-        let is_hopeless =
-            (roster.of_unit(&self.me.unit)).all(|it| it.phase == Phase::Failed || it.leaving);
-        if self
-            .vacant_since
-            .take_if(|since| is_hopeless || now >= *since + LONGEST_VACANCY)
-            .is_some()
-        {
-            self.close("no daemon is about to serve it", |_| true);
-        }
+        self.close_if_vacant(roster, now);
         self.store.exchange(mesh, &mut self.notices);
     }
 
@@ -242,37 +220,6 @@ impl Sockets {
             self.store.commit();
         }
         self.reset_strays();
-    }
-
-    /// Returns whether clients have waited too long.
-    fn refuse_if_overdue(
-        &mut self,
-        mesh: &mut Mesh,
-        down_since: Option<Moment>,
-        now: Moment,
-    ) -> bool {
-        // Clients from before this stage have been refused already, if they were overdue.
-        let deadline = down_since.and_then(|since| match self.stage {
-            Stage::Stopping => Some(since.max(self.stage_since) + LONGEST_WAIT_FOR_A_STOP),
-            Stage::Starting => Some(
-                (since + LONGEST_WAIT)
-                    .max(self.stage_since + (LONGEST_WAIT - LONGEST_WAIT_FOR_A_STOP)),
-            ),
-            Stage::Absent | Stage::Serving => None,
-        });
-        let deadline = deadline.filter(|_| self.is_sole && !self.store.sockets.is_empty());
-        self.refuse_at = deadline.filter(|at| now < *at);
-        let is_overdue = deadline.is_some() && self.refuse_at.is_none();
-        if is_overdue && !self.is_last_stop {
-            if self.stage == Stage::Stopping {
-                self.unpair(mesh);
-                self.keeper(mesh).note_closures(|_| true);
-            }
-            self.close("its clients have waited too long for a daemon", |kept| {
-                !kept.is_in_use()
-            });
-        }
-        is_overdue
     }
 
     fn is_handing_over(&self) -> bool {
@@ -376,42 +323,6 @@ impl Sockets {
         }
     }
 
-    /// No call tells the shim that the daemon has closed a socket, so it looks, after a `bind` or a client.
-    fn audit(&mut self, now: Moment) {
-        self.share_listeners();
-        let in_use = |store: &Store| store.sockets.iter().filter(|it| it.is_in_use()).count();
-        let (mut census, before) = (Census::default(), in_use(&self.store));
-        for kept in &mut self.store.sockets {
-            let Usage::Bound { pid, fd, missed } = kept.usage else {
-                continue;
-            };
-            let place = census.locate(kept.stand_in.unwrap_or(kept.inode), pid, fd);
-            // A process that cannot be looked into may have it, and shows that by serving it.
-            let is_missing = place.is_none() && (!census.has_gaps || kept.has_clients_waiting());
-            let (pid, fd) = place.unwrap_or((pid, fd));
-            let is_a_clients = kept.socket.peer_addr().is_ok();
-            kept.usage = match is_a_clients || (is_missing && (missed || !kept.is_shared)) {
-                true => Usage::Left,
-                false => Usage::Bound {
-                    pid,
-                    fd,
-                    missed: is_missing,
-                },
-            };
-            if is_missing {
-                self.audit_at = Some(now + GRACE);
-            }
-        }
-        self.store.close(false, |kept| {
-            kept.usage == Usage::Left
-                && !kept.is_inherited
-                && !(kept.is_shared && kept.binding().kind.accepts())
-        });
-        if self.has_clients && in_use(&self.store) != before {
-            self.steer_to_daemon();
-        }
-    }
-
     fn close(&mut self, why: &str, unwanted: impl Fn(&Kept) -> bool) {
         let closed = self.store.close(self.is_sole, unwanted);
         if !closed.is_empty() {
@@ -422,11 +333,10 @@ impl Sockets {
     }
 
     pub(crate) fn wake_at(&self) -> Option<Moment> {
-        let vacancy_ends = self.vacant_since.map(|since| since + LONGEST_VACANCY);
         [
             self.settles_at,
             self.audit_at,
-            vacancy_ends,
+            self.vacancy_ends(),
             self.refuse_at,
             (self.requests.as_ref()).and_then(|it| it.look_at),
             self.store.wake_at(),
@@ -434,80 +344,6 @@ impl Sockets {
         .into_iter()
         .flatten()
         .min()
-    }
-
-    /// What [`serve`](Self::serve) waits for.
-    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let calls = self.notifier.iter().map(AsFd::as_fd);
-        calls
-            .chain(self.unlinks.iter().map(AsFd::as_fd))
-            .chain(self.watched())
-            .chain(self.idle().map(|kept| kept.socket.as_fd()))
-    }
-
-    /// The sockets at which a client would prompt an audit.
-    fn watched(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let is_armed =
-            (self.stage == Stage::Serving || self.is_last_stop) && self.audit_at.is_none();
-        (self.store.sockets.iter().take_while(move |_| is_armed))
-            .filter(|kept| matches!(kept.usage, Usage::Bound { .. }))
-            // One that does not listen reports a hang-up for ever.
-            .filter(|kept| kept.is_shared && !kept.is_spoilt())
-            .map(|kept| kept.socket.as_fd())
-    }
-
-    /// Answers the daemon, once one of the [`descriptors`](Self::descriptors) is readable.
-    pub(crate) fn serve(&mut self, mesh: &mut Mesh) {
-        self.reset_strays();
-        let is_unlinked = self.unlinks.as_ref().is_some_and(Unlinks::happened);
-        if is_unlinked {
-            self.restore_files();
-        }
-        if (self.stage != Stage::Stopping || self.is_last_stop)
-            && self
-                .store
-                .sockets
-                .iter()
-                .any(|kept| matches!(kept.usage, Usage::Bound { .. }))
-        {
-            self.audit_at.get_or_insert_with(|| clock::now() + GRACE);
-        }
-        let Some(notifier) = self.notifier.take() else {
-            return;
-        };
-        let mut state = [PollFd::new(notifier.as_fd(), PollFlags::POLLIN)];
-        let _ = poll(&mut state, PollTimeout::ZERO);
-        let state = state[0].revents().unwrap_or(PollFlags::empty());
-        if state.contains(PollFlags::POLLIN)
-            && let Ok(call) = notifier.receive()
-        {
-            let (mut recent, mut binders) =
-                (mem::take(&mut self.recent), mem::take(&mut self.binders));
-            let (mut doubtful, serving) = (self.doubtful, self.serving());
-            let interview = Interview {
-                call: &call,
-                notifier: &notifier,
-                stage: self.stage,
-                is_starting: self.stage == Stage::Starting || self.settles_at.is_some(),
-                keeper: &mut self.keeper(mesh),
-                recent: &mut recent,
-                binders: &mut binders,
-                doubtful: &mut doubtful,
-            };
-            interview.conduct();
-            (self.recent, self.binders, self.doubtful) = (recent, binders, doubtful);
-            if self.has_clients && self.serving() != serving {
-                self.steer_to_daemon();
-            }
-        }
-        // It hangs up when the daemon's last process has gone.
-        self.notifier = (!state.contains(PollFlags::POLLHUP)).then_some(notifier);
-    }
-
-    /// The paired sockets that the daemon listens on.
-    fn serving(&self) -> Vec<u64> {
-        let shared = self.steered().filter(|kept| kept.is_shared);
-        shared.map(|kept| kept.inode).collect()
     }
 
     /// Tells the others of the latest set before they can start a daemon.

@@ -20,7 +20,7 @@ const HARMLESS_PATHS: [&str; 7] = [
     "/run/udev",
 ];
 /// Whoever wrote one of these expects one daemon to have stopped before the other starts.
-const ORDERED_HOOKS: [&str; 4] = ["hook-before", "hook-drain", "hook-save", "hook-restore"];
+const EXCLUSIVE_HOOKS: [&str; 4] = ["hook-before", "hook-drain", "hook-save", "hook-restore"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Mode {
@@ -97,7 +97,7 @@ pub(super) fn choose(set: &DaemonSet, wrapped: &[&Container], keeps_old_defaults
 fn ruled_out(container: &Container, pod: &Pod, options: Options) -> Option<String> {
     let name = &container.name;
     if let Some(hook) =
-        (ORDERED_HOOKS.iter()).find(|it| options.get(it).is_some_and(|it| it != "none"))
+        (EXCLUSIVE_HOOKS.iter()).find(|it| options.get(it).is_some_and(|it| it != "none"))
     {
         return Some(format!("container {name} has the option {hook}"));
     }

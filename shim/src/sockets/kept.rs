@@ -18,6 +18,7 @@ use socket2::Socket;
 use super::{
     address::{Address, Binding, Kind},
     file::SocketFile,
+    reuseport,
     settings::Settings,
 };
 
@@ -108,6 +109,9 @@ impl Kept {
 
     /// Binds `socket`. A file that cannot be given a second name is removed again.
     pub(super) fn bind(socket: Socket, binding: Binding, network: u64) -> io::Result<Self> {
+        if let Address::Ip(_) = binding.address {
+            reuseport::make_group(&socket)?;
+        }
         socket.bind(&binding.address.for_kernel()?)?;
         let file = binding.address.path().map(|path| {
             SocketFile::preserve(path).map_err(|error| {

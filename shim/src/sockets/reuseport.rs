@@ -34,6 +34,19 @@ pub(super) fn attach(socket: &Socket, clients: &[u32], checks: &[(Side, u32)]) -
     )?)
 }
 
+/// Makes an unbound socket a group of one, without letting others share its address. Only then
+/// does it take a program before a second socket joins and the kernel begins to spread clients.
+pub(super) fn make_group(socket: &Socket) -> io::Result<()> {
+    if socket.reuse_port()? {
+        return Ok(());
+    }
+    socket.set_reuse_port(true)?;
+    if sys::socket::attach_to_group(socket, &[plain(BPF_RET, 0)]).is_ok() {
+        detach(socket);
+    }
+    socket.set_reuse_port(false)
+}
+
 pub(super) fn detach(socket: &Socket) {
     let option = (libc::SOL_SOCKET, libc::SO_DETACH_REUSEPORT_BPF);
     // It fails only if there is no program.

@@ -4,7 +4,7 @@
 //! turn. Both stay for good: the kernel renumbers a group when a socket leaves it, and lets only
 //! the first socket's user add one.
 
-use std::{collections::HashMap, io, net::SocketAddr};
+use std::{collections::HashMap, io, mem, net::SocketAddr};
 
 use nix::{sys::stat::fstat, unistd::geteuid};
 use nodebaton_shim::mesh::Mesh;
@@ -106,6 +106,11 @@ impl Sockets {
             return Err(io::Error::other("this shim has no room for more sockets"));
         }
         check_pairable(&sockets[group[0]])?;
+        let indexes = 0..group.len() as u32;
+        let checks = [(side, 0), (side.other(), indexes.end)];
+        let keep_clients =
+            |at: &Kept| reuseport::attach(&at.socket, &Vec::from_iter(indexes.clone()), &checks);
+        let mut lacks_program = false;
         if let Address::Ip(_) = about.binding.address {
             if fstat(&sockets[group[0]].socket)?.st_uid != geteuid().as_raw() {
                 return Err(io::Error::other("it was opened by another user"));
@@ -113,8 +118,10 @@ impl Sockets {
             for position in group {
                 sockets[*position].socket.set_reuse_port(true)?;
             }
+            // Without a program the kernel spreads clients over all. A socket that a shim of
+            // release 0.1.0 opened takes one only when it has a twin.
+            lacks_program = keep_clients(&sockets[group[0]]).is_err();
         }
-        let indexes = 0..group.len() as u32;
         for index in indexes.clone() {
             let twin = match twin_of(&sockets[group[0]], &about) {
                 Ok(twin) => twin,
@@ -125,10 +132,8 @@ impl Sockets {
             let (side, index) = (side.other(), indexes.end + index);
             let twin = sockets.push_mut(twin);
             twin.about.slot = Some(Slot { side, index });
-            // Until there is a program the kernel spreads clients over all, so it comes at once.
-            if index == indexes.end && about.file.is_none() {
-                let checks = [(self.side, 0), (side, index)];
-                reuseport::attach(&twin.socket, &Vec::from_iter(indexes.clone()), &checks)?;
+            if mem::take(&mut lacks_program) {
+                keep_clients(twin)?;
             }
         }
         for (position, index) in group.iter().zip(indexes) {
@@ -271,4 +276,42 @@ fn twin_of(original: &Kept, about: &Description) -> io::Result<Kept> {
         ..about.clone()
     };
     Kept::new(socket, about)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream, UdpSocket};
+
+    use super::*;
+    use crate::sockets::address::Binding;
+
+    #[test]
+    fn a_twin_gets_no_client_from_the_moment_that_it_is_opened() {
+        for kind in [Kind::Tcp, Kind::Udp] {
+            let original = std::iter::repeat_with(|| {
+                let free = TcpListener::bind("127.0.0.1:0").unwrap().local_addr();
+                let address = Address::Ip(free.unwrap());
+                let socket = kind.open(&address).unwrap();
+                let binding = Binding::of(&socket, kind, address);
+                Kept::bind(socket, binding, 0)
+            });
+            let original = original.take(10).find_map(Result::ok).unwrap();
+            if kind.accepts() {
+                original.socket.listen(100).unwrap();
+            }
+            assert!(!original.socket.reuse_port().unwrap());
+            original.socket.set_reuse_port(true).unwrap();
+            reuseport::attach(&original.socket, &[0], &[]).unwrap();
+
+            let twin = twin_of(&original, &original.about).unwrap();
+            let address = twin.socket.local_addr().unwrap().as_socket().unwrap();
+            for _ in 0..40 {
+                match kind {
+                    Kind::Tcp => drop(TcpStream::connect(address).unwrap()),
+                    _ => drop((UdpSocket::bind("127.0.0.1:0").unwrap()).send_to(b"?", address)),
+                }
+            }
+            assert!(original.has_clients_waiting() && !twin.has_clients_waiting());
+        }
+    }
 }

@@ -1,0 +1,75 @@
+//! How long clients wait in a kept socket's queue before it is closed and they are refused (H9).
+
+use std::time::Duration;
+
+use nodebaton_proto::{
+    handoff::{
+        format::Phase,
+        roster::{PATIENCE, Roster},
+    },
+    time::Moment,
+};
+use nodebaton_shim::mesh::Mesh;
+
+use super::{Sockets, Stage};
+
+/// How long sockets wait for a daemon that some member may yet start.
+const LONGEST_VACANCY: Duration = PATIENCE.saturating_mul(3);
+/// How long clients wait for an old daemon to end, which one long connection can put off for minutes.
+const LONGEST_WAIT_FOR_A_STOP: Duration = Duration::from_secs(4);
+/// How long they wait in all, until the next daemon has bound their address.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+impl Sockets {
+    /// Returns whether clients have waited too long.
+    pub(super) fn refuse_if_overdue(
+        &mut self,
+        mesh: &mut Mesh,
+        down_since: Option<Moment>,
+        now: Moment,
+    ) -> bool {
+        // Clients from before this stage have been refused already, if they were overdue.
+        let deadline = down_since.and_then(|since| match self.stage {
+            Stage::Stopping => Some(since.max(self.stage_since) + LONGEST_WAIT_FOR_A_STOP),
+            Stage::Starting => Some(
+                (since + LONGEST_WAIT)
+                    .max(self.stage_since + (LONGEST_WAIT - LONGEST_WAIT_FOR_A_STOP)),
+            ),
+            Stage::Absent | Stage::Serving => None,
+        });
+        let deadline = deadline.filter(|_| self.is_sole && !self.store.sockets.is_empty());
+        self.refuse_at = deadline.filter(|at| now < *at);
+        let is_overdue = deadline.is_some() && self.refuse_at.is_none();
+        if is_overdue && !self.is_last_stop {
+            if self.stage == Stage::Stopping {
+                self.unpair(mesh);
+                self.keeper(mesh).note_closures(|_| true);
+            }
+            self.close("its clients have waited too long for a daemon", |kept| {
+                !kept.is_in_use()
+            });
+        }
+        is_overdue
+    }
+
+    /// Closes all sockets once no member has run a daemon for too long, or none is going to.
+    pub(super) fn close_if_vacant(&mut self, roster: &Roster, now: Moment) {
+        let is_vacant = self.stage == Stage::Absent
+            && !self.another_runs(roster)
+            && !self.store.sockets.is_empty();
+        self.vacant_since = is_vacant.then(|| self.vacant_since.unwrap_or(now));
+        let is_hopeless =
+            (roster.of_unit(&self.me.unit)).all(|it| it.phase == Phase::Failed || it.leaving);
+        if self
+            .vacant_since
+            .take_if(|since| is_hopeless || now >= *since + LONGEST_VACANCY)
+            .is_some()
+        {
+            self.close("no daemon is about to serve it", |_| true);
+        }
+    }
+
+    pub(super) fn vacancy_ends(&self) -> Option<Moment> {
+        self.vacant_since.map(|since| since + LONGEST_VACANCY)
+    }
+}
