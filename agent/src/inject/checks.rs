@@ -157,21 +157,29 @@ pub(super) fn plan(
     checks
 }
 
-/// The port of the pod that the ready check asks, if it is a network check.
-pub(super) fn ready_port(container: &Container, options: Options) -> Option<u16> {
+fn ready_check(container: &Container, options: Options) -> Option<String> {
     let probes = [
         &container.readiness_probe,
         &container.startup_probe,
         &container.liveness_probe,
     ];
-    let check = match options.get("ready") {
-        Some(check) => check.into(),
-        None => {
+    match options.get("ready") {
+        Some(check) => (check != "none").then(|| check.into()),
+        None => Some(
             translate(probes.into_iter().flatten().next()?, container)
                 .ok()?
-                .0
-        }
-    };
+                .0,
+        ),
+    }
+}
+
+pub(super) fn has_ready_check(container: &Container, options: Options) -> bool {
+    ready_check(container, options).is_some()
+}
+
+/// The port of the pod that the ready check asks, if it is a network check.
+pub(super) fn ready_port(container: &Container, options: Options) -> Option<u16> {
+    let check = ready_check(container, options)?;
     let (_, rest) = check.split_once(':').filter(|(kind, _)| *kind != "exec")?;
     let (host, port) = rest
         .trim_start_matches('/')

@@ -22,6 +22,8 @@ pub(super) const ANNOTATION: &str = "nodebaton.io/checksum";
 /// Whoever can read a pod can test guesses at a Secret against its digest, so each guess is made slow.
 const ROUNDS: NonZeroU32 = NonZeroU32::new(100_000).unwrap();
 const DIGEST_BYTES: usize = 8;
+/// Kustomize renames an object before it runs a function, and the references to it only afterwards.
+const FORMER_NAMES: &str = "internal.config.kubernetes.io/previousNames";
 const CONFIG_MAP: &str = "configmap";
 const SECRET: &str = "secret";
 
@@ -36,8 +38,15 @@ impl Store {
     /// A later object replaces an earlier one, as it does when both are applied.
     pub(super) fn add(&mut self, kind: &str, object: &Value) {
         let text = |field| object["metadata"][field].as_str().unwrap_or_default();
-        let id = format!("{}/{}", kind.to_lowercase(), text("name"));
-        (self.0.entry(id).or_default()).insert(text("namespace").into(), object.clone());
+        let former = object["metadata"]["annotations"][FORMER_NAMES].as_str();
+        for name in former
+            .into_iter()
+            .flat_map(|it| it.split(','))
+            .chain([text("name")])
+        {
+            let id = format!("{}/{name}", kind.to_lowercase());
+            (self.0.entry(id).or_default()).insert(text("namespace").into(), object.clone());
+        }
     }
 
     fn find(&self, id: &str, namespace: &str) -> Result<Option<&Value>, String> {
@@ -124,6 +133,10 @@ pub(super) fn sources(volume: &Volume) -> impl Iterator<Item = (String, &Files)>
         .map(|(kind, it)| (format!("{kind}/{}", it.name), it))
 }
 
+pub(super) fn reads_any(pod: &Pod) -> bool {
+    !uses(pod).is_empty()
+}
+
 fn uses(pod: &Pod) -> BTreeMap<String, Keys<'_>> {
     let mut all = BTreeMap::<String, Keys>::new();
     let mut add = |kind: &str, name: &str, keys: Vec<_>| {
@@ -160,7 +173,7 @@ fn uses(pod: &Pod) -> BTreeMap<String, Keys<'_>> {
     all
 }
 
-fn present<'a, T>(
+pub(super) fn present<'a, T>(
     config_map: &'a Option<T>,
     secret: &'a Option<T>,
 ) -> impl Iterator<Item = (&'static str, &'a T)> {

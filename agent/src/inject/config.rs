@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, path::Path};
 use serde_json::{Value, json};
 
 use super::{
-    checksum::{Stamp, sources},
+    checksum::{Stamp, present, sources},
     daemon_set::Findings,
     model::{Container, Pod, Volume},
     tree::{self, items_mut},
@@ -53,7 +53,11 @@ pub(super) fn plan(
     for volume in &pod.volumes {
         let parts = || [volume].into_iter().chain(&volume.projected.sources);
         let ids = Vec::from_iter(parts().flat_map(sources).map(|(id, _)| id));
-        let mut mounts = wrapped.iter().flat_map(|it| &it.volume_mounts);
+        let readers = wrapped
+            .iter()
+            .copied()
+            .chain(pod.init_containers.iter().filter(|it| !it.is_sidecar()));
+        let mut mounts = readers.flat_map(|it| &it.volume_mounts);
         if !mounts.any(|it| it.name == volume.name)
             || !ids.iter().any(|id| stamp.filled.contains(id))
         {
@@ -71,6 +75,12 @@ pub(super) fn plan(
             )),
         }
     }
+    for snapshot in snapshots.iter().filter(|it| it.has_secret) {
+        findings.notes.push(format!(
+            "the copy of volume {} is kept only in memory, so after a reboot an old pod has the latest Secret; give each version a name of its own",
+            snapshot.volume
+        ));
+    }
     for container in wrapped {
         let ids =
             Vec::from_iter(variable_sources(container).filter(|id| stamp.filled.contains(id)));
@@ -86,17 +96,13 @@ pub(super) fn plan(
 }
 
 fn variable_sources(container: &Container) -> impl Iterator<Item = String> {
-    let keys = container
-        .env
-        .iter()
-        .filter_map(|it| Some(&it.value_from.config_map_key_ref.as_ref()?.name));
-    let whole = container
-        .env_from
-        .iter()
-        .filter_map(|it| Some(&it.config_map_ref.as_ref()?.name));
-    BTreeSet::from_iter(keys.chain(whole))
-        .into_iter()
-        .map(|name| format!("configmap/{name}"))
+    let keys = (container.env.iter().map(|it| &it.value_from))
+        .flat_map(|it| present(&it.config_map_key_ref, &it.secret_key_ref))
+        .map(|(kind, it)| format!("{kind}/{}", it.name));
+    let whole = (container.env_from.iter())
+        .flat_map(|it| present(&it.config_map_ref, &it.secret_ref))
+        .map(|(kind, it)| format!("{kind}/{}", it.name));
+    BTreeSet::from_iter(keys.chain(whole)).into_iter()
 }
 
 /// The files of a projected source that must stay live. `None` if they cannot be named.
@@ -165,8 +171,13 @@ pub(super) struct Redirected {
     pub(super) read_only: Vec<Value>,
 }
 
-/// Points a container's own mounts at the copies.
-pub(super) fn redirect(container: &mut Value, unit: &str, snapshots: &[Snapshot]) -> Redirected {
+/// Points a container's own mounts at the copies. One that is no `unit` is an init container, which
+/// runs again after a reboot and must then read the same files.
+pub(super) fn redirect(
+    container: &mut Value,
+    unit: Option<&str>,
+    snapshots: &[Snapshot],
+) -> Redirected {
     let text = |mount: &Value, key: &str| mount[key].as_str().unwrap_or_default().to_owned();
     let mounts = items_mut(container, "volumeMounts");
     let paths = Vec::from_iter(mounts.iter().map(|it| text(it, "mountPath")));
@@ -179,15 +190,19 @@ pub(super) fn redirect(container: &mut Value, unit: &str, snapshots: &[Snapshot]
         let below = text(mount, key);
         // The kubelet would resolve the link to a live entry on the host, where it leads nowhere.
         if snapshot.live.contains(top_level(&below))
-            || (key == "subPathExpr" && !snapshot.live.is_empty())
+            || ((key == "subPathExpr" || (unit.is_none() && below.is_empty()))
+                && !snapshot.live.is_empty())
         {
             continue;
         }
-        mount[key] = match below.is_empty() {
-            true => format!("{volume}/views/{unit}").into(),
-            false => format!("{volume}/first/{below}").into(),
+        mount[key] = match (&*below, unit) {
+            ("", Some(unit)) => {
+                viewed.insert(volume);
+                format!("{volume}/views/{unit}").into()
+            }
+            ("", None) => format!("{volume}/first").into(),
+            _ => format!("{volume}/first/{below}").into(),
         };
-        viewed.extend(below.is_empty().then_some(volume));
         mount["name"] = snapshot.store().into();
         // The runtime must be able to make the mount point of a nested mount.
         let has_nested = paths

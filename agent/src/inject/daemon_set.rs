@@ -161,13 +161,22 @@ fn inject(
             findings,
         ),
         // A patch stays as it is when the configuration changes.
-        Format::Patch => checksum::Stamp::default(),
+        Format::Patch => {
+            findings.notes.extend(checksum::reads_any(pod).then(|| "a patch makes no copy of ConfigMaps and Secrets, so a rollback cannot undo a change of one; give each version a name of its own".into()));
+            checksum::Stamp::default()
+        }
     };
     let snapshots = config::plan(pod, &units, &stamp, findings);
     let mut image = settings.image.clone().or(earlier.choices.image);
     if earlier.has_old_shim && settings.image.is_none() {
         image = image.as_deref().map(shape::of_this_release);
         findings.notes.push("an earlier release's shim does not know today's flags, so its image gets this release's tag; pass --image to name another".into());
+    }
+    if image.is_none() {
+        findings.notes.push(format!(
+            "the shim comes from {}, which must be on every node; to name a registry, pass --image or set NODEBATON_IMAGE",
+            shape::DEFAULT_IMAGE
+        ));
     }
     write_strategy(object, set, &units, settings.goal, findings)?;
 
@@ -295,16 +304,19 @@ fn write_template(
     let pod = tree::place(template, &["spec"]);
     for list in ["containers", "initContainers"] {
         for container in tree::items_mut(pod, list) {
-            let Some(unit) = units.iter().find(|unit| container["name"] == *unit.name) else {
+            let name = container["name"].as_str().unwrap_or_default().to_owned();
+            let unit = units.iter().find(|unit| unit.name == name);
+            let runs_once = list == "initContainers" && container["restartPolicy"] != "Always";
+            if unit.is_none() && !runs_once {
                 continue;
-            };
-            let config = config::redirect(container, &unit.name, snapshots);
-            (record.containers).insert(
-                unit.name.clone(),
-                shape::wrap(container, unit, set, choices, &config),
-            );
+            }
+            let config = config::redirect(container, unit.map(|it| &*it.name), snapshots);
+            if let Some(unit) = unit {
+                let replaced = shape::wrap(container, unit, set, choices, &config);
+                record.containers.insert(name.clone(), replaced);
+            }
             if !config.read_only.is_empty() {
-                record.read_only.insert(unit.name.clone(), config.read_only);
+                record.read_only.insert(name, config.read_only);
             }
         }
     }

@@ -104,6 +104,11 @@ fn ruled_out(container: &Container, pod: &Pod, options: Options) -> Option<Strin
     if options.get("mode") == Some("exclusive") {
         return Some(format!("container {name} has the option mode: exclusive"));
     }
+    if pod.host_network && !checks::has_ready_check(container, options) {
+        return Some(format!(
+            "container {name} has no probe that says when it can take clients"
+        ));
+    }
     (pod.host_network && !options.has_sockets(pod))
         .then(|| format!("container {name} does not keep its sockets on the host's network"))
 }

@@ -91,6 +91,13 @@ fn forward(service: &Service, pod: &Pod, units: &mut [Unit]) -> Result<(), Strin
                 service.spec.r#type
             ));
         }
+        let is_kept = |flag: &String| {
+            flag == "--keep-sockets"
+                || (flag.starts_with("--listen=") && flag.ends_with(&format!(":{number}")))
+        };
+        if unit.flags.iter().any(is_kept) {
+            return Err(format!("port {number}, whose socket is kept"));
+        }
         let flag = format!("--forward={number}");
         if !unit.flags.contains(&flag) {
             unit.flags.push(flag);

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{
-    checksum,
+    checksum, config,
     image::Answers,
     shape::{self, Choices},
-    tree,
+    strategy, tree,
 };
 
 const ANNOTATION: &str = "nodebaton.io/original";
@@ -109,7 +109,18 @@ pub(super) struct Earlier {
 
 /// Undoes an injection, if there is one.
 pub(super) fn restore(set: &mut Value) -> Result<Option<Earlier>, String> {
-    if let Some(record) = take_record(set)? {
+    if let Some(mut record) = take_record(set)? {
+        if let Some(change) = record.fields.0.get_mut(strategy::ROLLING_UPDATE) {
+            let now = &set["spec"]["updateStrategy"]["rollingUpdate"];
+            if *now != change.set
+                && let Some(was) = strategy::with_edited_pace(&change.was, now)
+            {
+                *change = Change {
+                    was,
+                    set: now.clone(),
+                };
+            }
+        }
         record.fields.undo(set);
     }
     let Some(template) = set.pointer_mut("/spec/template") else {
@@ -124,9 +135,11 @@ pub(super) fn restore(set: &mut Value) -> Result<Option<Earlier>, String> {
     for list in ["containers", "initContainers"] {
         for container in tree::items_mut(pod, list) {
             let name = container["name"].as_str().unwrap_or_default().to_owned();
-            let read_only = record.pod.read_only.remove(&name).unwrap_or_default();
+            if let Some(read_only) = record.pod.read_only.remove(&name) {
+                config::restore(container, read_only);
+            }
             match (
-                shape::unwrap(container, read_only),
+                shape::unwrap(container),
                 record.pod.containers.remove(&name),
             ) {
                 (true, Some(replaced)) => replaced.undo(container),

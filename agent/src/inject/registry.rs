@@ -76,7 +76,13 @@ fn within_deadline(
         )))
     });
     match receiver.recv_timeout(DEADLINE) {
-        Ok(answer) => answer.map_err(|error| LookupError::Failed(format!("{error:#}"))),
+        Ok(answer) => answer.map_err(|error| {
+            let cause = format!("{error:#}");
+            LookupError::Failed(match cause.contains("certificate") {
+                true => format!("{cause}; SSL_CERT_FILE can name a file of CA certificates"),
+                false => cause,
+            })
+        }),
         Err(_) => Err(LookupError::TimedOut(DEADLINE)),
     }
 }

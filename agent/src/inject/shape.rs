@@ -16,7 +16,7 @@ const ID_VARIABLE: &str = "NODEBATON_ID";
 const POD_NAME_VARIABLE: &str = "NODEBATON_POD_NAME";
 const VARIABLES: [&str; 3] = [ID_VARIABLE, NAMESPACE_VARIABLE, POD_IP_VARIABLE];
 
-const DEFAULT_IMAGE: &str = concat!("localhost/nodebaton:", env!("CARGO_PKG_VERSION"));
+pub(super) const DEFAULT_IMAGE: &str = concat!("localhost/nodebaton:", env!("CARGO_PKG_VERSION"));
 const INSTALLER: &str = "nodebaton";
 const BIN_VOLUME: &str = "nodebaton-bin";
 const RUN_VOLUME: &str = "nodebaton-run";
@@ -117,6 +117,8 @@ pub(super) fn furnish(
         // The kubelet creates the directory as root, so only root can open it to the daemon's user.
         "securityContext": {
             "runAsUser": 0,
+            // The files of a volume have the group 0, and so must their copies.
+            "runAsGroup": 0,
             "runAsNonRoot": false,
             "allowPrivilegeEscalation": false,
             "readOnlyRootFilesystem": true,
@@ -220,7 +222,7 @@ pub(super) fn wrap(
 }
 
 /// The reverse of [`wrap`], but for what it replaced. False if the container is not wrapped.
-pub(super) fn unwrap(container: &mut Value, read_only: Vec<Value>) -> bool {
+pub(super) fn unwrap(container: &mut Value) -> bool {
     let command = items_mut(container, "command");
     let is_wrapped = command.first().is_some_and(|program| program == SHIM);
     let Some(end) = command
@@ -232,7 +234,6 @@ pub(super) fn unwrap(container: &mut Value, read_only: Vec<Value>) -> bool {
     };
     container["command"] = command[end + 1..].to_vec().into();
     remove_named(container, "env", &VARIABLES);
-    config::restore(container, read_only);
     remove_named(container, "volumeMounts", &VOLUMES);
     for probe in ["readinessProbe", "livenessProbe"] {
         if container[probe]["exec"]["command"][0] == SHIM {

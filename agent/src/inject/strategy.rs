@@ -11,6 +11,7 @@ use super::{
     unit::Unit,
 };
 
+pub(super) const ROLLING_UPDATE: &str = "spec.updateStrategy.rollingUpdate";
 /// The shortest rollback window, in seconds.
 const SHORTEST_WINDOW: u64 = 10;
 /// For the kubelet to report a pod's state, and the controller to see it.
@@ -41,8 +42,18 @@ pub(super) fn update_strategy(spec: &DaemonSetSpec, delete_first: bool) -> Resul
 /// The type is left to its default. If the manifest named it, a GitOps controller would undo a suspension.
 pub(super) fn write(replaced: &mut Replaced, object: &mut Value, mut strategy: Value) {
     let rolling = strategy["rollingUpdate"].take();
-    replaced.set(object, "spec.updateStrategy.rollingUpdate", rolling);
+    replaced.set(object, ROLLING_UPDATE, rolling);
     replaced.set(object, "spec.updateStrategy.type", Value::Null);
+}
+
+/// The user's own `rollingUpdate`, once they have edited the `maxSurge` that an injection wrote.
+/// That changes how many nodes roll at once. It does not say that two daemons may run side by side.
+pub(super) fn with_edited_pace(own: &Value, edited: &Value) -> Option<Value> {
+    let surges = |rolling: &Value| {
+        serde_json::from_value(rolling["maxSurge"].clone()).is_ok_and(|it| !is_zero(&it))
+    };
+    (surges(edited) && !surges(own))
+        .then(|| json!({"maxSurge": 0, "maxUnavailable": edited["maxSurge"]}))
 }
 
 /// A DaemonSet that was read from a cluster may be suspended, which is no part of its manifest.

@@ -22,6 +22,8 @@ use crate::{
 
 /// The text of a unit's file in `started` after a rollback that came before the volume's update.
 const UPDATE_IS_LATE: &str = "the next update belongs to a release that was rolled back\n";
+/// Its text after any other rollback.
+const ROLLED_BACK: &str = "the volume belongs to a release that was rolled back\n";
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -154,7 +156,7 @@ impl View {
     fn choose_source(&mut self, is_rollback: bool) -> io::Result<()> {
         self.source = match fs::read(self.start_file()) {
             // A Secret's old content may have expired, so a mere restart gets the new one.
-            Ok(note) if is_rollback || !self.has_secret => {
+            Ok(note) if is_rollback || !note.is_empty() || !self.has_secret => {
                 let live = self.digest(&live_files(&self.dir))?;
                 let skips_update = (is_rollback || note == UPDATE_IS_LATE.as_bytes())
                     && live == self.digest(&self.dir.join(FIRST))?;
@@ -166,19 +168,20 @@ impl View {
     }
 
     fn note_start(&self) -> io::Result<()> {
-        let is_late = matches!(
-            self.source,
+        let note = match self.source {
             Source::First {
-                skips_update: true,
-                ..
-            }
-        );
-        fs::write(self.start_file(), if is_late { UPDATE_IS_LATE } else { "" })
+                skips_update: true, ..
+            } => UPDATE_IS_LATE,
+            Source::First { .. } if self.has_secret => ROLLED_BACK,
+            _ => "",
+        };
+        fs::write(self.start_file(), note)
     }
 
     fn follow_update(&mut self) -> io::Result<()> {
         if self.source != Source::Live {
             self.source = (self.source).after_update(self.digest(&live_files(&self.dir))?);
+            self.note_start()?;
         }
         self.link()
     }

@@ -136,6 +136,23 @@ fn a_restarted_container_gets_the_first_config_but_the_live_secret() {
 }
 
 #[test]
+fn a_secret_that_was_rolled_back_stays_out_through_restarts_until_it_changes() {
+    let rig = Rig::default();
+    let mut shim = serving(&rig, "--secret=conf");
+    update(&rig, &[("mode", "bad"), ("token", "1")]);
+    roll_back(&rig, &shim).process.end_with(Signal::SIGTERM);
+    let mut restart = || {
+        shim.process.end_with(Signal::SIGTERM);
+        shim = start(&rig, "--secret=conf");
+        seen(&rig, "mode")
+    };
+    assert_eq!([restart(), restart()], ["good", "good"]);
+    update(&rig, &[("mode", "mended"), ("token", "1")]);
+    wait::until("the update", || seen(&rig, "mode") == "mended");
+    assert_eq!(restart(), "mended");
+}
+
+#[test]
 fn a_directory_that_was_not_prepared_is_refused() {
     let rig = Rig::default();
     let output = rig.member("v1").with(&["--config=conf"]).output();

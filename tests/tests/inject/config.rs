@@ -95,3 +95,42 @@ fn what_changes_with_no_rollout_is_mounted_as_it_was() {
         assert!(!set.to_string().contains("secret/s="));
     }
 }
+
+#[test]
+fn an_init_container_reads_the_copy_also_under_a_name_prefix() {
+    let render = json!({"name": "render", "volumeMounts": [{"name": "v", "mountPath": "/in"}]});
+    let volumes = json!([{"name": "v", "configMap": {"name": "c"}}]);
+    let original = web(
+        json!({}),
+        json!({"initContainers": [render], "volumes": volumes}),
+    );
+    let metadata = json!({"name": "prod-c", "annotations": {"internal.config.kubernetes.io/previousNames": "c"}});
+    let renamed =
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"a": "1"}});
+    let set = inject(&list(&[&original, &renamed]))["items"][0].take();
+    assert_eq!(
+        pod(&set)["initContainers"][1]["volumeMounts"],
+        json!([{"name": "nodebaton-config", "mountPath": "/in", "subPath": "v/first", "readOnly": true}])
+    );
+    assert_eq!(install_flags(&set)[1..], ["--config=/nodebaton/config/v"]);
+    assert_eq!(inject(&set), set);
+    assert_eq!(remove(&set), original);
+}
+
+#[test]
+fn what_a_rollback_cannot_bring_back_is_named() {
+    let container = json!({"envFrom": [{"secretRef": {"name": "s"}}], "volumeMounts": [{"name": "v", "mountPath": "/v"}]});
+    let set = web(
+        container,
+        json!({"volumes": [{"name": "v", "secret": {"secretName": "s"}}]}),
+    );
+    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s"}, "data": {"b": "Mg=="}});
+    let said = |arguments| run(arguments, list(&[&set, &secret]).to_string()).stderr;
+    let (yaml, patch) = (said(&[]), said(&["-o", "patch"]));
+    assert!(yaml.contains("old variables from secret/s"), "{yaml}");
+    assert!(
+        yaml.contains("after a reboot an old pod has the latest Secret"),
+        "{yaml}"
+    );
+    assert!(patch.contains("a patch makes no copy"), "{patch}");
+}

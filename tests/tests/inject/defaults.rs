@@ -57,7 +57,12 @@ fn the_mode_follows_from_what_two_copies_would_share() {
             "overlap",
             "the DaemonSet surges already",
         ),
-        (plain(), "exclusive", "container web has no network probe"),
+        (plain(), "exclusive", "container web has no probe"),
+        (
+            surging(plain(), json!(1)),
+            "exclusive",
+            "container web has no probe",
+        ),
         (
             with_container(with(json!({"ports": [{"containerPort": 80}]})), helper),
             "exclusive",
@@ -152,6 +157,23 @@ fn what_the_first_release_injected_keeps_its_mode() {
 }
 
 #[test]
+fn a_change_of_the_injected_surge_is_a_change_of_pace_and_not_of_mode() {
+    let writer = mounting(json!({"hostPath": {"path": "/var/lib/a"}}), false);
+    let again = inject(&surging(inject(&writer), json!("10%")));
+    assert!(!flags(&again, 0).contains(&"--mode=overlap"));
+    let rolling = |set: &Value| set["spec"]["updateStrategy"]["rollingUpdate"].clone();
+    assert_eq!(
+        rolling(&again),
+        json!({"maxSurge": "10%", "maxUnavailable": 0})
+    );
+    assert_eq!(inject(&again), again);
+    assert_eq!(
+        rolling(&remove(&again)),
+        json!({"maxSurge": 0, "maxUnavailable": "10%"})
+    );
+}
+
+#[test]
 fn lifecycle_hooks_of_every_kind_are_carried_over() {
     let lifecycle = json!({"preStop": {"sleep": {"seconds": 5}}, "postStart": {"httpGet": {"port": 80, "path": "/$a"}}});
     let set = inject(&server(json!({"lifecycle": lifecycle}), json!({})));
@@ -191,6 +213,9 @@ fn what_may_go_wrong_is_said() {
         &web(json!({}), pod),
         "init container install can change the host's /opt/cni",
     );
+    assert_said(&plain(), "pass --image or set NODEBATON_IMAGE");
+    let pre_stop = json!({"lifecycle": {"preStop": {"exec": {"command": ["bye"]}}}});
+    assert_said(&web(pre_stop, json!({})), "if its image has a STOPSIGNAL");
     let health = json!({"name": "health", "command": ["httpd", "-p", "127.0.0.1:81"]});
     let skipped = annotated(
         with_container(plain(), health),

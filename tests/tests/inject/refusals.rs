@@ -118,6 +118,11 @@ fn a_service_must_not_reach_a_parked_pod() {
         &inject(&list(&[&set, &front]))["items"][0],
         &["--forward=9100"],
     );
+    let keeping = annotated(set.clone(), &[("nodebaton.io/keep-sockets", "true")]);
+    assert_refused(
+        &list(&[&keeping, &front]),
+        &["port 9100, whose socket is kept"],
+    );
     let mut udp = front.clone();
     udp["spec"]["ports"][0]["protocol"] = json!("UDP");
     front["spec"]["type"] = json!("NodePort");

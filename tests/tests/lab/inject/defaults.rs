@@ -16,7 +16,7 @@ fn manifest(name: &str, port: u16, setting: &str, mode: &str) -> String {
     let pod = json!({
         "hostNetwork": true,
         "nodeSelector": {"kubernetes.io/hostname": NODES[2]},
-        "securityContext": {"runAsUser": 1000},
+        "securityContext": {"runAsUser": 1000, "runAsGroup": 1000},
         "containers": [{
             "name": "main",
             "image": BUSYBOX_IMAGE,
