@@ -13,6 +13,10 @@ MONITORING_PACKAGES=(prometheus:promtool)
 DAEMON_PACKAGES=(
   dnsmasq-base:/usr/sbin/dnsmasq "$HAPROXY_PACKAGE" "$NGINX_PACKAGE" "${OVS_PACKAGES[@]}" python3:/usr/bin/python3
 )
+SERVER_PACKAGES=(
+  caddy:/usr/bin/caddy default-jdk-headless:jlink "$HAPROXY_PACKAGE" "$NGINX_PACKAGE"
+  prometheus-node-exporter:/usr/bin/prometheus-node-exporter unbound:/usr/sbin/unbound
+)
 LAB_PACKAGES=(
   buildah:buildah containerd:containerd containernetworking-plugins:/usr/lib/cni/bridge crun:crun curl:curl
   debian-archive-keyring:/usr/share/keyrings/debian-archive-keyring.gpg etcd-server:etcd iproute2:ip jq:jq

@@ -47,6 +47,7 @@ pub(crate) struct Run {
     pub(crate) ready: Option<TimedCheck>,
     pub(crate) live: Option<TimedCheck>,
     pub(crate) ready_timeout: Duration,
+    pub(crate) warm_up: Duration,
     pub(crate) stop_timeout: Duration,
     pub(crate) stop_signal: Option<i32>,
     pub(crate) hooks: BTreeMap<Hook, HookCommand>,
@@ -194,6 +195,7 @@ fn run(given: &mut Given) -> Result<Run, String> {
         ready_timeout: given
             .optional("ready-timeout", span)?
             .unwrap_or(seconds(30)),
+        warm_up: given.optional("warm-up", span)?.unwrap_or_default(),
         stop_timeout: given.optional("stop-timeout", span)?.unwrap_or(seconds(30)),
         stop_signal: given.optional("stop-signal", signal)?,
         hooks: hooks(given)?,

@@ -318,7 +318,12 @@ impl Supervisor {
     fn start_daemon(&mut self, why: Why) {
         self.forwarder.release();
         self.views.prepare_start(why, &mut self.log);
-        let started = Monitor::new(&self.options, clock::now()).and_then(|monitor| {
+        // With the lock, clients are waiting for this daemon. Without, another serves them.
+        let warm_up = match self.seat.lock() {
+            Some(_) => Duration::ZERO,
+            None => self.options.warm_up,
+        };
+        let started = Monitor::new(&self.options, warm_up, clock::now()).and_then(|monitor| {
             let reason = (hooks::REASON, why.as_str().to_owned());
             let environment = monitor.environment().into_iter().chain([reason]);
             self.monitor = Some(monitor);

@@ -100,9 +100,14 @@ impl Lab {
         })
     }
 
-    /// Makes an image of busybox and static programs, the first being the entrypoint.
+    /// Makes an image of busybox and programs, the first being the entrypoint.
     pub fn load(&self, image: &str, programs: &[&Path]) {
         output(script().args(["load", image]).args(programs));
+    }
+
+    /// Puts the image of [`crate::servers`] on every node.
+    pub fn load_servers(&self) {
+        output(script().arg("load-servers"));
     }
 
     /// Where the lab keeps its state and logs.

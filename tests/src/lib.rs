@@ -12,5 +12,6 @@ pub mod ports;
 pub mod programs;
 pub mod prometheus;
 pub mod rig;
+pub mod servers;
 pub mod soak;
 pub mod wait;

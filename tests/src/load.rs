@@ -68,6 +68,14 @@ impl Drop for Stop<'_> {
 }
 
 pub(crate) fn keep_asking(ask: impl Fn() -> Result<String, Failure>, done: &AtomicBool) -> Traffic {
+    keep_asking_every(BETWEEN_REQUESTS, ask, done)
+}
+
+pub(crate) fn keep_asking_every(
+    pause: Duration,
+    mut ask: impl FnMut() -> Result<String, Failure>,
+    done: &AtomicBool,
+) -> Traffic {
     let mut traffic = Traffic::default();
     let mut waiting_since = None;
     while !done.load(Ordering::Relaxed) {
@@ -81,7 +89,7 @@ pub(crate) fn keep_asking(ask: impl Fn() -> Result<String, Failure>, done: &Atom
             }
             Err(failure) => traffic.count(failure),
         }
-        thread::sleep(BETWEEN_REQUESTS);
+        thread::sleep(pause);
     }
     traffic
 }
@@ -99,6 +107,10 @@ impl Traffic {
             total.longest_wait = total.longest_wait.max(part.longest_wait);
         }
         total
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.refused + self.lost
     }
 
     fn count(&mut self, failure: Failure) {

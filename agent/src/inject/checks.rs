@@ -11,6 +11,7 @@ use serde_json::json;
 use super::{
     daemon_set::Findings,
     expansion::{as_in_probe, literal},
+    mode::Mode,
     model::{Container, HttpGet, NumberOrName, Pod, Probe},
     options::Options,
     shape::POD_IP_VARIABLE,
@@ -23,6 +24,9 @@ const SHIM_PACE: Pace = Pace {
     failures: 3,
 };
 const SHIM_READY_TIMEOUT: u64 = 30;
+/// A probe is written for a kubelet that asks every few seconds, and may pass a little before the
+/// daemon can serve. Traefik's `/ping` does so before the routes are loaded.
+const SHORTEST_WARM_UP: u64 = 5;
 /// The longest duration that the shim takes is a year.
 pub(super) const LONGEST: u64 = 365 * 24 * 3600;
 
@@ -63,6 +67,7 @@ pub(super) fn plan(
     container: &Container,
     options: Options,
     pod: &Pod,
+    mode: Mode,
     findings: &mut Findings,
 ) -> Checks {
     let readiness: Source = (container.readiness_probe.as_ref()).map(|it| ("readinessProbe", it));
@@ -137,7 +142,18 @@ pub(super) fn plan(
         }
     }
 
-    if readiness.is_some_and(|(_, probe)| probe.success_threshold > 1) {
+    let mut warm_up = 0;
+    if mode == Mode::Overlap {
+        let delays = [readiness, startup]
+            .into_iter()
+            .flatten()
+            .map(|(_, probe)| {
+                let repeats = u64::from(probe.success_threshold.saturating_sub(1));
+                u64::from(probe.initial_delay_seconds) + repeats * Pace::of(probe).period
+            });
+        warm_up = delays.fold(SHORTEST_WARM_UP, u64::max).min(LONGEST);
+        checks.flags.push(format!("--warm-up={warm_up}s"));
+    } else if readiness.is_some_and(|(_, probe)| probe.success_threshold > 1) {
         (findings.notes)
             .push("successThreshold is not carried over: one success makes it ready".into());
     }
@@ -148,9 +164,9 @@ pub(super) fn plan(
         })
     };
     let allowed = patience(startup.or(liveness)).max(patience(readiness));
-    let timeout = (options.duration("ready-timeout")).unwrap_or(Duration::from_secs(
-        allowed.clamp(SHIM_READY_TIMEOUT, LONGEST),
-    ));
+    let timeout = (options.duration("ready-timeout"))
+        .unwrap_or(Duration::from_secs(allowed.max(SHIM_READY_TIMEOUT)));
+    let timeout = (timeout + Duration::from_secs(warm_up)).min(Duration::from_secs(LONGEST));
     checks
         .flags
         .push(format!("--ready-timeout={}", spell(timeout)));

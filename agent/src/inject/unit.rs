@@ -123,7 +123,7 @@ fn plan_unit(
     findings: &mut Findings,
 ) -> Unit {
     let entrypoint = images.entrypoint(container, pod, options, findings);
-    let checks = checks::plan(container, options, pod, findings);
+    let checks = checks::plan(container, options, pod, mode, findings);
     let mut unit = Unit {
         name: container.name.clone(),
         flags: checks.flags,

@@ -6,6 +6,9 @@ NODES=(node-1 node-2 node-3 node-4 node-5)
 kubectl() { in_network kubectl "$@"; }
 
 demo_on_cluster() {
+  # Defined here, since the demo without a cluster runs the program directly.
+  # shellcheck disable=SC2317 # The scenes call it.
+  nodebaton() { in_network "$NODEBATON_BIN_DIR/nodebaton" "$@"; }
   scene "Building, and starting a cluster of five nodes"
   tell "Three of them run the control plane, each with its own etcd member and API server."
   tell "The first run fetches Kubernetes and builds the images, which takes a few minutes."
@@ -25,15 +28,15 @@ upgrade_under_traffic() {
   local node
   scene "1. An upgrade under traffic"
   tell "A web server owns port 8080 of every node. A client for each keeps asking it."
-  tell "It is daemonset/examples/web.yaml, with --keep-sockets so that clients wait for the next daemon."
-  tell "busybox's httpd has no graceful stop, so a request that it is answering at that moment can still fail."
-  sed 's/^\( *\)- --unit=web$/&\n\1- --keep-sockets/' daemonset/examples/web.yaml | kubectl apply -f - | indent
+  tell "It is busybox's httpd, which has no graceful stop, in an ordinary DaemonSet."
+  tell "  \$ nodebaton inject scripts/lib/demo/web.yaml | kubectl apply -f -"
+  { nodebaton inject scripts/lib/demo/web.yaml | kubectl apply -f -; } 2>&1 | indent
   await 180 "v1 on every node" web_pods_are "v1 v1 v1 v1 v1"
   # Pods that are younger than minReadySeconds would all be replaced at once.
   quietly kubectl rollout status daemonset/web --timeout 180s
   for node in "${NODES[@]}"; do start_client "$node" "$(node_address "${node#node-}")" 8080 exec_in_network; done
   show kubectl set env daemonset/web VERSION=v2
-  tell "One node at a time, the new pod starts beside the old and takes the port. The old one stands by for 10 s."
+  tell "One node at a time, the new pod starts beside the old, and gets the new clients once it is ready."
   for node in 1 2 3 4 5; do await 180 "hand-off $node of 5" handoffs_number_at_least "$node" && tell "    $node of 5 handed over"; done
   await 180 "the old pods to go" web_pods_are "v2 v2 v2 v2 v2"
   tell "What the clients saw:"
@@ -44,19 +47,17 @@ upgrade_under_traffic() {
 roll_back_bad_release() {
   local node first
   scene "2. A bad release"
-  tell "v3 gets ready, and crashes 3 s later."
+  tell "v3 passes its probe, and crashes 3 s later."
   show kubectl set env daemonset/web VERSION=v3 BROKEN=crash
-  await 180 "the rollback" handoffs_include RolledBack
-  first=$(handoffs | awk '$2 == "RolledBack" { print $1 }')
-  tell "The parked v2 has taken the port back on $first. The leader suspends the rollout, which deletes the bad pod."
+  await 180 "the failure" handoffs_include Aborted
+  first=$(handoffs | awk '$2 == "Aborted" { print $1 }')
+  tell "It failed on $first before it got a client. The leader suspends the rollout, which deletes the bad pod."
   await 180 "the bad pod to go" web_pods_are "v2 v2 v2 v2 v2"
   show kubectl get daemonset web --output 'jsonpath={.status.conditions[0].message}{"\n"}'
   show kubectl get pods --selector app=web --sort-by .spec.nodeName --output \
-    'custom-columns=NODE:.spec.nodeName,VERSION:.spec.containers[0].env[0].value,READY:.status.containerStatuses[0].ready'
+    'custom-columns=NODE:.spec.nodeName,VERSION:.spec.containers[0].env[?(@.name=="VERSION")].value,READY:.status.containerStatuses[0].ready'
   tell "What the clients saw:"
-  for node in "${NODES[@]}"; do
-    if [[ $node == "$first" ]]; then report_traffic "$node" "v2 v3 v2"; else report_traffic "$node" v2; fi
-  done
+  for node in "${NODES[@]}"; do report_traffic "$node" v2; done
   show_handoffs
   show kubectl rollout undo daemonset/web
   await 180 "the rollout to be resumed" strategy_is RollingUpdate
@@ -87,9 +88,6 @@ show_handoffs() {
 
 fence_control_plane_node() {
   local writes=$LAB/shared/writes target start moved
-  # Defined here, since the demo without a cluster runs the program directly.
-  # shellcheck disable=SC2317 # `show` calls it.
-  nodebaton() { in_network "$NODEBATON_BIN_DIR/nodebaton" "$@"; }
   scene "3. A control-plane node dies"
   tell "Fencing is set up from a list of the nodes and their BMCs."
   show cat scripts/lib/demo/nodes.csv

@@ -19,19 +19,19 @@ hand_over_processes() {
 
   scene "1. An upgrade under traffic"
   tell "Each version of a web server runs under a shim, and all share one lock directory:"
-  tell "  \$ nodebaton-shim run --dir DIR --unit web --id VERSION --ready http://127.0.0.1:$port/ -- SERVER"
+  tell "  \$ nodebaton-shim run --dir DIR --unit web --id VERSION --keep-sockets --mode overlap --ready http://127.0.0.1:$port/ -- SERVER"
   start_version v1 "${web_server[@]}"
+  await 30 "v1" nodebaton-shim probe ready --dir "$WORK/run/demo/web" --unit web --id v1
   start_client web 127.0.0.1 "$port"
-  tell "v1 serves. Starting v2 takes the port from it, and v1 stays parked."
+  tell "v1 serves. v2 gets the new clients once it is ready, and v1 stands by."
   start_version v2 "${web_server[@]}"
   await 30 "the hand-off" last_result_is HandedOver
   report_traffic web "v1 v2"
 
   scene "2. A bad release"
-  tell "v3 never gets ready. The port is its alone for the 2 s that it is allowed, and then goes back to v2."
+  tell "v3 never gets ready. It is stopped after the 2 s that it is allowed, and v2 serves throughout."
   start_version v3 sleep 600
-  await 30 "the rollback" last_result_is RolledBack
-  await 30 "v2 to answer again" answers_again
+  await 30 "the failure" last_result_is Aborted
   report_traffic web v2
   tell "The agent's log:"
   indent <"$WORK/agent.log"
@@ -55,7 +55,7 @@ start_version() {
   mkdir -p "$WORK/$1" "$WORK/run/demo/web"
   echo "$1" >"$WORK/$1/index.html"
   env --chdir "$WORK/$1" nodebaton-shim run --dir "$WORK/run/demo/web" --unit web --id "$1" \
-    --ready "http://127.0.0.1:$port/" --ready-timeout "$limit" -- "${@:2}" >"$WORK/$1.log" 2>&1 &
+    --keep-sockets --mode overlap --ready "http://127.0.0.1:$port/" --ready-timeout "$limit" -- "${@:2}" >"$WORK/$1.log" 2>&1 &
 }
 
 last_result_is() {
@@ -63,8 +63,6 @@ last_result_is() {
   printf 'GET /status HTTP/1.0\r\n\r\n' >&3
   grep -Eq "\"result\": ?\"$1\"" <&3
 }
-
-answers_again() { [[ $(tail -n 1 "$WORK/web.traffic") == *" v2" ]]; }
 
 port_is_open() { (exec 3<>"/dev/tcp/127.0.0.1/$1") 2>/dev/null; }
 

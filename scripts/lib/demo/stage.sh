@@ -30,7 +30,7 @@ start_client() {
 answers() { awk '$2 != "-" && $2 != last { printf "%s%s", last ? " " : "", $2; last = $2 }' "$WORK/$1.traffic"; }
 answers_are() { expect "what $1 served" "$(answers "$1")" "$2"; }
 
-# report_traffic NAME VERSIONS: what the client saw, which must be those versions in that order.
+# report_traffic NAME VERSIONS: what the client saw, which must be those versions in that order, and no failure.
 report_traffic() {
   # Some traffic after the change belongs in the picture too.
   sleep 1
@@ -38,8 +38,11 @@ report_traffic() {
   awk -v name="$1" -v versions="${2// / -> }" '
     $2 == "-" { failed++; next }
     { if (last && $1 - last > gap) gap = $1 - last; last = $1 }
-    END { printf "    %s served %s: %d requests, %d failed, at most %d ms between two answers\n", name, versions, NR, failed, gap }
-  ' "$WORK/$1.traffic"
+    END {
+      printf "    %s served %s: %d requests, %d failed, at most %d ms between two answers\n", name, versions, NR, failed, gap
+      exit failed > 0
+    }
+  ' "$WORK/$1.traffic" || die "no request to $1 should have failed"
   : >"$WORK/$1.traffic"
   await 30 "the next answer from $1" grep -qv ' -$' "$WORK/$1.traffic"
 }

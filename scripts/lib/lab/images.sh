@@ -18,18 +18,46 @@ get_busybox() {
 # load_programs IMAGE [FILE...]: busybox, and the files in /usr/local/bin with the first as the entrypoint.
 # Fence agents also go where the runner looks for them.
 load_programs() (
-  local image=$1 work layer config program
+  local image=$1 root program
   shift
+  root=$(mktemp -d -p "$LAB")
+  copy_programs "$root" "$@"
+  for program; do
+    [[ ${program##*/} != fence_* ]] || install -D --target-directory "$root/usr/sbin" -- "$program"
+  done
+  load_root "$image" "$root" "${1:+/usr/local/bin/${1##*/}}"
+  rm -r "$root"
+)
+
+# copy_programs ROOT [FILE...]
+copy_programs() (
+  local root=$1
+  shift
+  umask 022
+  cp -aT "$CACHE/busybox/root" "$root"
+  (($#)) || return 0
+  install -D --target-directory "$root/usr/local/bin" -- "$@"
+  copy_libraries "$root" "$@"
+)
+
+# copy_libraries ROOT FILE...: the shared libraries that the files need, each to the path that it has here.
+copy_libraries() {
+  local library
+  # It fails for a static program or a script, which needs none.
+  { ldd -- "${@:2}" 2>/dev/null || true; } | sed -n 's|^\s.*\s\(/\S*\) (0x.*|\1|p; s|^\s*\(/\S*\) (0x.*|\1|p' | sort -u |
+    while read -r library; do
+      [[ $library == "$1"/* ]] || install -D -- "$library" "$1$library"
+    done
+}
+
+# load_root IMAGE DIRECTORY [ENTRYPOINT]
+load_root() (
+  local image=$1 work layer config
   work=$(mktemp -d -p "$LAB")
   umask 022
-  cp -a "$CACHE/busybox/root" "$work/root"
-  (($# == 0)) || install -D --target-directory "$work/root/usr/local/bin" -- "$@"
-  for program; do
-    [[ ${program##*/} != fence_* ]] || install -D --target-directory "$work/root/usr/sbin" -- "$program"
-  done
-  tar -C "$work/root" --sort name --mtime @0 -cf "$work/layer" .
+  tar -C "$2" --sort name --mtime @0 -cf "$work/layer" .
   layer=$(store_blob "$work/layer" layer.v1.tar)
-  jq -n --argjson layer "$layer" --arg architecture "$(go_architecture)" --arg program "${1:+/usr/local/bin/${1##*/}}" '{
+  jq -n --argjson layer "$layer" --arg architecture "$(go_architecture)" --arg program "${3:-}" '{
     os: "linux", $architecture, rootfs: {type: "layers", diff_ids: [$layer.digest]},
     config: ({Env: ["PATH=/usr/local/bin:/bin"]}
       + if $program == "" then {Cmd: ["sleep", "inf"]} else {Entrypoint: [$program]} end)

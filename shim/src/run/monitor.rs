@@ -40,6 +40,8 @@ pub(super) struct Monitor {
     readiness: Readiness,
     /// It runs once the daemon has been ready, so a slow start is not taken for a death.
     liveness: Option<Repeater>,
+    /// How long the readiness check must pass before that first counts.
+    warm_up: Duration,
     has_been_ready: bool,
 }
 
@@ -54,7 +56,7 @@ enum Readiness {
 }
 
 impl Monitor {
-    pub(super) fn new(options: &Run, now: Moment) -> io::Result<Self> {
+    pub(super) fn new(options: &Run, warm_up: Duration, now: Moment) -> io::Result<Self> {
         let repeater = |TimedCheck {
                             check,
                             pace,
@@ -95,6 +97,7 @@ impl Monitor {
             now,
             readiness,
             liveness: (options.live.as_ref()).map(|check| repeater(check, Tally::passing)),
+            warm_up,
             has_been_ready: false,
         })
     }
@@ -176,6 +179,14 @@ impl Monitor {
     }
 
     fn ready_since(&self) -> Result<Moment, Reason> {
+        let since = self.passing_since()?;
+        match self.has_been_ready || self.now >= since + self.warm_up {
+            true => Ok(since),
+            false => Err(format!("it must pass its check for {:?}", self.warm_up).into()),
+        }
+    }
+
+    fn passing_since(&self) -> Result<Moment, Reason> {
         match &self.readiness {
             Readiness::StayingUp if self.now >= self.started + A_MOMENT => Ok(self.started),
             Readiness::StayingUp => {
@@ -189,8 +200,10 @@ impl Monitor {
     pub(super) fn wake_at(&self) -> Option<Moment> {
         let staying_up = matches!(self.readiness, Readiness::StayingUp) && !self.has_been_ready;
         let checks = self.repeaters().map(Repeater::wake_at);
+        let warming = self.passing_since().ok().filter(|_| !self.has_been_ready);
+        let warm_at = warming.map(|since| since + self.warm_up);
         checks
-            .chain(staying_up.then(|| self.started + A_MOMENT))
+            .chain(warm_at.or(staying_up.then(|| self.started + A_MOMENT)))
             .min()
     }
 

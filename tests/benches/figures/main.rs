@@ -19,6 +19,7 @@ mod release;
 mod rollback;
 mod rollout;
 mod scale;
+mod servers;
 mod soak;
 mod stacked;
 
@@ -52,6 +53,8 @@ const FIGURES: &[Figure] = &[
     figure("rollback", "host", rollback::measure),
     figure("bind", "host", bind::measure),
     figure("rollout", "fast", rollout::measure),
+    figure("servers", "fast", servers::measure_failures),
+    figure("wait", "fast", servers::measure_wait),
     figure("ovs", "fast", ovs::measure),
     figure("drain", "fast", drain::measure),
     figure("release", "fast", release::measure),

@@ -1,40 +1,18 @@
 //! The host's nginx, unmodified, as an image and as a plain DaemonSet.
 
-use std::{fs, path::PathBuf, process::Command, sync::Once};
+use std::{path::Path, sync::Once};
 
 use serde_json::json;
 
-use super::{Lab, output};
+use super::Lab;
 
 pub const NGINX_IMAGE: &str = "localhost/nginx:lab";
-const PROGRAM: &str = "/usr/sbin/nginx";
 
 impl Lab {
     /// Puts [`NGINX_IMAGE`] on every node. Its entrypoint is `nginx`.
     pub fn load_nginx(&self) {
         static LOADED: Once = Once::new();
-        LOADED.call_once_force(|_| self.build_nginx());
-    }
-
-    fn build_nginx(&self) {
-        let linked = output(Command::new("ldd").arg(PROGRAM));
-        let paths = linked.split_whitespace().filter(|it| it.starts_with('/'));
-        let libraries = Vec::from_iter(paths.map(PathBuf::from));
-        let loader = (libraries.iter())
-            .filter_map(|path| path.file_name()?.to_str())
-            .find(|name| name.starts_with("ld-"))
-            .expect("ldd names no dynamic loader");
-
-        // The image has everything in one directory, so the loader must be told where to look.
-        let dir = tempfile::tempdir().unwrap();
-        let (starter, program) = (dir.path().join("nginx"), dir.path().join("nginx.bin"));
-        let bin = "/usr/local/bin";
-        let script =
-            format!("#!/bin/sh\nexec {bin}/{loader} --library-path {bin} {bin}/nginx.bin \"$@\"\n");
-        fs::write(&starter, script).unwrap();
-        fs::copy(PROGRAM, &program).unwrap();
-        let files = [&starter, &program].into_iter().chain(&libraries);
-        self.load(NGINX_IMAGE, &Vec::from_iter(files.map(PathBuf::as_path)));
+        LOADED.call_once_force(|_| self.load(NGINX_IMAGE, &[Path::new("/usr/sbin/nginx")]));
     }
 }
 

@@ -43,6 +43,19 @@ fn the_old_daemon_is_drained_only_once_the_new_one_is_ready() {
 }
 
 #[test]
+fn a_warm_up_delays_only_a_daemon_that_starts_beside_another() {
+    let rig = Rig::allowing_overlap();
+    let warming = |id, flag| overlapping(&rig, id).with(&[flag]).start();
+    let old = warming("v1", "--warm-up=1h").until(Phase::Holding);
+    let mut slow = warming("v2", "--warm-up=1h").until(Phase::Overlapping);
+    wait::throughout(A_WHILE, "the old pod is the Ready one", || {
+        old.probe("ready") && !slow.probe("ready")
+    });
+    slow.process.end_with(Signal::SIGTERM);
+    warming("v3", "--warm-up=200ms").reaches(Phase::Holding);
+}
+
+#[test]
 fn a_bad_release_never_interrupts_the_old_daemon() {
     for (fault, reason) in [
         ("v2.unready", "not ready within 1s"),

@@ -144,3 +144,17 @@ fn overlap_takes_a_network_check_only_if_it_reaches_its_own_daemon() {
     let mended = inject(&annotated(shared, &[("nodebaton.io/ready", "notify")]));
     assert!(!flags(&mended, 0).contains(&"--own-address"));
 }
+
+#[test]
+fn in_overlap_mode_the_probes_delays_become_a_warm_up() {
+    for (delay, successes, flags) in [
+        (0, 1, ["--warm-up=5s", "--ready-timeout=35s"]),
+        (20, 3, ["--warm-up=40s", "--ready-timeout=90s"]),
+    ] {
+        let probe = json!({"tcpSocket": {"port": 80}, "initialDelaySeconds": delay, "successThreshold": successes});
+        assert_flags(
+            &inject(&web(json!({"readinessProbe": probe}), json!({}))),
+            &flags,
+        );
+    }
+}

@@ -4,6 +4,7 @@
 
 mod defaults;
 mod kustomize;
+mod servers;
 
 use std::{fs, path::Path, process::Command};
 

@@ -111,3 +111,64 @@ fn a_copy_that_was_renamed_after_injection_does_not_join_the_lock() {
     assert_eq!(lab.http_get(NODES[2], port, "/").unwrap(), "goodgoodgood");
     assert_eq!(unit(&lab, "first")["candidates"], Value::Null);
 }
+
+/// A DaemonSet on one node, with this pod.
+fn daemon_set(name: &str, mut pod: Value) -> Value {
+    let labels = json!({"app": name});
+    pod["nodeSelector"] = json!({"kubernetes.io/hostname": NODES[2]});
+    json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": {
+        "selector": {"matchLabels": labels},
+        "template": {"metadata": {"labels": labels}, "spec": pod},
+    }})
+}
+
+/// It has no probe, and so is handed over in exclusive mode.
+fn answering(name: &str, port: u16, body: &str) -> Value {
+    let script = format!("echo -n {body} >/tmp/index.html && exec httpd -f -p {port} -h /tmp");
+    json!({"name": name, "image": BUSYBOX_IMAGE, "command": ["sh", "-c", script], "ports": [{"containerPort": port}]})
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_sidecar_is_handed_over_and_a_parked_pod_relays_its_services_clients() {
+    let lab = Lab::shared();
+    let port = lab.unused_port();
+    let release = |body| {
+        let mut sidecar = answering("main", port, body);
+        sidecar["restartPolicy"] = json!("Always");
+        let idle = json!({"name": "idle", "image": BUSYBOX_IMAGE, "command": ["sleep", "inf"]});
+        let mut relaying = daemon_set(
+            "relay",
+            json!({"containers": [answering("main", 80, body)]}),
+        );
+        relaying["spec"]["minReadySeconds"] = json!(if body == "v1" { 10 } else { 600 });
+        let items = json!([
+            daemon_set("sidecar", json!({"hostNetwork": true, "initContainers": [sidecar], "containers": [idle]})),
+            relaying,
+            {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "relay"},
+                "spec": {"selector": {"app": "relay"}, "ports": [{"port": 80}]}},
+        ]);
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+        apply_injected(&lab, &[], &list.to_string());
+    };
+    release("v1");
+    for set in ["daemonset/sidecar", "daemonset/relay"] {
+        lab.wait_for_rollout(&[set]);
+    }
+    let old = lab.list(&["pods", "--selector=app=relay"]).remove(0);
+    let traffic = lab.under_load(&NODES[2..], port, || {
+        release("v2");
+        for name in ["sidecar", "relay"] {
+            wait::until(name, || unit(&lab, name)["last"]["result"] == "HandedOver");
+        }
+    });
+    assert_eq!(traffic[0].failures(), 0, "{traffic:?}");
+    assert!(traffic[0].answers.keys().eq(["v1", "v2"]), "{traffic:?}");
+
+    let name = old["metadata"]["name"].as_str().unwrap();
+    let url = format!("http://{}/", old["status"]["podIP"].as_str().unwrap());
+    assert_eq!(
+        lab.kubectl(&["exec", name, "--container=main", "--", "wget", "-qO-", &url]),
+        "v2"
+    );
+}
