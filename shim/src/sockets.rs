@@ -93,6 +93,9 @@ pub(crate) struct Sockets {
     requests: Option<Requests>,
     /// When the clients that wait for a daemon are to be refused.
     refuse_at: Option<Moment>,
+    look_for_closures_at: Option<Moment>,
+    /// When the daemon was found to have closed a listener, though it had not been told to stop.
+    closed_since: Option<Moment>,
     /// The daemon is stopping, and no member will take over soon.
     is_last_stop: bool,
     /// When the daemon has had its time to bind.
@@ -142,6 +145,8 @@ impl Sockets {
             are_paired: false,
             requests: None,
             refuse_at: None,
+            look_for_closures_at: None,
+            closed_since: None,
             is_last_stop: false,
             settles_at: None,
             audit_at: None,
@@ -244,7 +249,7 @@ impl Sockets {
             && !self.store.sockets.is_empty())
         .then(|| clock::now() + GRACE);
         self.audit_at = self.settles_at;
-        (self.stage, self.stage_since) = (stage, clock::now());
+        (self.stage, self.stage_since, self.closed_since) = (stage, clock::now(), None);
         match stage {
             Stage::Absent => {
                 (self.notifier, self.recent) = (None, Recent::default());
@@ -338,6 +343,7 @@ impl Sockets {
             self.audit_at,
             self.vacancy_ends(),
             self.refuse_at,
+            self.look_for_closures_at,
             (self.requests.as_ref()).and_then(|it| it.look_at),
             self.store.wake_at(),
         ]

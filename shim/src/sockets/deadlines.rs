@@ -11,7 +11,11 @@ use nodebaton_proto::{
 };
 use nodebaton_shim::mesh::Mesh;
 
-use super::{Sockets, Stage};
+use super::{
+    Sockets, Stage,
+    caller::Census,
+    kept::{Kept, Usage},
+};
 
 /// How long sockets wait for a daemon that some member may yet start.
 const LONGEST_VACANCY: Duration = PATIENCE.saturating_mul(3);
@@ -19,6 +23,8 @@ const LONGEST_VACANCY: Duration = PATIENCE.saturating_mul(3);
 const LONGEST_WAIT_FOR_A_STOP: Duration = Duration::from_secs(4);
 /// How long they wait in all, until the next daemon has bound their address.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// No call tells the shim that the daemon has closed a socket.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 
 impl Sockets {
     /// Returns whether clients have waited too long.
@@ -28,6 +34,7 @@ impl Sockets {
         down_since: Option<Moment>,
         now: Moment,
     ) -> bool {
+        let down_since = self.closed_for_a_hook(down_since, now).or(down_since);
         // Clients from before this stage have been refused already, if they were overdue.
         let deadline = down_since.and_then(|since| match self.stage {
             Stage::Stopping => Some(since.max(self.stage_since) + LONGEST_WAIT_FOR_A_STOP),
@@ -50,6 +57,29 @@ impl Sockets {
             });
         }
         is_overdue
+    }
+
+    /// A hook that runs before the stop may have the daemon close its listeners, as ingress-nginx's
+    /// does, and then wait for minutes. Returns since when clients may have been waiting for that reason.
+    fn closed_for_a_hook(&mut self, down_since: Option<Moment>, now: Moment) -> Option<Moment> {
+        let is_watching = self.stage == Stage::Stopping
+            && self.is_sole
+            && down_since.or(self.closed_since).is_none()
+            && !self.store.sockets.is_empty();
+        let due = self.look_for_closures_at.unwrap_or(now + BETWEEN_LOOKS);
+        self.look_for_closures_at = is_watching.then_some(due);
+        if is_watching && now >= due {
+            let mut census = Census::default();
+            let is_abandoned = |kept: &Kept| match kept.usage {
+                Usage::Bound { pid, fd, .. } => {
+                    kept.has_clients_waiting() && census.locate(kept.inode, pid, fd).is_none()
+                }
+                _ => false,
+            };
+            self.closed_since = self.store.sockets.iter().any(is_abandoned).then_some(now);
+            self.look_for_closures_at = Some(now + BETWEEN_LOOKS);
+        }
+        self.closed_since
     }
 
     /// Closes all sockets once no member has run a daemon for too long, or none is going to.

@@ -52,6 +52,25 @@ fn clients_are_refused_and_not_left_waiting_while_the_old_daemon_lingers() {
 }
 
 #[test]
+fn clients_are_refused_and_not_left_waiting_while_a_hook_waits_for_the_old_daemon() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let set_up = listen_on(port)
+        + "\ndef reload(): close(s); note('lingers')\nopen('pid', 'w').write(str(os.getpid()))";
+    rig.touch("busy");
+    let drain = "--hook=drain=kill -HUP $(cat pid); while [ -e busy ]; do sleep 0.05; done";
+    let v1 = keeper(&rig, "v1", &set_up).with(&[drain, "--hook-timeout=10m"]);
+    let _v1 = v1.start().until(Phase::Holding);
+    let v2 = keeper(&rig, "v2", &set_up).start();
+    wait::until("the drain", || count(&rig, "lingers v1") == 1);
+    local(port).comes_to_refuse();
+    assert_eq!(count(&rig, "stop v1"), 0);
+
+    rig.remove("busy");
+    v2.reaches(Phase::Holding);
+    assert_eq!(local(port).ask(), "v2");
+}
+
+#[test]
 fn clients_are_refused_and_not_left_waiting_while_the_new_daemon_is_slow_to_bind() {
     let (rig, port) = (Rig::default(), ports::free());
     let _v1 = holder(&rig, "v1", &listen_on(port));

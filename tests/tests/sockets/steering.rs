@@ -277,3 +277,14 @@ s.bind(('127.0.0.1', {port})); serve(s)"
         .until(Phase::Holding);
     assert_eq!(local(port).ask(), "v2");
 }
+
+#[test]
+fn a_socket_file_stays_with_the_new_daemon_when_the_old_one_unlinks_it_at_its_end() {
+    let rig = Rig::default();
+    let set_up = "unlink('a.sock'); listen('a.sock'); stop = lambda: unlink('a.sock')";
+    let [mut v1, _v2] =
+        ["v1", "v2"].map(|id| overlapping(&rig, id, set_up).start().until(Phase::Holding));
+    stands_by(&v1);
+    v1.process.end_with(Signal::SIGTERM);
+    assert_eq!(file(&rig, "a.sock").ask(), "v2");
+}
