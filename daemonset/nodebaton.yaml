@@ -1615,7 +1615,7 @@ metadata:
   labels:
     app.kubernetes.io/name: nodebaton
 rules:
-  # To release a fenced node's pods, and to wait for their volumes.
+  # To release a fenced node's pods, and to wait for their volumes. An adoption deletes pods too.
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list]}

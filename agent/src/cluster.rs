@@ -4,6 +4,7 @@
 pub(crate) mod config;
 mod dial;
 pub(crate) mod etcd;
+pub(crate) mod held_back;
 mod http2;
 pub(crate) mod lean_lease;
 mod lean_node;
@@ -12,7 +13,9 @@ pub(crate) mod ledger;
 pub(crate) mod mock;
 pub(crate) mod nodes;
 pub(crate) mod own_node;
+pub(crate) mod raw_daemon_set;
 pub(crate) mod rolled_back;
+pub(crate) mod shims;
 pub(crate) mod system_uuids;
 mod transport;
 pub(crate) mod versions;

@@ -54,7 +54,7 @@ pub(crate) struct Args {
     /// Manifests in YAML or JSON [default: standard input]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Delete each old pod first, since the running ones have no shim yet
+    /// Delete each old pod first, where the running ones have no shim and no trusted agent runs
     #[arg(long)]
     adopt: bool,
     /// Restore the DaemonSets as they were before they were injected

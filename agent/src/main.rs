@@ -1,5 +1,6 @@
 //! The node agent and its command line.
 
+mod adoption;
 mod clock;
 mod cluster;
 mod completion;

@@ -26,14 +26,12 @@ use prometheus::{IntGaugeVec, opts};
 use serde_json::Value;
 use tokio::sync::watch;
 
-use self::{
-    daemon_set::{FIELD_MANAGER, RawDaemonSet},
-    plan::Step,
-};
+use self::{daemon_set::FIELD_MANAGER, plan::Step};
 use crate::{
     cluster::{
         self, Backoff, CallError, call,
         nodes::{Nodes, Pace},
+        raw_daemon_set::RawDaemonSet,
         rolled_back::{Failure, Record},
         watch::Mirror,
     },

@@ -116,6 +116,7 @@ pub enum UnitPhase {
 
 /// One shim.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct MemberReport {
     /// Its pod's UID.
@@ -126,6 +127,9 @@ pub struct MemberReport {
     /// What it waits for, or why it failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// All that it waits for is the end of a pod of its DaemonSet that has no shim.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub held_back: bool,
 }
 
 impl MemberReport {
@@ -135,6 +139,7 @@ impl MemberReport {
             id: id.into(),
             pod: None,
             reason: Some(reason.into()),
+            held_back: false,
         }
     }
 }

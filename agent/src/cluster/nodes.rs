@@ -21,6 +21,7 @@ use tokio::sync::watch::{self, error::RecvError};
 
 use super::{
     Clients,
+    held_back::{self, HeldBack},
     lean_node::LeanNode,
     rolled_back::{self, Failure},
     watch::Mirror,
@@ -73,6 +74,8 @@ pub(crate) struct NodeSummary {
     pub(crate) system_uuid: Option<SystemUuid>,
     /// The failed members that its agent reports.
     pub(crate) failures: Box<[Failure]>,
+    /// The pods that its agent holds back for one without a shim.
+    pub(crate) held_back: Box<[HeldBack]>,
 }
 
 type Label = Arc<(String, String)>;
@@ -136,6 +139,7 @@ fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
         system_uuid: super::system_uuids::of(&node),
         failures: (node.annotations().get(HANDOFF_ANNOTATION))
             .map_or_else(Box::default, |it| rolled_back::failures(it)),
+        held_back: held_back::reported_by(&node),
         can_fence: agent.is_some_and(|agent| agent.can_fence),
         labels: pool.share(node.metadata.labels.unwrap_or_default()),
     }

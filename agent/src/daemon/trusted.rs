@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use super::Context;
 use crate::{
+    adoption,
     cluster::{
         etcd,
         nodes::{self, Nodes},
@@ -71,6 +72,7 @@ pub(super) async fn run(
         fence::duty::run(context.clone(), runner, leadership.clone()),
         maintenance::run(context.clone(), budget, leadership.clone()),
         suspension::run(context.clone(), leadership.clone()),
+        adoption::run(context.clone(), leadership.clone()),
     );
     side_by_side!(
         context.shutdown.run_until_cancelled(duties).map(drop),

@@ -1,16 +1,16 @@
 //! What the agent keeps of its node's pods.
 
-use std::collections::BTreeSet;
-
-use k8s_openapi::api::core::v1::{ObjectReference, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::{Api, Resource, runtime::watcher};
 use nodebaton_proto::handoff::coordinator;
 use tokio::sync::watch::Sender;
 
 use crate::{
-    cluster::watch::{self, Mirror},
+    cluster::{
+        shims::mounted_workloads,
+        watch::{self, Mirror},
+    },
     daemon::Context,
-    inject::NAMESPACE_VARIABLE,
 };
 
 #[derive(Clone, PartialEq)]
@@ -67,28 +67,4 @@ fn summarise(pod: Pod) -> Option<LocalPod> {
         mounts,
     };
     Some(LocalPod { pod, subject })
-}
-
-/// A manifest that has no namespace names the root, and mounts its own subdirectory of that.
-fn mounted_workloads(spec: &PodSpec, namespace: &str) -> Vec<String> {
-    let containers = spec
-        .containers
-        .iter()
-        .chain(spec.init_containers.iter().flatten());
-    let mounts = containers.flat_map(|container| container.volume_mounts.iter().flatten());
-    let workloads = mounts.filter_map(|mount| {
-        let volume = (spec.volumes.iter().flatten()).find(|volume| volume.name == mount.name)?;
-        let expanded = (mount.sub_path_expr.as_ref())
-            .map(|path| path.replace(&format!("$({NAMESPACE_VARIABLE})"), namespace));
-        let below = expanded.or(mount.sub_path.clone()).unwrap_or_default();
-        workload_of(&format!("{}/{below}", volume.host_path.as_ref()?.path))
-    });
-    BTreeSet::from_iter(workloads).into_iter().collect()
-}
-
-/// Only the last two parts count, since the agent may have the root mounted at another path.
-fn workload_of(host_path: &str) -> Option<String> {
-    let mut parts = host_path.rsplit('/').filter(|part| !part.is_empty());
-    let (name, namespace) = (parts.next()?, parts.next()?);
-    Some(format!("{namespace}/{name}"))
 }

@@ -1,49 +1,15 @@
-//! A DaemonSet with its spec as plain JSON, and the patches for it. The typed one would drop the
-//! fields of later Kubernetes releases, and so miss a change to one of them.
+//! What a suspension reads in a DaemonSet, and the patches for it.
 
-use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
-use k8s_openapi::{
-    Metadata, NamespaceResourceScope, Resource,
-    api::apps::v1::{ControllerRevision, DaemonSet},
-    apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry,
-};
-use kube::api::ObjectMeta;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use nodebaton_proto::names::ROLLED_BACK;
-use ring::digest::{SHA256, digest};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::plan::Step;
-use crate::cluster::rolled_back::Record;
+use crate::cluster::{raw_daemon_set::RawDaemonSet, rolled_back::Record};
 
 pub(super) const FIELD_MANAGER: &str = "nodebaton-suspension";
 
-#[derive(Clone, Debug, Deserialize)]
-pub(super) struct RawDaemonSet {
-    pub(super) metadata: ObjectMeta,
-    pub(super) spec: Value,
-    #[serde(default)]
-    pub(super) status: Value,
-}
-
 impl RawDaemonSet {
-    pub(super) fn record(&self) -> Option<Record> {
-        Record::of(&self.metadata)
-    }
-
-    pub(super) fn is_on_delete(&self) -> bool {
-        self.spec["updateStrategy"]["type"] == "OnDelete"
-    }
-
-    pub(super) fn template_digest(&self) -> String {
-        digest_of(&self.spec["template"])
-    }
-
-    pub(super) fn is_at(&self, revision: &ControllerRevision) -> bool {
-        (revision.data.as_ref())
-            .is_some_and(|data| digest_of(&data.0["spec"]["template"]) == self.template_digest())
-    }
-
     /// The message of our condition.
     pub(super) fn stalled(&self) -> Option<&str> {
         let mut conditions = self.conditions();
@@ -101,37 +67,4 @@ impl RawDaemonSet {
 
 fn is_ours(entry: &ManagedFieldsEntry) -> bool {
     entry.manager.as_deref() == Some(FIELD_MANAGER) && entry.subresource.is_none()
-}
-
-/// A revision's copy of a template has a patch directive too, and its keys in another order.
-fn digest_of(template: &Value) -> String {
-    let metadata = &template["metadata"];
-    let mut parts = json!([
-        metadata["labels"],
-        metadata["annotations"],
-        template["spec"]
-    ]);
-    parts.sort_all_objects();
-    BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, parts.to_string().as_bytes()))
-}
-
-impl Resource for RawDaemonSet {
-    const API_VERSION: &str = DaemonSet::API_VERSION;
-    const GROUP: &str = DaemonSet::GROUP;
-    const KIND: &str = DaemonSet::KIND;
-    const VERSION: &str = DaemonSet::VERSION;
-    const URL_PATH_SEGMENT: &str = DaemonSet::URL_PATH_SEGMENT;
-    type Scope = NamespaceResourceScope;
-}
-
-impl Metadata for RawDaemonSet {
-    type Ty = ObjectMeta;
-
-    fn metadata(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn metadata_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
-    }
 }

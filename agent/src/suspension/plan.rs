@@ -4,8 +4,7 @@
 use kube::ResourceExt;
 use nodebaton_proto::names::ROLLED_BACK;
 
-use super::daemon_set::RawDaemonSet;
-use crate::cluster::rolled_back::Record;
+use crate::cluster::{raw_daemon_set::RawDaemonSet, rolled_back::Record};
 
 /// A GitOps controller may put `RollingUpdate` back every time, and must not be fought for ever.
 const MOST_SUSPENSIONS: u32 = 3;

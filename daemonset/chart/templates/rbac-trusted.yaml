@@ -1,7 +1,7 @@
 {{- $grant := dict "root" . "name" "nodebaton-trusted" "accounts" (list "nodebaton-trusted") }}
 {{ include "nodebaton.grant" $grant }}
 rules:
-  # To release a fenced node's pods, and to wait for their volumes.
+  # To release a fenced node's pods, and to wait for their volumes. An adoption deletes pods too.
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [get, list]}

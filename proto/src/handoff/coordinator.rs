@@ -212,7 +212,7 @@ impl Coordinator {
             _ => (
                 around.paused().cloned(),
                 bare_pod(name, around).map(|Pod { name, .. }| {
-                    format!("pod {name} of this workload runs without a shim; delete it to go on")
+                    format!("pod {name} runs without a shim; the leader deletes it once all adopted pods are available. With no trusted agent, use `inject --adopt`")
                         .into()
                 }),
             ),

@@ -162,7 +162,7 @@ fn only_a_pod_of_the_same_daemon_set_without_a_shim_holds_starts_back() {
         held_back(bare.clone())
             .unwrap()
             .to_string()
-            .contains("web-7")
+            .starts_with("pod web-7 runs without a shim; the leader deletes it")
     );
     assert!(
         held_back(Pod {

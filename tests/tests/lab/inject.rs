@@ -62,45 +62,35 @@ fn a_running_daemon_set_is_adopted_and_given_back() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
-fn forgetting_adopt_holds_the_new_pod_back_until_the_old_one_is_gone() {
+fn one_apply_adopts_and_a_bad_first_release_stops_at_its_first_node() {
     let lab = Lab::shared();
     let (nodes, port) = (&NODES[1..], lab.unused_port());
-    let answer = |node| lab.http_get(node, port, "/").unwrap_or_default();
+    let answer = |node: &str| lab.http_get(node, port, "/").unwrap_or_default();
+    let manifest = |version| nginx_manifest_on(nodes, port, version);
     lab.load_nginx();
-    // Pods that the new minReadySeconds found too young would all be replaced at once.
-    let settled = "spec:\n  minReadySeconds: 11\n  selector";
-    lab.apply(&nginx_manifest_on(nodes, port, "v1").replace("spec:\n  selector", settled));
+    lab.apply(&manifest("v1"));
     complete(&lab);
+    let old = pods(&lab);
 
-    let next = nginx_manifest_on(nodes, port, "v2");
-    apply_injected(&lab, &[], &next);
-    let said = await_reason(&lab, "runs without a shim");
-    let old = pods(&lab)
-        .into_iter()
-        .find(|pod| said.contains(&format!("pod {pod} of this")));
-    let (first, second) = match said.contains(nodes[0]) {
-        true => (nodes[0], nodes[1]),
-        false => (nodes[1], nodes[0]),
-    };
-    assert_eq!([answer(first), answer(second)], ["v1", "v1"]);
-
-    // Deleting the pod frees one node, and the rollout stops again at the next.
-    lab.kubectl(&["delete", "pod", &old.unwrap()]);
-    wait::until("the new pod to start", || answer(first) == "v2");
-    wait::until("the next node to be held back", || {
-        await_reason(&lab, "runs without a shim").contains(second)
-    });
+    // The old pods are too young for the new minReadySeconds, so Kubernetes surges on both nodes.
+    apply_injected(
+        &lab,
+        &[],
+        &manifest("v1").replace("[nginx, -e,", "[nginx, -no-such-flag,"),
+    );
+    let is_down = |node: &&&str| answer(node).is_empty();
+    let first = *wait::for_value("the first node's turn", || nodes.iter().find(is_down));
+    let second = *nodes.iter().find(|node| **node != first).unwrap();
+    await_reason(&lab, "runs without a shim");
+    await_reason(&lab, "CrashLoopBackOff");
     assert_eq!(answer(second), "v1");
+    assert_eq!(pods(&lab).iter().filter(|pod| old.contains(pod)).count(), 1);
 
-    // It is not too late for --adopt, which leaves the first node alone.
-    let on_first = || {
-        lab.list(&["pods", &format!("--field-selector=spec.nodeName={first}")])[0]["metadata"]["uid"].take()
-    };
-    let before = on_first();
-    apply_injected(&lab, &["--adopt"], &next);
+    apply_injected(&lab, &[], &manifest("v2"));
     complete(&lab);
     assert_eq!([answer(first), answer(second)], ["v2", "v2"]);
-    assert_eq!(on_first(), before);
+    let events = lab.list(&["events", "--field-selector=reason=Adopting"]);
+    assert_eq!(events.len(), 2);
 }
 
 /// Helm 3 runs a program, and Helm 4 a plugin.
