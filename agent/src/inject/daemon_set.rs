@@ -23,6 +23,9 @@ use crate::cluster::is_object_name;
 /// Keeps the work on a pod, which is quadratic in places, small.
 const MOST_CONTAINERS: usize = 100;
 
+/// No manifest can mend this: the API server ignores even a null in another manager's field.
+const SERVER_SIDE_NOTE: &str = "a server-side apply cannot remove the probes, hooks and ports that another field manager wrote; unless yours created this DaemonSet, use `kubectl replace -f -` this once";
+
 /// The objects that came with the DaemonSets.
 #[derive(Default)]
 pub(super) struct Neighbours {
@@ -72,14 +75,7 @@ pub(super) fn rewrite(
         }
         match settings.goal {
             Goal::Remove => check_removal(&set, earlier.is_some(), &mut findings),
-            _ => inject(
-                object,
-                &set,
-                earlier.unwrap_or_default(),
-                neighbours,
-                settings,
-                &mut findings,
-            ),
+            _ => inject(object, &set, earlier, neighbours, settings, &mut findings),
         }
     });
     findings.refusals.extend(result.err());
@@ -112,11 +108,12 @@ fn check_removal(
 fn inject(
     object: &mut Value,
     set: &DaemonSet,
-    earlier: Earlier,
+    earlier: Option<Earlier>,
     neighbours: &Neighbours,
     settings: &Settings,
     findings: &mut Findings,
 ) -> Result<(), String> {
+    let (is_first, earlier) = (earlier.is_none(), earlier.unwrap_or_default());
     let pod = &set.spec.template.spec;
     if !(1..=MOST_CONTAINERS).contains(&pod.long_running().count()) || pod.containers.is_empty() {
         return Err(format!(
@@ -170,6 +167,10 @@ fn inject(
         findings.notes.push("an earlier release's shim does not know today's flags, so its image gets this release's tag; pass --image to name another".into());
     }
     write_strategy(object, set, &units, settings.goal, findings)?;
+    // Only then is it known to run without a shim. Most manifests are new, and need no such note.
+    if is_first && (settings.goal == Goal::Adopt || object["metadata"]["uid"].is_string()) {
+        findings.notes.push(SERVER_SIDE_NOTE.into());
+    }
 
     let choices = Choices {
         image,

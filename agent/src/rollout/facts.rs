@@ -14,6 +14,8 @@ use nodebaton_proto::{
 use crate::cluster::rolled_back::Record;
 
 const HASH_LABEL: &str = "controller-revision-hash";
+const LEFTOVER_PORTS: &str =
+    "if an apply has left the ports that `inject` removes, use `kubectl replace` once";
 
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Set {
@@ -160,7 +162,9 @@ fn obstacle(status: &PodStatus) -> Option<String> {
     let mut conditions = status.conditions.iter().flatten();
     if let Some(unplaced) = conditions.find(|it| it.type_ == "PodScheduled" && it.status == "False")
     {
-        return Some(say(&[phase, unplaced.message.as_deref()]));
+        let why = unplaced.message.as_deref();
+        let hint = (why.filter(|it| it.contains("free ports"))).map(|_| LEFTOVER_PORTS);
+        return Some(say(&[phase, hint, why]));
     }
     let containers = [&status.init_container_statuses, &status.container_statuses];
     let stuck = containers

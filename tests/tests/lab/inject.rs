@@ -37,7 +37,16 @@ fn a_running_daemon_set_is_adopted_and_given_back() {
     complete(&lab);
     let original = spec();
 
-    apply_injected(&lab, &["--adopt"], &live("--output=yaml"));
+    // No server-side apply can remove the probe of another manager, and inject names what can.
+    let adoption = inject(&["--adopt"], nginx_manifest_on(&[node], port, "v1"));
+    assert!(adoption.stderr.contains("`kubectl replace -f -`"));
+    let adoption = adoption.text();
+    let kubectl = |words: &str| feed(lab.client("kubectl").args(words.split(' ')), &adoption);
+    let server_side =
+        "apply --server-side --force-conflicts --field-manager=other --dry-run=server -f -";
+    kubectl(server_side).assert_failed(&["may not specify more than 1 handler type"]);
+    kubectl("replace --save-config -f -").text();
+    kubectl(server_side).text();
     complete(&lab);
     let adopted = (template(&lab), pods(&lab));
     let unit = format!("{}/nginx/nginx", lab.namespace());
@@ -72,12 +81,21 @@ fn one_apply_adopts_and_a_bad_first_release_stops_at_its_first_node() {
     complete(&lab);
     let old = pods(&lab);
 
+    let server_side = |manifest: &str| {
+        let apply = [
+            "apply",
+            "--server-side",
+            "--field-manager=other",
+            "--filename=-",
+        ];
+        feed(lab.client("kubectl").args(apply), manifest)
+    };
+    let apply = |manifest: &str| server_side(&inject(&[], manifest).text()).text();
+    // This moves the fields of the client-side apply to the manager that will remove some of them.
+    server_side(&manifest("v1")).text();
+
     // The old pods are too young for the new minReadySeconds, so Kubernetes surges on both nodes.
-    apply_injected(
-        &lab,
-        &[],
-        &manifest("v1").replace("[nginx, -e,", "[nginx, -no-such-flag,"),
-    );
+    apply(&manifest("v1").replace("[nginx, -e,", "[nginx, -no-such-flag,"));
     let is_down = |node: &&&str| answer(node).is_empty();
     let first = *wait::for_value("the first node's turn", || nodes.iter().find(is_down));
     let second = *nodes.iter().find(|node| **node != first).unwrap();
@@ -86,7 +104,7 @@ fn one_apply_adopts_and_a_bad_first_release_stops_at_its_first_node() {
     assert_eq!(answer(second), "v1");
     assert_eq!(pods(&lab).iter().filter(|pod| old.contains(pod)).count(), 1);
 
-    apply_injected(&lab, &[], &manifest("v2"));
+    apply(&manifest("v2"));
     complete(&lab);
     assert_eq!([answer(first), answer(second)], ["v2", "v2"]);
     let events = lab.list(&["events", "--field-selector=reason=Adopting"]);
