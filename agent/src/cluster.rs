@@ -2,6 +2,7 @@
 //! is the caller's decision.
 
 pub(crate) mod config;
+pub(crate) mod crash_loops;
 mod dial;
 pub(crate) mod etcd;
 pub(crate) mod held_back;

@@ -91,6 +91,20 @@ pub struct UnitReport {
     pub last: Option<LastHandoff>,
 }
 
+impl UnitReport {
+    #[doc(hidden)]
+    pub fn vacant() -> Self {
+        Self {
+            phase: UnitPhase::Vacant,
+            holder: None,
+            candidates: Vec::new(),
+            parked: Vec::new(),
+            failed: Vec::new(),
+            last: None,
+        }
+    }
+}
+
 /// A unit's phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -109,6 +123,8 @@ pub enum UnitPhase {
     RollingBack,
     /// No shim has the lock.
     Vacant,
+    /// The daemon fails again and again. `nodebaton status` works this out; no agent reports it.
+    CrashLooping,
     /// A phase of a later release.
     #[serde(other)]
     Unknown,
@@ -130,6 +146,9 @@ pub struct MemberReport {
     /// All that it waits for is the end of a pod of its DaemonSet that has no shim.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub held_back: bool,
+    /// How often its daemon has failed since it last served for a minute, if more than once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failures: Option<u32>,
 }
 
 impl MemberReport {
@@ -140,6 +159,7 @@ impl MemberReport {
             pod: None,
             reason: Some(reason.into()),
             held_back: false,
+            failures: None,
         }
     }
 }

@@ -16,6 +16,16 @@ pub(crate) fn containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     })
 }
 
+/// The name of the unit in one of those. `inject` takes the container's, but a person need not.
+pub(crate) fn unit_of(container: &Container) -> &str {
+    let mut pairs = words(container).zip(words(container).skip(1));
+    let named = pairs.find_map(|(word, next)| match word.as_str() {
+        "--unit" => Some(next.as_str()),
+        _ => word.strip_prefix("--unit="),
+    });
+    named.unwrap_or(&container.name)
+}
+
 /// Unlike [`containers`], this also finds a shim that a shell line starts.
 pub(crate) fn is_mentioned(spec: &PodSpec) -> bool {
     (all_containers(spec).flat_map(words)).any(|word| word.contains(PROGRAM))

@@ -24,7 +24,14 @@ use super::{
     health_checks::HealthCheck,
     outage::{Cluster, Inputs},
 };
-use crate::{cluster::rolled_back::Suspended, fence::objects::node_facts, terminal::table};
+use crate::{
+    cluster::{
+        crash_loops::{self, CrashLoop},
+        rolled_back::Suspended,
+    },
+    fence::objects::node_facts,
+    terminal::table,
+};
 
 /// The error says why it could not be read.
 pub(crate) type Known<T> = Result<T, String>;
@@ -52,6 +59,7 @@ pub(super) struct Facts {
     pub(super) jobs: Known<Vec<FenceJob>>,
     pub(super) maintenances: Known<Vec<NodeMaintenance>>,
     pub(super) suspended: Known<Vec<Suspended>>,
+    pub(super) crash_loops: Known<Vec<CrashLoop>>,
     /// When the shims of [`NodeFacts::waiting`] started. `None` for a pod that has gone.
     pub(super) starts: BTreeMap<Shim, Known<Option<Timestamp>>>,
 }
@@ -157,7 +165,11 @@ impl From<Node> for NodeFacts {
         let mut taints = (node.spec.iter()).flat_map(|spec| spec.taints.iter().flatten());
         let mut handoff: Option<HandoffReport> = report(&node, names::HANDOFF_ANNOTATION);
         if let Some(report) = &mut handoff {
-            (report.units).retain(|_, unit| !unit.failed.is_empty() || !waiting(unit).is_empty());
+            (report.units).retain(|_, unit| {
+                !unit.failed.is_empty()
+                    || !waiting(unit).is_empty()
+                    || crash_loops::failing_holder(unit).is_some()
+            });
         }
         Self {
             name: node.name_any(),

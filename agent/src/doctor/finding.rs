@@ -61,6 +61,7 @@ kinds! {
     FenceFailed: Error,
     StrandedTaint: Error,
     NodeStillFenced: Warning,
+    DaemonCrashLooping: Error,
     HandoffFailed: Error,
     HandoffStuck: Warning,
     MaintenanceOverdue: Warning,

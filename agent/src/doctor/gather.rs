@@ -29,7 +29,7 @@ use super::{
     health_checks,
 };
 use crate::{
-    cluster::{CallError, call, etcd, rolled_back},
+    cluster::{CallError, call, crash_loops, etcd, rolled_back},
     contents::{list, pods_on},
     crds, leader,
 };
@@ -77,11 +77,12 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         site.policies(),
         list(&maintenances, ListParams::default(), Some),
     );
-    let (etcd_down, misplaced, health_checks, suspended) = tokio::join!(
+    let (etcd_down, misplaced, health_checks, suspended, crash_loops) = tokio::join!(
         etcd_down(client),
         misplaced_policies(client, namespace),
         health_checks::read(client),
-        rolled_back::list(client)
+        rolled_back::list(client),
+        crash_loops::list(client, None)
     );
     Ok(Facts {
         now,
@@ -99,6 +100,7 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         jobs: explain(jobs, "list fencejobs"),
         maintenances: explain(maintenances, "list nodemaintenances"),
         suspended: explain(suspended, "list daemonsets"),
+        crash_loops: explain(crash_loops, "list daemonsets and their pods"),
         starts,
     })
 }

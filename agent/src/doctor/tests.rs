@@ -97,6 +97,7 @@ impl Facts {
             jobs: Ok(Vec::new()),
             maintenances: Ok(Vec::new()),
             suspended: Ok(Vec::new()),
+            crash_loops: Ok(Vec::new()),
             starts: [].into(),
         };
         for name in NODES {

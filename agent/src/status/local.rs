@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use nodebaton_proto::{
     handoff::{
         coordinator::{Surroundings, Workload},
-        format::Holder,
+        format::{Holder, Record},
         summary,
     },
     report::{MemberReport, UnitPhase, UnitReport},
@@ -144,6 +144,14 @@ fn surveys(root: &Path, notes: &mut Vec<String>) -> io::Result<Vec<(String, Surv
     Ok(surveys)
 }
 
+/// A shim that is alone ends with its daemon, and leaves its record for the container's next run.
+fn failed_and_ended(workload: &str, record: &Record) -> Option<(String, MemberReport)> {
+    let (who, failures) = (&record.who, record.failures);
+    let reason = (record.detail.as_ref()).map_or("its shim was killed".into(), ToString::to_string);
+    let member = MemberReport::new(&who.id, &format!("{reason}; {failures} failures in a row"));
+    (failures > 1).then(|| (format!("{workload}/{}", who.unit), member))
+}
+
 fn units_of(name: String, survey: &Survey, names: &PodNames) -> Vec<(String, Unit)> {
     let roster = &survey.roster;
     let workload = Workload {
@@ -151,7 +159,17 @@ fn units_of(name: String, survey: &Survey, names: &PodNames) -> Vec<(String, Uni
         ..Workload::default()
     };
     let pod = |id: &String| names.get(id.as_str()).map(|pod| line(pod));
-    let reports = summary::report(&[(name, workload)].into(), &Surroundings::Unknown).units;
+    let ended = Vec::from_iter(
+        roster
+            .departed
+            .iter()
+            .filter_map(|it| failed_and_ended(&name, it)),
+    );
+    let mut reports = summary::report(&[(name, workload)].into(), &Surroundings::Unknown).units;
+    units::mark_crash_loops(
+        &mut reports,
+        ended.iter().map(|(key, member)| (key, member)),
+    );
     let complete = |(key, mut report): (String, UnitReport)| {
         let lock = key.rsplit('/').next().and_then(|it| roster.locks.get(it));
         let signature = lock.and_then(|lock| lock.holder.clone());

@@ -32,13 +32,19 @@ impl Overview {
         label_selector: Option<String>,
     ) -> anyhow::Result<Self> {
         let (agents, now) = (sources.agents(None).await, Timestamp::now());
+        let loops = sources.crash_loops(None).await;
         let is_all = label_selector.is_none();
         let selection = ListParams {
             label_selector,
             ..ListParams::default()
         };
         let api = Api::<Node>::all(sources.client.clone());
-        let stand = |node| Some((Standing::of(&node, &agents, now), NodeFacts::from(node)));
+        let stand = |node| {
+            Some((
+                Standing::of(&node, &agents, &loops, now),
+                NodeFacts::from(node),
+            ))
+        };
         let listed =
             (contents::list(&api, selection, stand).await).context("cannot list the Nodes")?;
         let (mut nodes, facts): (Vec<_>, _) = listed.into_iter().unzip();

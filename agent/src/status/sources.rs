@@ -12,7 +12,11 @@ use serde::de::DeserializeOwned;
 
 use super::standing::{AgentPod, Agents};
 use crate::{
-    cluster::{CallError, call, rolled_back},
+    cluster::{
+        CallError, call,
+        crash_loops::{self, CrashLoop},
+        rolled_back,
+    },
     contents,
     fence::cli::site::USUAL_NAMESPACE,
     leader,
@@ -102,6 +106,13 @@ impl Sources {
             self.notes
                 .push(format!("DaemonSet {namespace}/{name}: {message}"));
         }
+    }
+
+    /// Those of one node, or of all.
+    pub(super) async fn crash_loops(&mut self, node: Option<&str>) -> Vec<CrashLoop> {
+        let listed = crash_loops::list(&self.client, node).await;
+        let what = "the DaemonSets' pods, which show a crash loop";
+        self.do_without(what, listed).unwrap_or_default()
     }
 
     /// Those of one node, or of all.

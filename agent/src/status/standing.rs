@@ -14,7 +14,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{line, units};
 use crate::{
-    cluster::own_node::OwnNode,
+    cluster::{crash_loops::CrashLoop, own_node::OwnNode},
     doctor::outage::Outage,
     report::{
         log_level,
@@ -117,11 +117,16 @@ pub(super) enum AgentState {
 }
 
 impl Standing {
-    pub(super) fn of(node: &Node, agents: &Agents, now: Timestamp) -> Self {
+    pub(super) fn of(node: &Node, agents: &Agents, loops: &[CrashLoop], now: Timestamp) -> Self {
         let (name, own) = (node.name_any(), OwnNode::of(node));
         let mut unreadable = Vec::new();
         let report: Option<AgentReport> = read(&own, names::AGENT_ANNOTATION, &mut unreadable);
-        let handoff = read(&own, names::HANDOFF_ANNOTATION, &mut unreadable);
+        let mut handoff: Option<HandoffReport> =
+            read(&own, names::HANDOFF_ANNOTATION, &mut unreadable);
+        if let Some(report) = &mut handoff {
+            let here = loops.iter().filter(|it| it.node == name);
+            units::mark_crash_loops(&mut report.units, here.map(|it| (&it.key, &it.member)));
+        }
         let fence: Option<Fence> = read(&own, names::FENCE_ANNOTATION, &mut unreadable);
         let mut maintenance: Option<MaintenanceReport> =
             read(&own, names::MAINTENANCE_ANNOTATION, &mut unreadable);
@@ -235,7 +240,7 @@ mod tests {
             leader: None,
         };
         let now = "2026-03-02T10:00:00Z".parse().unwrap();
-        Standing::of(&serde_json::from_value(node).unwrap(), &agents, now)
+        Standing::of(&serde_json::from_value(node).unwrap(), &agents, &[], now)
     }
 
     #[test]

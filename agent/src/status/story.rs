@@ -36,7 +36,10 @@ impl Story {
             ));
         }
         let (node, agents) = (node.flatten(), sources.agents(Some(name)).await);
-        let mut standing = node.as_ref().map(|node| Standing::of(node, &agents, now));
+        let loops = sources.crash_loops(Some(name)).await;
+        let mut standing = node
+            .as_ref()
+            .map(|node| Standing::of(node, &agents, &loops, now));
         let facts = Vec::from_iter(node.clone().map(Into::into));
         outages::explain(sources, standing.as_mut_slice(), facts, false).await;
 

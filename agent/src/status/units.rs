@@ -1,14 +1,18 @@
 //! A node's units in words.
 
+use std::collections::BTreeMap;
+
 use nodebaton_proto::report::{HandoffReport, MemberReport, UnitPhase, UnitReport};
 
 use super::word;
+use crate::cluster::crash_loops;
 
 pub(super) const HEADINGS: [&str; 4] = ["UNIT", "PHASE", "HOLDER", "LAST"];
 
 /// What is going on with a unit that does not simply serve, the gravest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Concern {
+    CrashLooping,
     Vacant,
     Unready,
     RollingBack,
@@ -22,11 +26,30 @@ pub(super) enum Concern {
     Unknown,
 }
 
+/// Adds what a report leaves out. `looping` has members by their unit's key.
+pub(super) fn mark_crash_loops<'a>(
+    units: &mut BTreeMap<String, UnitReport>,
+    looping: impl IntoIterator<Item = (&'a String, &'a MemberReport)>,
+) {
+    for (key, member) in looping {
+        crash_loops::mark(
+            units.entry(key.clone()).or_insert_with(UnitReport::vacant),
+            member,
+        );
+    }
+    for unit in units.values_mut() {
+        if let Some(holder) = crash_loops::failing_holder(unit) {
+            crash_loops::mark(unit, &holder);
+        }
+    }
+}
+
 fn concern(unit: &UnitReport) -> Option<Concern> {
     Some(match unit.phase {
         UnitPhase::Serving if !unit.failed.is_empty() => Concern::Failed,
         UnitPhase::Serving if !unit.candidates.is_empty() => Concern::Waiting,
         UnitPhase::Serving => return None,
+        UnitPhase::CrashLooping => Concern::CrashLooping,
         UnitPhase::Vacant => Concern::Vacant,
         UnitPhase::Unready => Concern::Unready,
         UnitPhase::RollingBack => Concern::RollingBack,

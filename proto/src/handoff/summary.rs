@@ -136,6 +136,7 @@ fn unit_report(roster: &Roster, unit: &str, around: &Surroundings) -> UnitReport
             record.waiting.as_ref(),
         ),
         held_back: record.waiting.is_some() && record.waiting == roster.orders.held_back,
+        failures: Some(record.failures).filter(|count| *count > 1),
     };
     let listed = |is_one: fn(&Record) -> bool| {
         let members = roster.of_unit(unit).filter(|record| is_one(record));

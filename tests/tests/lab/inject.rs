@@ -101,6 +101,16 @@ fn one_apply_adopts_and_a_bad_first_release_stops_at_its_first_node() {
     let second = *nodes.iter().find(|node| **node != first).unwrap();
     await_reason(&lab, "runs without a shim");
     await_reason(&lab, "CrashLoopBackOff");
+    let nodebaton = |words: &[&str]| feed(lab.client(programs::path("nodebaton")).args(words), "");
+    let unit = format!("{}/nginx/nginx", lab.namespace());
+    wait::until("status to show the crash loop", || {
+        let view = nodebaton(&["status", first, "--output=json"]).json();
+        view["node"]["handoff"]["units"][&unit]["phase"] == "CrashLooping"
+    });
+    wait::until("doctor to find the crash loop", || {
+        let said = nodebaton(&["doctor", "--skip=leader"]).stdout;
+        said.contains(&format!("{unit} on {first} crash-loops"))
+    });
     assert_eq!(answer(second), "v1");
     assert_eq!(pods(&lab).iter().filter(|pod| old.contains(pod)).count(), 1);
 

@@ -155,3 +155,20 @@ fn a_wrong_place_or_flag_is_named() {
     let mut forgetful = programs::nodebaton();
     feed(forgetful.args(["status", "--root=/x"]).env_clear(), "").assert_refused(&["--local"]);
 }
+
+#[test]
+fn a_daemon_that_keeps_failing_is_not_shown_as_serving() {
+    let rig = Rig::default();
+    let shown = || local(&rig, &[], &[]).text();
+    rig.touch("bad.crash");
+    for _ in 0..2 {
+        assert_eq!(rig.member("bad").output().status.code(), Some(3));
+    }
+    let text = shown();
+    assert_eq!(row(&text, KEY)[1], "CrashLooping");
+    assert!(text.contains("status 3; 2 failures in a row"), "{text}");
+
+    rig.remove("bad.crash");
+    let _ready_for_now = rig.holder("bad");
+    assert_eq!(row(&shown(), KEY)[1..3], ["CrashLooping", "bad"]);
+}

@@ -1,9 +1,9 @@
-//! Whether a rollout has stopped on some node.
+//! Whether a rollout has stopped on some node, or a daemon keeps failing there.
 
 use nodebaton_proto::{names::PAUSE_HANDOFFS, report::MemberReport};
 
 use super::Verdict;
-use crate::cluster::rolled_back::Suspended;
+use crate::cluster::{crash_loops, rolled_back::Suspended};
 use crate::doctor::{
     facts::{Facts, Known, NodeFacts, Shim, known},
     finding::{Finding, Kind, listed, plain},
@@ -20,8 +20,18 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
         Ok(sets) => (verdict.findings).extend(sets.iter().map(|set| suspended(facts, set))),
         Err(unread) => verdict.doubt(unread),
     }
+    if let Err(unread) = &facts.crash_loops {
+        verdict.doubt(unread);
+    }
     let (mut unheard, mut cut_short) = (Vec::new(), Vec::new());
     for node in nodes.iter().filter(|node| node.is_ready) {
+        let loops = facts.crash_loops.iter().flatten();
+        let loops = Vec::from_iter(loops.filter(|it| it.node == node.name));
+        (verdict.findings).extend(
+            loops
+                .iter()
+                .map(|it| looping(facts, node, &it.key, &it.member)),
+        );
         // A report outlasts its agent.
         let pods = facts.agents.as_ref().map(|agents| agents.get(&node.name));
         let is_current = match pods {
@@ -35,11 +45,14 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
         };
         cut_short.extend(report.omitted.map(|_| &node.name));
         for (key, unit) in &report.units {
-            let failures = unit
-                .failed
-                .iter()
-                .map(|member| failed(facts, node, key, member));
-            verdict.findings.extend(failures);
+            let is_news = |member: &&MemberReport| {
+                !(loops.iter()).any(|it| it.key == *key && it.member.id == member.id)
+            };
+            let failures = unit.failed.iter().filter(is_news);
+            (verdict.findings).extend(failures.map(|member| failed(facts, node, key, member)));
+            let holder = crash_loops::failing_holder(unit);
+            let holder = holder.iter().find(is_news);
+            (verdict.findings).extend(holder.map(|member| looping(facts, node, key, member)));
         }
         for (key, member) in node.waiting() {
             match stuck(facts, node, key, member) {
@@ -67,6 +80,32 @@ pub(super) fn judge(facts: &Facts, verdict: &mut Verdict) -> Known<()> {
 }
 
 fn failed(facts: &Facts, node: &NodeFacts, key: &str, member: &MemberReport) -> Finding {
+    of_failure(
+        (Kind::HandoffFailed, "has failed"),
+        facts,
+        node,
+        key,
+        member,
+    )
+}
+
+fn looping(facts: &Facts, node: &NodeFacts, key: &str, member: &MemberReport) -> Finding {
+    of_failure(
+        (Kind::DaemonCrashLooping, "crash-loops"),
+        facts,
+        node,
+        key,
+        member,
+    )
+}
+
+fn of_failure(
+    (kind, verb): (Kind, &str),
+    facts: &Facts,
+    node: &NodeFacts,
+    key: &str,
+    member: &MemberReport,
+) -> Finding {
     let mut parts = key.split('/').map(plain);
     let (namespace, workload) = (
         parts.next().unwrap_or("NAME"),
@@ -78,8 +117,8 @@ fn failed(facts: &Facts, node: &NodeFacts, key: &str, member: &MemberReport) -> 
     );
     let command = |words: String| facts.command(&format!("kubectl {words} -n {namespace}"));
     Finding::new(
-        Kind::HandoffFailed,
-        format!("{key} on {} has failed in pod {pod}: {reason}", node.name),
+        kind,
+        format!("{key} on {} {verb} in pod {pod}: {reason}", node.name),
     )
     .about("node", &node.name)
     .about("pod", pod)

@@ -77,6 +77,40 @@ fn a_failed_member_is_found_at_once() {
 }
 
 #[test]
+fn a_crash_loop_is_found_whatever_the_report_says() {
+    let found = crate::cluster::crash_loops::CrashLoop {
+        node: "node-3".into(),
+        key: "shop/web/nginx".into(),
+        member: patched(member("restarts: 4"), json!({})),
+    };
+    let failing = json!({"phase": "Serving", "holder": {"id": "6d1e", "failures": 3}});
+    for facts in [
+        Facts::healthy(),
+        with_unit(
+            json!({"phase": "Serving", "holder": member("")}),
+            1,
+            json!({}),
+        ),
+        with_unit(
+            json!({"phase": "Vacant", "failed": [member("")]}),
+            1,
+            json!({}),
+        ),
+        with_unit(failing.clone(), 1, json!({})),
+    ] {
+        let facts = facts.with(|it| it.crash_loops = Ok(vec![found.clone()]));
+        says(
+            &facts.finds(&[Kind::DaemonCrashLooping]),
+            "crash-loops in pod web-x7k2p: restarts: 4",
+        );
+    }
+    let text = with_unit(failing, 1, json!({})).finds(&[Kind::DaemonCrashLooping]);
+    says(&text, "has failed 3 times in a row");
+    let unread = Facts::healthy().with(|it| it.crash_loops = Err("you may not".into()));
+    assert_eq!(unread.unchecked(), ["handoffs"]);
+}
+
+#[test]
 fn a_suspended_rollout_is_found_after_its_failed_pod_has_gone() {
     let set = crate::cluster::rolled_back::Suspended {
         namespace: "shop".into(),

@@ -346,7 +346,7 @@ mod tests {
             pods: None,
             leader: None,
         };
-        let standing = Standing::of(&from_value(node).unwrap(), &agents, Timestamp::MIN);
+        let standing = Standing::of(&from_value(node).unwrap(), &agents, &[], Timestamp::MIN);
         let mut material = Material {
             name: "node-1",
             standing: Some(&standing),
