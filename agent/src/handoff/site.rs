@@ -191,7 +191,7 @@ impl Site {
             if clock::now() >= errand.started + OVERDUE {
                 self.is_overdue = true;
                 self.complain(format!(
-                    "something in it has blocked for {OVERDUE:?}; if that lasts, delete the workload's pod"
+                    "something in it has blocked for {OVERDUE:?}; its daemons serve on, so keep their pods and look for a mount or a file that hangs there"
                 ));
             }
             return;

@@ -99,8 +99,8 @@ impl Display {
                 format!("daemonset/{name} was rolled back on {node}: {reason}"),
                 [
                     format!("to see why:   {kubectl} describe daemonset/{name}, which keeps the last log lines of pod {pod}"),
-                    format!("to try again: {kubectl} rollout restart daemonset/{name}"),
-                    "to give up:   apply the last good manifests; `rollout undo` would leave a bad ConfigMap or Secret in force".into(),
+                    format!("to try again: mend the cause, then {kubectl} rollout restart daemonset/{name}"),
+                    "to give up:   apply the last good manifests; `rollout undo` would leave a bad ConfigMap or Secret in force, and may pick another bad revision".into(),
                 ],
             );
         }

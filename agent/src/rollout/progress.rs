@@ -136,9 +136,9 @@ fn state(set: &Set, current: &str, pods: &[&Pod], members: &[Member]) -> State {
     let name = &newest.name;
     if newest.hash != current {
         return match (set.on_delete, live().any(|pod| pod.hash == current)) {
-            (true, _) => {
-                State::Waiting(format!("delete pod {name}, since the strategy is OnDelete"))
-            }
+            (true, _) => State::Waiting(format!(
+                "pod {name} stays, since the strategy is OnDelete; only RollingUpdate hands over and can roll back"
+            )),
             (_, true) => State::Waiting(format!(
                 "going back to an earlier pod, once pod {name} is deleted"
             )),

@@ -174,8 +174,11 @@ fn stuck(
             .mend("End the pause when it has served. It is an annotation or a label.")
             .command(facts.command(&format!("kubectl annotate node {name} {PAUSE_HANDOFFS}-")))
             .command(facts.command(&format!("kubectl label node {name} {PAUSE_HANDOFFS}-"))),
+        false if member.held_back => finding
+            .mend("Keep the pod without a shim: its successor may be unable to serve. Mend the adopted pods that are not available, and see that an agent leads. With no trusted agent, apply the output of `nodebaton inject --adopt`.")
+            .command(facts.command(&format!("kubectl get pods -o wide -n {}", shim.namespace))),
         false => finding
-            .mend("Remove what it waits for; its log says more. If its hooks or its start do take this long, raise --stuck-after.")
+            .mend("Its log says what it waits for. Do not delete the pod that serves, which is all that a rollback has. If its hooks or its start do take this long, raise --stuck-after.")
             .command(facts.command(&format!("kubectl logs {pod} --all-containers -n {}", shim.namespace))),
     }))
 }

@@ -69,6 +69,21 @@ fn the_mend_for_a_paused_node_is_to_end_the_pause() {
 }
 
 #[test]
+fn the_mend_for_a_wait_keeps_the_pod_that_serves() {
+    for (held_back, words) in [
+        (true, "Keep the pod without a shim"),
+        (false, "Do not delete the pod that serves"),
+    ] {
+        let waiting: Value = patched(member("the cause"), json!({"heldBack": held_back}));
+        let unit = json!({"phase": "Vacant", "candidates": [waiting]});
+        says(
+            &with_unit(unit, LONG, json!({})).finds(&[Kind::HandoffStuck]),
+            words,
+        );
+    }
+}
+
+#[test]
 fn a_failed_member_is_found_at_once() {
     let unit = json!({"phase": "Serving", "failed": [member("the daemon exited with status 1")]});
     let text = with_unit(unit, 1, json!({})).finds(&[Kind::HandoffFailed]);

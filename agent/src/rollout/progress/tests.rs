@@ -198,7 +198,7 @@ fn a_node_says_what_it_waits_for() {
         .assert_waits("pod new: unit web failed: it exited");
     let mut scene = Scene::with(&[("old", "v1", true)]);
     scene.set.on_delete = true;
-    scene.assert_waits("delete pod old, since the strategy is OnDelete");
+    scene.assert_waits("pod old stays, since the strategy is OnDelete; only RollingUpdate hands over and can roll back");
     scene.pods[0].terminating = true;
     scene.assert_waits("waiting for pod old to end");
 }
