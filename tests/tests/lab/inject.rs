@@ -38,7 +38,16 @@ fn a_running_daemon_set_is_adopted_and_given_back() {
     complete(&lab);
     let original = spec();
 
-    apply_injected(&lab, &["--adopt"], &live("--output=yaml"));
+    // No server-side apply can remove the probe of another manager, and inject names what can.
+    let adoption = inject(&["--adopt"], nginx_manifest_on(&[node], port, "v1"));
+    assert!(adoption.stderr.contains("`kubectl replace -f -`"));
+    let adoption = adoption.text();
+    let kubectl = |words: &str| feed(lab.client("kubectl").args(words.split(' ')), &adoption);
+    let server_side =
+        "apply --server-side --force-conflicts --field-manager=other --dry-run=server -f -";
+    kubectl(server_side).assert_failed(&["may not specify more than 1 handler type"]);
+    kubectl("replace --save-config -f -").text();
+    kubectl(server_side).text();
     complete(&lab);
     let adopted = (template(&lab), pods(&lab));
     let unit = format!("{}/nginx/nginx", lab.namespace());
@@ -63,45 +72,54 @@ fn a_running_daemon_set_is_adopted_and_given_back() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
-fn forgetting_adopt_holds_the_new_pod_back_until_the_old_one_is_gone() {
+fn one_apply_adopts_and_a_bad_first_release_stops_at_its_first_node() {
     let lab = Lab::shared();
     let (nodes, port) = (&NODES[1..], lab.unused_port());
-    let answer = |node| lab.http_get(node, port, "/").unwrap_or_default();
+    let answer = |node: &str| lab.http_get(node, port, "/").unwrap_or_default();
+    let manifest = |version| nginx_manifest_on(nodes, port, version);
     lab.load_nginx();
-    // Pods that the new minReadySeconds found too young would all be replaced at once.
-    let settled = "spec:\n  minReadySeconds: 11\n  selector";
-    lab.apply(&nginx_manifest_on(nodes, port, "v1").replace("spec:\n  selector", settled));
+    lab.apply(&manifest("v1"));
     complete(&lab);
+    let old = pods(&lab);
 
-    let next = nginx_manifest_on(nodes, port, "v2");
-    apply_injected(&lab, &[], &next);
-    let said = await_reason(&lab, "runs without a shim");
-    let old = pods(&lab)
-        .into_iter()
-        .find(|pod| said.contains(&format!("pod {pod} of this")));
-    let (first, second) = match said.contains(nodes[0]) {
-        true => (nodes[0], nodes[1]),
-        false => (nodes[1], nodes[0]),
+    let server_side = |manifest: &str| {
+        let apply = [
+            "apply",
+            "--server-side",
+            "--field-manager=other",
+            "--filename=-",
+        ];
+        feed(lab.client("kubectl").args(apply), manifest)
     };
-    assert_eq!([answer(first), answer(second)], ["v1", "v1"]);
+    let apply = |manifest: &str| server_side(&inject(&[], manifest).text()).text();
+    // This moves the fields of the client-side apply to the manager that will remove some of them.
+    server_side(&manifest("v1")).text();
 
-    // Deleting the pod frees one node, and the rollout stops again at the next.
-    lab.kubectl(&["delete", "pod", &old.unwrap()]);
-    wait::until("the new pod to start", || answer(first) == "v2");
-    wait::until("the next node to be held back", || {
-        await_reason(&lab, "runs without a shim").contains(second)
+    // The old pods are too young for the new minReadySeconds, so Kubernetes surges on both nodes.
+    apply(&manifest("v1").replace("[nginx, -e,", "[nginx, -no-such-flag,"));
+    let is_down = |node: &&&str| answer(node).is_empty();
+    let first = *wait::for_value("the first node's turn", || nodes.iter().find(is_down));
+    let second = *nodes.iter().find(|node| **node != first).unwrap();
+    await_reason(&lab, "runs without a shim");
+    await_reason(&lab, "CrashLoopBackOff");
+    let nodebaton = |words: &[&str]| feed(lab.client(programs::path("nodebaton")).args(words), "");
+    let unit = format!("{}/nginx/nginx", lab.namespace());
+    wait::until("status to show the crash loop", || {
+        let view = nodebaton(&["status", first, "--output=json"]).json();
+        view["node"]["handoff"]["units"][&unit]["phase"] == "CrashLooping"
+    });
+    wait::until("doctor to find the crash loop", || {
+        let said = nodebaton(&["doctor", "--skip=leader"]).stdout;
+        said.contains(&format!("{unit} on {first} crash-loops"))
     });
     assert_eq!(answer(second), "v1");
+    assert_eq!(pods(&lab).iter().filter(|pod| old.contains(pod)).count(), 1);
 
-    // It is not too late for --adopt, which leaves the first node alone.
-    let on_first = || {
-        lab.list(&["pods", &format!("--field-selector=spec.nodeName={first}")])[0]["metadata"]["uid"].take()
-    };
-    let before = on_first();
-    apply_injected(&lab, &["--adopt"], &next);
+    apply(&manifest("v2"));
     complete(&lab);
     assert_eq!([answer(first), answer(second)], ["v2", "v2"]);
-    assert_eq!(on_first(), before);
+    let events = lab.list(&["events", "--field-selector=reason=Adopting"]);
+    assert_eq!(events.len(), 2);
 }
 
 /// Helm 3 runs a program, and Helm 4 a plugin.

@@ -69,11 +69,60 @@ fn the_mend_for_a_paused_node_is_to_end_the_pause() {
 }
 
 #[test]
+fn the_mend_for_a_wait_keeps_the_pod_that_serves() {
+    for (held_back, words) in [
+        (true, "Keep the pod without a shim"),
+        (false, "Do not delete the pod that serves"),
+    ] {
+        let waiting: Value = patched(member("the cause"), json!({"heldBack": held_back}));
+        let unit = json!({"phase": "Vacant", "candidates": [waiting]});
+        says(
+            &with_unit(unit, LONG, json!({})).finds(&[Kind::HandoffStuck]),
+            words,
+        );
+    }
+}
+
+#[test]
 fn a_failed_member_is_found_at_once() {
     let unit = json!({"phase": "Serving", "failed": [member("the daemon exited with status 1")]});
     let text = with_unit(unit, 1, json!({})).finds(&[Kind::HandoffFailed]);
     says(&text, "exited with status 1");
     says(&text, "kubectl rollout history daemonset/web -n shop");
+}
+
+#[test]
+fn a_crash_loop_is_found_whatever_the_report_says() {
+    let found = crate::cluster::crash_loops::CrashLoop {
+        node: "node-3".into(),
+        key: "shop/web/nginx".into(),
+        member: patched(member("restarts: 4"), json!({})),
+    };
+    let failing = json!({"phase": "Serving", "holder": {"id": "6d1e", "failures": 3}});
+    for facts in [
+        Facts::healthy(),
+        with_unit(
+            json!({"phase": "Serving", "holder": member("")}),
+            1,
+            json!({}),
+        ),
+        with_unit(
+            json!({"phase": "Vacant", "failed": [member("")]}),
+            1,
+            json!({}),
+        ),
+        with_unit(failing.clone(), 1, json!({})),
+    ] {
+        let facts = facts.with(|it| it.crash_loops = Ok(vec![found.clone()]));
+        says(
+            &facts.finds(&[Kind::DaemonCrashLooping]),
+            "crash-loops in pod web-x7k2p: restarts: 4",
+        );
+    }
+    let text = with_unit(failing, 1, json!({})).finds(&[Kind::DaemonCrashLooping]);
+    says(&text, "has failed 3 times in a row");
+    let unread = Facts::healthy().with(|it| it.crash_loops = Err("you may not".into()));
+    assert_eq!(unread.unchecked(), ["handoffs"]);
 }
 
 #[test]
