@@ -231,8 +231,24 @@ impl Supervisor {
         self.pass_on_signals();
         self.children.reap();
         self.collect_hook();
+        self.set_warm_up();
         if let Some(monitor) = &mut self.monitor {
             monitor.advance(&mut self.children, clock::now());
+        }
+    }
+
+    /// A daemon has time for a warm-up only while another serves the clients.
+    fn set_warm_up(&mut self) {
+        let is_beside_another = self.seat.lock().is_none()
+            && matches!(
+                self.survey.roster.lock(&self.options.target.unit),
+                Lock::Held(_)
+            );
+        if let Some(monitor) = &mut self.monitor {
+            monitor.set_warm_up(match is_beside_another {
+                true => self.options.warm_up,
+                false => Duration::ZERO,
+            });
         }
     }
 
@@ -318,12 +334,7 @@ impl Supervisor {
     fn start_daemon(&mut self, why: Why) {
         self.forwarder.release();
         self.views.prepare_start(why, &mut self.log);
-        // With the lock, clients are waiting for this daemon. Without, another serves them.
-        let warm_up = match self.seat.lock() {
-            Some(_) => Duration::ZERO,
-            None => self.options.warm_up,
-        };
-        let started = Monitor::new(&self.options, warm_up, clock::now()).and_then(|monitor| {
+        let started = Monitor::new(&self.options, clock::now()).and_then(|monitor| {
             let reason = (hooks::REASON, why.as_str().to_owned());
             let environment = monitor.environment().into_iter().chain([reason]);
             self.monitor = Some(monitor);
@@ -360,6 +371,7 @@ impl Supervisor {
     /// Sleeps until something happens. A shim with no checks and nobody waiting sets no timer.
     fn sleep(&mut self) {
         self.tend_sockets();
+        self.set_warm_up();
         let now = clock::now();
         self.tend_forwarding(now);
         let in_doubt = self.survey.unsettled || self.member.record().waiting.is_some();

@@ -84,6 +84,8 @@ pub(crate) struct Sockets {
     has_lock: bool,
     /// It has the lock, and no other member runs a daemon.
     is_sole: bool,
+    /// Its daemon was started beside another, which has ended.
+    has_outlived_holder: bool,
     /// The listeners that its daemon has, or is going to get.
     side: Side,
     has_clients: bool,
@@ -139,6 +141,7 @@ impl Sockets {
             stage_since: clock::now(),
             has_lock: false,
             is_sole: false,
+            has_outlived_holder: false,
             side: Side::default(),
             has_clients: false,
             peers_steer: false,
@@ -164,6 +167,7 @@ impl Sockets {
     pub(crate) fn observe(&mut self, roster: &Roster, me: &Record, has_lock: bool) {
         self.has_lock = has_lock;
         self.is_sole = has_lock && !self.another_runs(roster);
+        self.has_outlived_holder = me.phase == Phase::Overlapping && !self.another_runs(roster);
         self.has_clients &= me.steering.has_clients;
         self.peers_steer = (roster.of_unit(&self.me.unit)).all(|it| it.steering.is_able);
     }

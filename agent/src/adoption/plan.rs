@@ -39,15 +39,20 @@ pub(super) fn next<'p>(input: &Input<'_, 'p>) -> Vec<&'p PodSummary> {
         (pod.ready_since).is_some_and(|since| input.now.duration_since(since) >= window)
     };
     let mut by_node = BTreeMap::<&str, Vec<&PodSummary>>::new();
-    for pod in input.pods.iter().filter(|pod| !pod.node.is_empty()) {
+    for pod in input.pods {
         by_node.entry(&pod.node).or_default().push(pod);
     }
     // A node with no pod at all may be one whose failed pod is being replaced.
     if !is_rolling(set) || by_node.len() < desired(set) {
         return Vec::new();
     }
-    let (mut batch, mut is_proved) = (Vec::new(), false);
+    let (mut batch, mut is_proved, mut room) = (Vec::new(), false, max_surge(set));
     for (node, mut pods) in by_node {
+        // As in a plain rolling update, a node with no room for the pod counts against the limit.
+        if pods.iter().all(|pod| pod.is_unscheduled) {
+            room = room.saturating_sub(1);
+            continue;
+        }
         pods.retain(|pod| !pod.terminating);
         if pods.iter().any(|pod| pod.lacks_shim) {
             batch.extend(replaceable(input, &pods));
@@ -58,7 +63,7 @@ pub(super) fn next<'p>(input: &Input<'_, 'p>) -> Vec<&'p PodSummary> {
             return Vec::new();
         }
     }
-    batch.truncate(if is_proved { max_surge(set) } else { 1 });
+    batch.truncate(if is_proved { room } else { room.min(1) });
     batch
 }
 

@@ -1,7 +1,10 @@
 //! What an adoption keeps of a DaemonSet's pods.
 
 use jiff::Timestamp;
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::OwnerReference};
+use k8s_openapi::{
+    api::core::v1::{Pod, PodSpec},
+    apimachinery::pkg::apis::meta::v1::OwnerReference,
+};
 use kube::ResourceExt;
 
 use crate::cluster::shims;
@@ -10,8 +13,9 @@ use crate::cluster::shims;
 pub(super) struct PodSummary {
     pub(super) name: String,
     pub(super) uid: String,
-    /// Empty until it is scheduled.
+    /// The one that it is on, or is meant for.
     pub(super) node: String,
+    pub(super) is_unscheduled: bool,
     pub(super) hash: String,
     /// Nothing in its commands names the shim.
     pub(super) lacks_shim: bool,
@@ -27,6 +31,21 @@ pub(super) struct PodSummary {
 
 pub(super) fn daemon_set_of(pod: &Pod) -> Option<&OwnerReference> {
     (pod.owner_references().iter()).find(|it| it.controller == Some(true) && it.kind == "DaemonSet")
+}
+
+/// The DaemonSet controller names it in the pod's affinity.
+fn intended_node(spec: &PodSpec) -> Option<String> {
+    let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
+    let required = affinity
+        .required_during_scheduling_ignored_during_execution
+        .as_ref()?;
+    let name = required
+        .node_selector_terms
+        .first()?
+        .match_fields
+        .as_ref()?
+        .first()?;
+    name.values.as_ref()?.first().cloned()
 }
 
 impl PodSummary {
@@ -51,7 +70,8 @@ impl PodSummary {
             is_started: status.start_time.is_some(),
             is_running: running.count() == spec.containers.len(),
             ready_since: ready.and_then(|it| Some(it.last_transition_time.as_ref()?.0)),
-            node: spec.node_name.unwrap_or_default(),
+            is_unscheduled: spec.node_name.is_none(),
+            node: spec.node_name.clone().or_else(|| intended_node(&spec))?,
         })
     }
 }
@@ -67,7 +87,7 @@ mod tests {
             "metadata": {"name": "p", "uid": "p", "ownerReferences": [
                 {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "a", "uid": "a", "controller": true},
             ]},
-            "spec": {"containers": [{"name": "one", "command": command}, {"name": "two"}]},
+            "spec": {"nodeName": "n", "containers": [{"name": "one", "command": command}, {"name": "two"}]},
             "status": {"containerStatuses": [{"state": {"running": {}}}, {"state": {second_state: {}}}]},
         });
         PodSummary::of(from_value(pod).unwrap(), owner)

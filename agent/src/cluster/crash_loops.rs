@@ -30,24 +30,35 @@ pub(crate) struct CrashLoop {
     pub(crate) member: MemberReport,
 }
 
-/// Those of one node, or of all. It reads only the pods of DaemonSets that use the shim.
-pub(crate) async fn list(client: &Client, node: Option<&str>) -> Result<Vec<CrashLoop>, CallError> {
+/// Those of one node, or of all, and whether every DaemonSet that uses the shim could be read.
+/// A user may be allowed the pods of only some namespaces.
+pub(crate) async fn list(
+    client: &Client,
+    node: Option<&str>,
+) -> (Vec<CrashLoop>, Result<(), CallError>) {
     let with_shim = |set: DaemonSet| {
         let spec = set.spec?;
         shims::containers(spec.template.spec.as_ref()?).next()?;
         let selector = Selector::try_from(spec.selector).ok()?;
         Some((set.metadata.namespace?, set.metadata.name?, selector))
     };
-    let sets = contents::list(&Api::all(client.clone()), ListParams::default(), with_shim).await?;
-    let mut loops = Vec::new();
+    let sets =
+        match contents::list(&Api::all(client.clone()), ListParams::default(), with_shim).await {
+            Ok(sets) => sets,
+            Err(error) => return (Vec::new(), Err(error)),
+        };
+    let (mut loops, mut result) = (Vec::new(), Ok(()));
     for (namespace, name, selector) in sets {
         let mut own = ListParams::default().labels_from(&selector);
         own.field_selector = node.map(|node| format!("spec.nodeName={node}"));
         let pick = |pod: Pod| of_pod(&pod, &name, Timestamp::now()).filter(|it| !it.is_empty());
         let api = Api::namespaced(client.clone(), &namespace);
-        loops.extend(contents::list(&api, own, pick).await?.into_iter().flatten());
+        match contents::list(&api, own, pick).await {
+            Ok(found) => loops.extend(found.into_iter().flatten()),
+            Err(error) => result = Err(error),
+        }
     }
-    Ok(loops)
+    (loops, result)
 }
 
 fn of_pod(pod: &Pod, daemon_set: &str, now: Timestamp) -> Option<Vec<CrashLoop>> {

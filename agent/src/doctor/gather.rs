@@ -82,7 +82,15 @@ pub(super) async fn facts(args: &Args) -> anyhow::Result<Facts> {
         misplaced_policies(client, namespace),
         health_checks::read(client),
         rolled_back::list(client),
-        crash_loops::list(client, None)
+        async {
+            let (loops, result) = crash_loops::list(client, None).await;
+            // A finding says more than that there may be others.
+            if loops.is_empty() {
+                result.map(|()| loops)
+            } else {
+                Ok(loops)
+            }
+        }
     );
     Ok(Facts {
         now,

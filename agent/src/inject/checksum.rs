@@ -32,38 +32,49 @@ type Keys<'a> = Option<BTreeSet<&'a str>>;
 
 /// The ConfigMaps and Secrets at hand, by `KIND/NAME` and then by namespace.
 #[derive(Default)]
-pub(super) struct Store(BTreeMap<String, BTreeMap<String, Value>>);
+pub(super) struct Store {
+    named: BTreeMap<String, BTreeMap<String, Value>>,
+    /// By a former name, which several may share.
+    renamed: BTreeMap<String, Vec<Value>>,
+}
 
 impl Store {
     /// A later object replaces an earlier one, as it does when both are applied.
     pub(super) fn add(&mut self, kind: &str, object: &Value) {
-        let text = |field| object["metadata"][field].as_str().unwrap_or_default();
+        let id = |name: &str| format!("{}/{name}", kind.to_lowercase());
+        let same_name = self.named.entry(id(metadata(object, "name"))).or_default();
+        same_name.insert(metadata(object, "namespace").into(), object.clone());
         let former = object["metadata"]["annotations"][FORMER_NAMES].as_str();
-        for name in former
-            .into_iter()
-            .flat_map(|it| it.split(','))
-            .chain([text("name")])
-        {
-            let id = format!("{}/{name}", kind.to_lowercase());
-            (self.0.entry(id).or_default()).insert(text("namespace").into(), object.clone());
+        for name in BTreeSet::from_iter(former.into_iter().flat_map(|it| it.split(','))) {
+            (self.renamed.entry(id(name)).or_default()).push(object.clone());
         }
     }
 
-    fn find(&self, id: &str, namespace: &str) -> Result<Option<&Value>, String> {
-        let Some(all) = self.0.get(id) else {
-            return Ok(None);
-        };
-        let mut near = all
-            .iter()
-            .filter(|(own, _)| may_be_together(own, namespace));
-        match (all.get(namespace), near.next(), near.next()) {
-            (None, Some(_), Some(_)) => Err(
+    /// The object, or else all that have had its name.
+    fn find(&self, id: &str, namespace: &str) -> Result<Vec<&Value>, String> {
+        let is_near = |it: &&Value| may_be_together(metadata(it, "namespace"), namespace);
+        let all = self.named.get(id);
+        let near = Vec::from_iter(all.into_iter().flat_map(BTreeMap::values).filter(is_near));
+        match (all.and_then(|it| it.get(namespace)), near.len()) {
+            (Some(exact), _) => Ok(vec![exact]),
+            (None, 0) => Ok(self
+                .renamed
+                .get(id)
+                .into_iter()
+                .flatten()
+                .filter(is_near)
+                .collect()),
+            (None, 1) => Ok(near),
+            (None, _) => Err(
                 "it is in the input for several namespaces; set the DaemonSet's metadata.namespace"
                     .into(),
             ),
-            (exact, only, _) => Ok(exact.or(only.map(|(_, object)| object))),
         }
     }
+}
+
+fn metadata<'a>(object: &'a Value, field: &str) -> &'a str {
+    object["metadata"][field].as_str().unwrap_or_default()
 }
 
 #[derive(Default)]
@@ -93,7 +104,11 @@ pub(super) fn stamp(
             continue;
         }
         let found = store.find(&id, &set.metadata.namespace);
-        match found.and_then(|object| object.map(|it| contents(&id, it, &keys)).transpose()) {
+        match found.and_then(|all| {
+            (!all.is_empty())
+                .then(|| contents(&id, &all, &keys))
+                .transpose()
+        }) {
             Ok(Some(contents)) => {
                 let digest = fingerprint(&set.metadata.name, &id, &contents, key);
                 entries.push(format!("{id}={digest}"));
@@ -184,29 +199,35 @@ pub(super) fn present<'a, T>(
 /// The bytes that the pod would see. No error shows a value.
 fn contents<'a>(
     id: &str,
-    object: &'a Value,
+    objects: &[&'a Value],
     keys: &Keys,
 ) -> Result<BTreeMap<&'a str, Vec<u8>>, String> {
     let (encoded, plain) = match id.starts_with(SECRET) {
         true => ("data", "stringData"),
         false => ("binaryData", "data"),
     };
-    let mut contents = BTreeMap::new();
-    for field in [encoded, plain] {
-        let entries = object[field].as_object().into_iter().flatten();
-        let is_read = |key: &str| keys.as_ref().is_none_or(|keys| keys.contains(key));
-        for (key, value) in entries.filter(|(key, _)| is_read(key)) {
-            let text = (value.as_str().or(value.is_null().then_some("")))
-                .ok_or_else(|| format!("{field}.{key} is not text; put it in quotes"))?;
-            let bytes = match field == encoded {
-                true => (BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")))
-                    .map_err(|_| format!("{field}.{key} is not base64; move it to {plain}"))?,
-                false => text.into(),
-            };
-            contents.insert(key.as_str(), bytes);
+    let mut joined = BTreeMap::<_, Vec<u8>>::new();
+    for object in objects {
+        let mut contents = BTreeMap::new();
+        for field in [encoded, plain] {
+            let entries = object[field].as_object().into_iter().flatten();
+            let is_read = |key: &str| keys.as_ref().is_none_or(|keys| keys.contains(key));
+            for (key, value) in entries.filter(|(key, _)| is_read(key)) {
+                let text = (value.as_str().or(value.is_null().then_some("")))
+                    .ok_or_else(|| format!("{field}.{key} is not text; put it in quotes"))?;
+                let bytes = match field == encoded {
+                    true => (BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")))
+                        .map_err(|_| format!("{field}.{key} is not base64; move it to {plain}"))?,
+                    false => text.into(),
+                };
+                contents.insert(key.as_str(), bytes);
+            }
+        }
+        for (key, bytes) in contents {
+            joined.entry(key).or_default().extend(bytes);
         }
     }
-    Ok(contents)
+    Ok(joined)
 }
 
 fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &[u8]) -> String {

@@ -110,9 +110,10 @@ impl Sources {
 
     /// Those of one node, or of all.
     pub(super) async fn crash_loops(&mut self, node: Option<&str>) -> Vec<CrashLoop> {
-        let listed = crash_loops::list(&self.client, node).await;
+        let (loops, result) = crash_loops::list(&self.client, node).await;
         let what = "the DaemonSets' pods, which show a crash loop";
-        self.do_without(what, listed).unwrap_or_default()
+        self.do_without(what, result);
+        loops
     }
 
     /// Those of one node, or of all.

@@ -32,6 +32,9 @@ pub struct Tally {
     started: Moment,
     due: Moment,
     failures: u32,
+    /// How long it must pass, with no failure, before that first counts.
+    warm_up: Duration,
+    warming_since: Option<Moment>,
     has_passed: bool,
     verdict: Result<Moment, Reason>,
 }
@@ -44,6 +47,8 @@ impl Tally {
             started: now,
             due: now,
             failures: 0,
+            warm_up: Duration::ZERO,
+            warming_since: None,
             has_passed: false,
             verdict: Err("its check has not answered".into()),
         }
@@ -54,6 +59,14 @@ impl Tally {
         let mut tally = Self::failing(pace, now);
         tally.add(Ok(()), now);
         tally
+    }
+
+    /// Sets how long the check must pass before that first counts. It may be cut short later.
+    pub fn set_warm_up(&mut self, warm_up: Duration) {
+        self.warm_up = warm_up;
+        if let Some(since) = self.warming_since {
+            self.due = self.due.min(since + warm_up);
+        }
     }
 
     /// When the check should run next.
@@ -68,7 +81,12 @@ impl Tally {
 
     /// Counts one run.
     pub fn add(&mut self, result: Result<(), Reason>, now: Moment) {
+        let since = self.warming_since.take().unwrap_or(now);
         match result {
+            Ok(()) if !self.has_passed && now < since + self.warm_up => {
+                self.warming_since = Some(since);
+                self.verdict = Err(format!("it must pass its check for {:?}", self.warm_up).into());
+            }
             Ok(()) => {
                 self.failures = 0;
                 self.has_passed = true;
@@ -117,6 +135,21 @@ mod tests {
         );
         tally.add(Ok(()), at(90));
         assert_eq!((tally.due(), tally.verdict()), (at(2090), &Ok(at(90))));
+    }
+
+    #[test]
+    fn a_warm_up_ends_with_a_pass_and_begins_again_after_a_failure() {
+        let mut tally = Tally::failing(PACE, at(0));
+        tally.set_warm_up(Duration::from_secs(5));
+        for (millis, passes) in [(0, true), (4000, false), (4500, true), (9000, true)] {
+            tally.add(if passes { Ok(()) } else { Err("no".into()) }, at(millis));
+            assert!(tally.verdict().is_err() && tally.due() <= at(millis + 500));
+        }
+        let mut cut_short = tally.clone();
+        cut_short.set_warm_up(Duration::ZERO);
+        assert!(cut_short.due() <= at(9000));
+        tally.add(Ok(()), at(9500));
+        assert_eq!(tally.verdict(), &Ok(at(9500)));
     }
 
     #[test]

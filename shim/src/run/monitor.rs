@@ -40,8 +40,6 @@ pub(super) struct Monitor {
     readiness: Readiness,
     /// It runs once the daemon has been ready, so a slow start is not taken for a death.
     liveness: Option<Repeater>,
-    /// How long the readiness check must pass before that first counts.
-    warm_up: Duration,
     has_been_ready: bool,
 }
 
@@ -56,7 +54,7 @@ enum Readiness {
 }
 
 impl Monitor {
-    pub(super) fn new(options: &Run, warm_up: Duration, now: Moment) -> io::Result<Self> {
+    pub(super) fn new(options: &Run, now: Moment) -> io::Result<Self> {
         let repeater = |TimedCheck {
                             check,
                             pace,
@@ -97,7 +95,6 @@ impl Monitor {
             now,
             readiness,
             liveness: (options.live.as_ref()).map(|check| repeater(check, Tally::passing)),
-            warm_up,
             has_been_ready: false,
         })
     }
@@ -147,6 +144,12 @@ impl Monitor {
         }
     }
 
+    pub(super) fn set_warm_up(&mut self, warm_up: Duration) {
+        if let Readiness::Checked(repeater) = &mut self.readiness {
+            repeater.tally.set_warm_up(warm_up);
+        }
+    }
+
     pub(super) fn has_been_ready(&self) -> bool {
         self.has_been_ready
     }
@@ -179,14 +182,6 @@ impl Monitor {
     }
 
     fn ready_since(&self) -> Result<Moment, Reason> {
-        let since = self.passing_since()?;
-        match self.has_been_ready || self.now >= since + self.warm_up {
-            true => Ok(since),
-            false => Err(format!("it must pass its check for {:?}", self.warm_up).into()),
-        }
-    }
-
-    fn passing_since(&self) -> Result<Moment, Reason> {
         match &self.readiness {
             Readiness::StayingUp if self.now >= self.started + A_MOMENT => Ok(self.started),
             Readiness::StayingUp => {
@@ -200,10 +195,8 @@ impl Monitor {
     pub(super) fn wake_at(&self) -> Option<Moment> {
         let staying_up = matches!(self.readiness, Readiness::StayingUp) && !self.has_been_ready;
         let checks = self.repeaters().map(Repeater::wake_at);
-        let warming = self.passing_since().ok().filter(|_| !self.has_been_ready);
-        let warm_at = warming.map(|since| since + self.warm_up);
         checks
-            .chain(warm_at.or(staying_up.then(|| self.started + A_MOMENT)))
+            .chain(staying_up.then(|| self.started + A_MOMENT))
             .min()
     }
 

@@ -159,6 +159,8 @@ impl Kept {
             if !self.has_clients_waiting() {
                 return;
             }
+            // The orphan of a killed shim may take the client first. The next daemon sets its own flag.
+            let _ = self.socket.set_nonblocking(true);
             // An ICMP error waits in a queue of its own, and would wake the shim for ever.
             let _ = (self.socket)
                 .recv_with_flags(&mut [MaybeUninit::uninit()], MSG_DONTWAIT | MSG_ERRQUEUE);

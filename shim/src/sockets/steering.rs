@@ -215,10 +215,14 @@ impl Sockets {
     /// The paired sockets that no daemon serves or is going to.
     pub(super) fn idle(&self) -> impl Iterator<Item = &Kept> {
         let is_settled = self.is_sole && self.has_clients && self.stage == Stage::Serving;
-        (self.store.sockets.iter().take_while(move |_| is_settled))
-            .filter(|kept| kept.slot().is_some() && !kept.is_in_use() && !kept.is_spoilt())
-            // A daemon that has only just become ready may still bind those of its own side.
-            .filter(|kept| self.settles_at.is_none() || kept.side() != Some(self.side))
+        let is_idle = move |kept: &&Kept| {
+            // A daemon that is starting, or has only just become ready, may still bind those of its own side.
+            let may_be_bound =
+                kept.side() == Some(self.side) && (!is_settled || self.settles_at.is_some());
+            kept.slot().is_some() && !kept.is_in_use() && !may_be_bound && !kept.is_spoilt()
+        };
+        let is_watching = is_settled || self.has_outlived_holder;
+        (self.store.sockets.iter().take_while(move |_| is_watching)).filter(is_idle)
     }
 
     /// A queue cannot be moved, so the clients that a crashed daemon has left in one are told at once.

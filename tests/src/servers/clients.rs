@@ -75,6 +75,10 @@ impl Deployment<'_> {
         });
         let [quick, slow, keep_alive, websocket] =
             load::alongside(clients, work).try_into().unwrap();
+        assert!(
+            protocol != Protocol::Proxy || websocket.answers.contains_key("pong"),
+            "no WebSocket stayed open: {websocket:?}"
+        );
         Experience {
             quick,
             slow,

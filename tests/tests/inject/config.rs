@@ -134,3 +134,24 @@ fn what_a_rollback_cannot_bring_back_is_named() {
     );
     assert!(patch.contains("a patch makes no copy"), "{patch}");
 }
+
+#[test]
+fn a_change_of_any_object_that_had_the_name_rolls_the_pods() {
+    let set = web(
+        json!({"envFrom": [{"configMapRef": {"name": "c"}}]}),
+        json!({}),
+    );
+    let renamed = |name, value| {
+        let metadata = json!({"name": name, "annotations": {"internal.config.kubernetes.io/previousNames": "c"}});
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"a": value}})
+    };
+    let with = |inner, outer| {
+        inject(&list(&[
+            &set,
+            &renamed("int-c", inner),
+            &renamed("ext-c", outer),
+        ]))["items"][0]
+            .take()
+    };
+    assert!(with("1", "1") != with("2", "1") && with("1", "1") != with("1", "2"));
+}

@@ -288,3 +288,34 @@ fn a_socket_file_stays_with_the_new_daemon_when_the_old_one_unlinks_it_at_its_en
     v1.process.end_with(Signal::SIGTERM);
     assert_eq!(file(&rig, "a.sock").ask(), "v2");
 }
+
+#[test]
+fn no_client_waits_for_a_start_or_a_warm_up_once_the_old_daemon_has_crashed() {
+    let (rig, port) = (Rig::default(), ports::free());
+    let address = SocketAddr::from(([127, 0, 0, 1], port));
+    let ready = format!("--ready=http://{address}/");
+    let flags = [
+        "--keep-sockets",
+        "--mode=overlap",
+        &ready,
+        "--warm-up=1h",
+        "--ready-timeout=2h",
+    ];
+    let start = |id| {
+        serving(confined(&rig, id), id, &web("127.0.0.1", port))
+            .with(&flags)
+            .start()
+    };
+    let v1 = start("v1").until(Phase::Holding);
+    rig.touch("v2.unready");
+    let v2 = start("v2");
+    wait::until("its check", || rig.path("v2.asked").exists());
+    kill(v1.process.child(), Signal::SIGKILL).unwrap();
+    v1.reaches(Phase::Parked);
+    let error = local(port).send().and_then(Request::answer).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+
+    rig.remove("v2.unready");
+    v2.reaches(Phase::Holding);
+    assert_eq!(load::http(address).unwrap(), "v2");
+}

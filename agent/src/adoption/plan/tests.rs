@@ -145,3 +145,13 @@ fn only_a_rollout_that_surges_is_helped() {
         assert_eq!(cluster.deletes(), "", "{index}");
     }
 }
+
+#[test]
+fn a_node_whose_pod_cannot_be_scheduled_counts_against_the_surge() {
+    let mut cluster = Cluster::with_first(Some(10));
+    cluster.pods.retain(|pod| pod.name != "old-d");
+    cluster.pod("new-d").is_unscheduled = true;
+    assert_eq!(cluster.deletes(), "old-b");
+    cluster.set.spec["updateStrategy"]["rollingUpdate"]["maxSurge"] = json!(1);
+    assert_eq!(cluster.deletes(), "");
+}

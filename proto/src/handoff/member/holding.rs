@@ -42,7 +42,7 @@ impl Member {
     }
 
     pub(super) fn hold(&mut self, mut hold: Hold, seen: &Observation<'_>) -> Option<Action> {
-        if seen.now.since(hold.since) >= A_GOOD_WHILE {
+        if self.record.failures > 0 && self.reached(hold.since + A_GOOD_WHILE, seen.now) {
             self.record.failures = 0;
         }
         if let Some(cause) = self.cause_to_stop(true, seen) {

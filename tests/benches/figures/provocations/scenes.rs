@@ -5,12 +5,13 @@ use std::{thread::sleep, time::Duration};
 use nix::sys::signal::Signal;
 use nodebaton_proto::names::{AGENT_ANNOTATION, FENCING_TAINT, PAUSE_HANDOFFS};
 use nodebaton_tests::{
+    commands,
     doctor::{self, HealthCheck, release_web},
     fencing::{
         Job, LONG, WORKER, Workload, apply_secret, apply_with_login, leader_and_follower, policy,
         text, wait_for_taints,
     },
-    lab::{AGENT_NAMESPACE, Bmc, Lab, NODES, TRUSTED_NODES, has_condition},
+    lab::{AGENT_NAMESPACE, BUSYBOX_IMAGE, Bmc, Lab, NODES, TRUSTED_NODES, has_condition},
     maintenance, wait,
 };
 use serde_json::{Value, json};
@@ -57,6 +58,23 @@ pub(super) const SCENES: &[Scene] = &[
             follow_advice(lab, "HandoffFailed");
             release_web(lab, "BROKEN-");
             lab.wait_for_rollout(&["daemonset/web"]);
+        },
+    },
+    Scene {
+        what: "a first release keeps crashing",
+        shows: &["DaemonCrashLooping"],
+        cause: |lab| {
+            let labels = json!({"app": "crasher"});
+            let container = json!({"name": "main", "image": BUSYBOX_IMAGE, "command": ["false"]});
+            let pod = json!({"nodeSelector": {"kubernetes.io/hostname": WORKER}, "containers": [container]});
+            let set = json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "crasher"}, "spec": {
+                "selector": {"matchLabels": labels},
+                "template": {"metadata": {"labels": labels}, "spec": pod},
+            }});
+            lab.apply(&commands::inject(&[], set.to_string()).text());
+        },
+        afterwards: |lab| {
+            drop(lab.kubectl(&["delete", "daemonset/crasher", "--cascade=foreground"]))
         },
     },
     Scene {
