@@ -12,31 +12,37 @@ use crate::{Row, Target};
 const UPGRADES: u32 = 20;
 /// The longest wait is that of this many upgrades, or starts of a copy.
 const ROUNDS: u32 = 5;
+/// More would keep two cores so busy that liveness probes fail, with a shim or without.
+const AT_ONCE: usize = 4;
 const PLAIN: &str = "a plain rolling update";
 
 pub(crate) fn measure_failures() -> Vec<Row> {
     let lab = &Lab::exclusive();
     lab.load_servers();
     let backend = &Backend::start(lab);
-    thread::scope(|scope| {
-        let runs = Vec::from_iter(SERVERS.into_iter().enumerate().map(|(index, server)| {
-            // On two nodes, since each Caddy has an admin port of the same number.
-            let node = |offset: usize| NODES[(index + offset) % NODES.len()];
-            let both = [
-                Deployment::injected(lab, server, node(0), backend),
-                Deployment::plain(lab, server, node(1), backend),
-            ];
-            (
-                server,
-                both.map(|it| scope.spawn(move || upgrade(&it, UPGRADES))),
-            )
-        }));
-        let rows = runs.into_iter().flat_map(|(server, runs)| {
-            let [injected, plain] = runs.map(|run| run.join().unwrap());
-            failure_rows(server, &injected, &plain)
+    let mut rows = Vec::new();
+    for group in SERVERS.chunks(AT_ONCE) {
+        let [injected, plain] = [Deployment::injected, Deployment::plain].map(|deploy| {
+            thread::scope(|scope| {
+                let runs = group
+                    .iter()
+                    .zip(NODES.into_iter().cycle())
+                    .map(|(server, node)| {
+                        let deployment = deploy(lab, *server, node, backend);
+                        scope.spawn(move || upgrade(&deployment, UPGRADES))
+                    });
+                Vec::from_iter(
+                    Vec::from_iter(runs)
+                        .into_iter()
+                        .map(|run| run.join().unwrap()),
+                )
+            })
         });
-        rows.collect()
-    })
+        for ((server, injected), plain) in group.iter().zip(&injected).zip(&plain) {
+            rows.extend(failure_rows(*server, injected, plain));
+        }
+    }
+    rows
 }
 
 fn upgrade(deployment: &Deployment, times: u32) -> Experience {
@@ -59,8 +65,8 @@ fn failure_rows(server: Server, injected: &Experience, plain: &Experience) -> [R
     let answered: u64 = new.iter().flat_map(|it| it.answers.values()).sum();
     let opened = injected.websocket.answers.get("opened").unwrap_or(&0);
     println!(
-        "  {}: {answered} answers on new connections; {opened} WebSockets",
-        server.name
+        "  {}: {answered} answers on new connections; {opened} WebSockets; longest wait {:.2?}",
+        server.name, injected.quick.longest_wait
     );
     for error in new.iter().filter_map(|it| it.first_error.as_ref()) {
         println!("    a first error: {error:?}");

@@ -14,8 +14,10 @@ use crate::{
     wait,
 };
 
-/// Two cores also run the cluster and up to fourteen servers.
+/// Two cores also run the cluster and several servers.
 const BETWEEN_REQUESTS: Duration = Duration::from_millis(20);
+/// These only have to keep their connections busy.
+const BETWEEN_REQUESTS_WHEN_KEPT_OPEN: Duration = Duration::from_millis(100);
 /// A slow request is sent in two halves this far apart, so that one is nearly always in flight.
 const HALFWAY: Duration = Duration::from_millis(200);
 /// The example of RFC 6455.
@@ -66,11 +68,14 @@ impl Deployment<'_> {
                 protocol,
                 open: None,
             };
+            let pause = match kind {
+                Kind::Quick | Kind::Slow => BETWEEN_REQUESTS,
+                Kind::KeepAlive | Kind::WebSocket => BETWEEN_REQUESTS_WHEN_KEPT_OPEN,
+            };
             move |done: &AtomicBool| match kind {
                 Kind::WebSocket if protocol != Protocol::Proxy => Traffic::default(),
-                _ => (self.lab).in_network(|| {
-                    load::keep_asking_every(BETWEEN_REQUESTS, || client.ask(kind), done)
-                }),
+                _ => (self.lab)
+                    .in_network(|| load::keep_asking_every(pause, || client.ask(kind), done)),
             }
         });
         let [quick, slow, keep_alive, websocket] =

@@ -85,10 +85,12 @@ impl Deployment<'_> {
             "unbound" => json!({"tcpSocket": {"port": "main"}}),
             _ => json!({"httpGet": {"path": "/", "port": "main"}}),
         };
+        probe["timeoutSeconds"] = json!(5);
         let mut liveness = probe.clone();
         liveness["initialDelaySeconds"] = json!(30);
-        // Kubernetes' 10 s would only make each upgrade take longer.
+        // Kubernetes' defaults would only make each upgrade take longer.
         probe["periodSeconds"] = json!(1);
+        probe["failureThreshold"] = json!(1);
         let pod = json!({
             "hostNetwork": true,
             "nodeSelector": {"kubernetes.io/hostname": self.node},
@@ -98,6 +100,7 @@ impl Deployment<'_> {
                 "image": "localhost/servers:lab",
                 "command": Vec::from_iter(fill(self.server.command).split_whitespace()),
                 "env": [{"name": "HOME", "value": "/tmp"}],
+                "resources": {"requests": {"cpu": "200m"}},
                 "ports": [{"name": "main", "containerPort": self.port}],
                 "readinessProbe": probe,
                 "livenessProbe": liveness,
