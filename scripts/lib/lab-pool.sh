@@ -23,10 +23,13 @@ test_in_pool() {
   "$LAB_TESTS" --ignored --list "$@" | sed -n 's/: test$//p' | tac >"$POOL/tests"
   [[ -s $POOL/tests ]] || die "no test on the lab matches: $*"
   # One shape after the other, so that the light labs do not starve the stacked ones.
-  sed '/^stacked::/d' "$POOL/tests" >"$POOL/light"
+  sed '/^stacked::/d; /^inject::servers::/d' "$POOL/tests" >"$POOL/light"
   sed '/^stacked::/!d' "$POOL/tests" >"$POOL/stacked"
-  run_pool light "$POOL_SIZE"
-  run_pool stacked "$STACKED_POOL_SIZE"
+  # Seven real servers that start at once need the cores, or fail their own liveness probes.
+  sed '/^inject::servers::/!d' "$POOL/tests" >"$POOL/alone"
+  run_pool light light "$POOL_SIZE"
+  run_pool stacked stacked "$STACKED_POOL_SIZE"
+  run_pool alone light 1
   for log in "$POOL"/*/failed; do
     [[ -e $log ]] || continue
     cat "$log"
@@ -39,21 +42,21 @@ test_in_pool() {
   remove_pool
 }
 
-# run_pool CONTROL_PLANE SIZE: adds to the caller's `failed`.
+# run_pool LIST CONTROL_PLANE SIZE: adds to the caller's `failed`.
 run_pool() {
   local lab worker
   # Process groups of their own, so that all of each can be stopped.
   set -m
-  for lab in $(seq "$2"); do
-    work_in_pool "$lab" "$1" </dev/null &
+  for lab in $(seq "$3"); do
+    work_in_pool "$lab" "$2" "$1" </dev/null &
     POOL_WORKERS+=($!)
   done
   set +m
-  for worker in "${POOL_WORKERS[@]}"; do wait "$worker" || failed+=("a $1 lab"); done
+  for worker in "${POOL_WORKERS[@]}"; do wait "$worker" || failed+=("a $2 lab"); done
   POOL_WORKERS=()
 }
 
-# work_in_pool LAB CONTROL_PLANE: takes the next test that no other lab has taken.
+# work_in_pool LAB CONTROL_PLANE LIST: takes the next test that no other lab has taken.
 work_in_pool() {
   local name start result is_fresh=false
   trap - EXIT INT TERM HUP
@@ -70,7 +73,7 @@ work_in_pool() {
     printf '%s %4ds  %s\n' "$result" $((SECONDS - start)) "$name"
     # What a failed test has left must not fail the next.
     if [[ $result == passed ]]; then is_fresh=true; else is_fresh=false; fi
-  done 7<"$POOL/$2"
+  done 7<"$POOL/$3"
   pool_lab "$1" down
 }
 
