@@ -132,7 +132,7 @@ impl Controller<'_> {
         let api = Api::<Pod>::namespaced(self.context.clients.calls.clone(), &held.namespace);
         let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let pick = |pod: Pod| {
-            let owner = pods::daemon_set_of(&pod)?;
+            let owner = cluster::owner::daemon_set_of(&pod)?;
             (pod.metadata.uid.as_ref() == Some(&held.pod_uid)).then(|| owner.name.clone())
         };
         let owner = contents::list(&api, on_node, pick).await?.pop();

@@ -14,6 +14,7 @@ pub(crate) mod ledger;
 pub(crate) mod mock;
 pub(crate) mod nodes;
 pub(crate) mod own_node;
+pub(crate) mod owner;
 pub(crate) mod raw_daemon_set;
 pub(crate) mod rolled_back;
 pub(crate) mod shims;

@@ -1,13 +1,9 @@
 //! What an adoption keeps of a DaemonSet's pods.
 
 use jiff::Timestamp;
-use k8s_openapi::{
-    api::core::v1::{Pod, PodSpec},
-    apimachinery::pkg::apis::meta::v1::OwnerReference,
-};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::{Pod, PodSpec};
 
-use crate::cluster::shims;
+use crate::cluster::{owner::daemon_set_of, shims};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct PodSummary {
@@ -27,10 +23,6 @@ pub(super) struct PodSummary {
     /// Its init containers have ended and all others run, so its images are pulled.
     pub(super) is_running: bool,
     pub(super) ready_since: Option<Timestamp>,
-}
-
-pub(super) fn daemon_set_of(pod: &Pod) -> Option<&OwnerReference> {
-    (pod.owner_references().iter()).find(|it| it.controller == Some(true) && it.kind == "DaemonSet")
 }
 
 /// The DaemonSet controller names it in the pod's affinity.

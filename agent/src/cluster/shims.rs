@@ -35,7 +35,7 @@ fn all_containers(spec: &PodSpec) -> impl Iterator<Item = &Container> {
     (spec.containers.iter()).chain(spec.init_containers.iter().flatten())
 }
 
-fn words(container: &Container) -> impl Iterator<Item = &String> {
+pub(crate) fn words(container: &Container) -> impl Iterator<Item = &String> {
     container.command.iter().chain(&container.args).flatten()
 }
 

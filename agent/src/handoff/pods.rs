@@ -7,6 +7,7 @@ use tokio::sync::watch::Sender;
 
 use crate::{
     cluster::{
+        owner::daemon_set_of,
         shims::mounted_workloads,
         watch::{self, Mirror},
     },
@@ -41,10 +42,9 @@ fn summarise(pod: Pod) -> Option<LocalPod> {
         return None;
     }
     let mut subject = pod.object_ref(&());
+    let daemon_set = daemon_set_of(&pod).cloned();
     let meta = pod.metadata;
     let namespace = meta.namespace?;
-    let daemon_set = (meta.owner_references.into_iter().flatten())
-        .find(|owner| owner.controller == Some(true) && owner.kind == "DaemonSet");
     let owner = daemon_set.map(|owner| {
         let key = format!("{namespace}/{}", owner.name);
         subject.api_version = Some(owner.api_version);

@@ -6,6 +6,8 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
+use crate::cluster::{owner::daemon_set_of, shims::words};
+
 const OUT_OF_MEMORY: &str = "ran out of memory";
 
 /// A DaemonSet's pod that is not being deleted.
@@ -17,10 +19,9 @@ pub(super) struct LivePod<'a> {
 
 impl<'a> LivePod<'a> {
     fn of(pod: &'a Pod) -> Option<Self> {
-        let mut owners = pod.owner_references().iter();
         let live = Self {
             pod,
-            owner: owners.find(|it| it.controller == Some(true) && it.kind == "DaemonSet")?,
+            owner: daemon_set_of(pod)?,
             hash: pod.labels().get("controller-revision-hash")?,
         };
         pod.metadata.deletion_timestamp.is_none().then_some(live)
@@ -73,10 +74,6 @@ pub(super) fn container_of<'a>(pod: &'a Pod, unit: &str) -> Option<&'a str> {
         .or_else(|| all().find(|it| it.name == unit))
         .or(spec.containers.first());
     Some(&found?.name)
-}
-
-fn words(container: &Container) -> impl Iterator<Item = &String> {
-    container.command.iter().chain(&container.args).flatten()
 }
 
 /// Those that are privileged, have added capabilities, or can write to a directory of the host.
