@@ -2280,6 +2280,7 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nodebaton-kept-pods}
 subjects:
   - {kind: ServiceAccount, name: nodebaton-trusted, namespace: "nodebaton"}
+  - {kind: ServiceAccount, name: nodebaton-agent, namespace: "nodebaton"}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -2808,8 +2809,10 @@ spec:
       expression: >-
         object.status.?reason.orValue('') in ['Terminated', 'NodeShutdown'] ||
         object.status.?conditions.orValue([]).exists(it, it.type == 'DisruptionTarget' && it.?message.orValue('').contains('node shutdown'))
+    - name: not-called-off
+      expression: >-
+        !oldObject.status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.?reason.orValue('') == 'NodeReadyAgain')
   variables:
-    # A policy has no clock, but the API server has just put the time into the writer's entry.
     - name: now
       expression: dyn(object).metadata.managedFields.filter(it, has(it.time)).map(it, timestamp(it.time)).max()
     - name: stops
@@ -2834,6 +2837,40 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: nodebaton-stopping-pods
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    objectSelector:
+      matchExpressions:
+        - {key: pod-template-generation, operator: Exists}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  matchConditions:
+    - name: loses-the-mark
+      expression: >-
+        object.status.phase in ['Pending', 'Running'] &&
+        oldObject.status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.?reason.orValue('') == 'NodeShutdown') &&
+        !object.status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.?reason.orValue('') in ['NodeShutdown', 'NodeReadyAgain'])
+    # After the boot the pod has new ones.
+    - name: same-containers
+      expression: >-
+        object.status.?containerStatuses.orValue([]).map(it, it.?containerID.orValue('')) ==
+        oldObject.status.?containerStatuses.orValue([]).map(it, it.?containerID.orValue(''))
+  variables:
+    - name: now
+      expression: dyn(object).metadata.managedFields.filter(it, has(it.time)).map(it, timestamp(it.time)).max()
+  validations:
+    - expression: >-
+        oldObject.status.conditions.all(it, it.type != 'Ready' || timestamp(dyn(it).lastTransitionTime) + duration('5m') < variables.now)
+      message: nodebaton keeps this pod not Ready, because its node is shutting down
+      reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: nodebaton-kept-pods
   labels:
     app.kubernetes.io/name: nodebaton
@@ -2843,8 +2880,9 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
   matchConditions:
-    - name: trusted-agent
-      expression: request.userInfo.username == 'system:serviceaccount:nodebaton:nodebaton-trusted'
+    - name: agent
+      expression: >-
+        ['trusted', 'agent'].exists(it, request.userInfo.username == 'system:serviceaccount:nodebaton:nodebaton-' + it)
   variables:
     - name: mark
       expression: "'nodebaton.io/keep-through-shutdown'"
@@ -2853,6 +2891,12 @@ spec:
     - name: after
       expression: dyn(object)
   validations:
+    - expression: >-
+        request.userInfo.username.endsWith('-trusted') || (
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [oldObject.spec.?nodeName.orValue('')] &&
+        [oldObject, object].all(it, variables.mark in it.metadata.?annotations.orValue({})))
+      message: an untrusted agent may change only a pod on its own node that is kept through a shutdown
+      reason: Forbidden
     # The good pods of an adoption that was suspended have no shim.
     - expression: oldObject.metadata.?ownerReferences.orValue([]).exists(it, it.kind == 'DaemonSet')
       message: nodebaton may change only a DaemonSet's pod
@@ -3023,6 +3067,16 @@ metadata:
     app.kubernetes.io/name: nodebaton
 spec:
   policyName: nodebaton-node-shutdown
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nodebaton-stopping-pods
+  labels:
+    app.kubernetes.io/name: nodebaton
+spec:
+  policyName: nodebaton-stopping-pods
   validationActions: [Deny]
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -6,6 +6,7 @@ mod connection;
 mod copy_cleanup;
 mod copy_keys;
 mod discovery;
+mod node_shutdown;
 mod pod_summary;
 mod pods;
 mod reporter;
@@ -36,7 +37,11 @@ use nodebaton_k8s::{
 };
 use nodebaton_proto::names;
 use nodebaton_system::clock;
-use tokio::sync::watch::{self, Receiver};
+use tokio::{
+    sync::watch::{self, Receiver},
+    task::JoinSet,
+};
+use tokio_util::sync::CancellationToken;
 
 use self::{
     blocking_task::processor_time,
@@ -61,6 +66,8 @@ pub(crate) struct Link {
     pub(crate) events: Recorder,
     pub(crate) node: Receiver<Mirror<OwnNode>>,
     pub(crate) annotations: Annotations,
+    /// Cancelled when the agent is told to stop.
+    pub(crate) shutdown: CancellationToken,
 }
 
 struct Controller {
@@ -76,14 +83,17 @@ struct Controller {
     awaited: Option<ReadinessGate>,
 }
 
+/// Adds to `finishing` what the agent must wait for when it stops.
 pub(crate) fn start(
     root: &Path,
     state_dir: &Path,
     registry: Registry,
     link: Option<Link>,
+    finishing: &mut JoinSet<()>,
 ) -> anyhow::Result<impl Future<Output = ()> + use<>> {
     let (pod_mirror, pods) = watch::channel(None);
     let pod_watch = link.as_ref().map(|link| {
+        finishing.spawn(node_shutdown::follow_own_node(link, pods.clone()));
         let cleanup = copy_cleanup::run(state_dir, pods.clone());
         let follow = pods::follow(
             link.clients.watches.clone(),

@@ -83,7 +83,8 @@ async fn serve(
     let registry = Registry::default();
     publish_identity(&registry, &report);
     let mut duties = JoinSet::new();
-    let mut trusted_duties = JoinSet::new();
+    // These end by themselves once the agent is told to stop.
+    let mut finishing = JoinSet::new();
     let mut link = None;
     if let Some((clients, node_name)) = clients.zip(options.node_name) {
         let (events, send_events) = Recorder::new(clients.calls.clone(), node_name.clone());
@@ -128,7 +129,7 @@ async fn serve(
             false => node_link.annotations.set(REBOOT_ANNOTATION, None::<&()>),
         }
         if options.trusted {
-            trusted_duties.spawn(trusted::run(
+            finishing.spawn(trusted::run(
                 context,
                 options.fence,
                 (options.heartbeat, heartbeats),
@@ -142,6 +143,7 @@ async fn serve(
         &state_dir,
         registry.clone(),
         link,
+        &mut finishing,
     )?);
     duties.spawn(observers::log_unit_changes(registry.clone()));
     duties.spawn(http::serve(listener, registry, options.public_status));
@@ -151,12 +153,13 @@ async fn serve(
         biased;
         () = shutdown.cancelled() => {}
         Some(end) = duties.join_next() => bail!("a duty ended: {end:?}"),
-        Some(end) = trusted_duties.join_next() => bail!("a trusted duty ended: {end:?}"),
+        Some(end) = finishing.join_next() => bail!("a duty ended: {end:?}"),
     }
     tracing::info!("agent stopping");
-    let _ = tokio::time::timeout(SHUTDOWN_LIMIT, trusted_duties.join_next()).await;
+    let all_ended = async { while finishing.join_next().await.is_some() {} };
+    let _ = tokio::time::timeout(SHUTDOWN_LIMIT, all_ended).await;
     // Every duty has ended before the lock is free for the next agent.
-    trusted_duties.shutdown().await;
+    finishing.shutdown().await;
     duties.shutdown().await;
     Ok(())
 }
@@ -189,6 +192,7 @@ fn spawn_node_tasks(context: &Context, level: Level, duties: &mut JoinSet<()>) -
         events: events.clone(),
         node,
         annotations,
+        shutdown: context.shutdown.clone(),
     }
 }
 

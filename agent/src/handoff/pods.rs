@@ -10,11 +10,14 @@ use nodebaton_k8s::{
 };
 use tokio::sync::watch::Sender;
 
+use super::node_shutdown;
+
 #[derive(Clone, PartialEq)]
 pub(super) struct LocalPod {
     pub(super) pod: coordinator::Pod,
     /// What its Events are about: its DaemonSet, which outlasts it, or else itself.
     pub(super) subject: ObjectReference,
+    pub(super) is_kept: bool,
 }
 
 pub(super) async fn follow(client: Client, node_name: String, mirror: Sender<Mirror<LocalPod>>) {
@@ -27,6 +30,7 @@ fn summarise(pod: Pod) -> Option<LocalPod> {
     if matches!(phase, Some("Succeeded" | "Failed")) {
         return None;
     }
+    let is_kept = node_shutdown::is_kept(&pod);
     let mut subject = pod.object_ref(&());
     let daemon_set = daemon_set_of(&pod).cloned();
     let meta = pod.metadata;
@@ -52,5 +56,9 @@ fn summarise(pod: Pod) -> Option<LocalPod> {
         owner,
         mounts,
     };
-    Some(LocalPod { pod, subject })
+    Some(LocalPod {
+        pod,
+        subject,
+        is_kept,
+    })
 }

@@ -146,7 +146,7 @@ impl Reporter {
     fn record_event(&self, pods: &Mirror<LocalPod>, record: &Record, outcome: &Outcome) {
         let mut pods = pods.iter().flat_map(BTreeMap::values);
         let local = pods.find(|local| local.pod.uid == record.who.id);
-        let (Some(cluster), Some(LocalPod { pod, subject })) = (&self.cluster, local) else {
+        let (Some(cluster), Some(LocalPod { pod, subject, .. })) = (&self.cluster, local) else {
             return;
         };
         let LogLine { id, level, text } = LogLine::for_outcome(outcome);

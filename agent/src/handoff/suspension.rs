@@ -7,10 +7,10 @@
 
 mod confirm;
 mod evidence;
+mod kept_pods;
 mod marker;
 mod patch;
 mod plan;
-mod shutdown;
 mod stuck;
 mod writer;
 
@@ -36,6 +36,7 @@ use tokio::sync::watch;
 use self::writer::Writer;
 use super::{
     copy_keys::{self, KeyUser},
+    node_shutdown,
     pod_summary::PodSummary,
     resync,
 };
@@ -101,8 +102,8 @@ pub(crate) async fn run(context: Context, leadership: Leadership) {
         tokio::join!(
             follow,
             keys,
-            shutdown::keep_pods(client, watched.clone()),
-            shutdown::report_stopped_pods(client, term.nodes.clone()),
+            kept_pods::run(client, watched.clone()),
+            node_shutdown::follow_all_nodes(client, term.nodes.clone()),
             controller.run(term.nodes, watched, gauge),
         );
     };

@@ -35,7 +35,7 @@ use tokio::sync::watch::{self, error::RecvError};
 use crate::{
     Clients,
     held_back::{self, HeldBack},
-    own_node::is_cordoned,
+    own_node::{is_cordoned, shuts_down},
     rolled_back::{self, Failure},
     slim::node::SlimNode,
     watch::Mirror,
@@ -77,6 +77,7 @@ pub struct NodeSummary {
     pub labels: Labels,
     pub role: Role,
     pub cordoned: bool,
+    pub shuts_down: bool,
     /// Where its kubelet listens.
     pub kubelet: Option<SocketAddr>,
     pub maintenance: Marks,
@@ -177,6 +178,7 @@ fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
         maintenance: Marks::of(&node),
         reboots: Reboots::of(&node),
         cordoned: is_cordoned(&node),
+        shuts_down: shuts_down(&node),
         kubelet: kubelet_of(&node),
         api_level: agent.as_ref().map_or(0, |agent| agent.api_level),
         system_uuid: crate::system_uuids::of(&node),

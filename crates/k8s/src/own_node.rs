@@ -22,6 +22,7 @@ pub struct OwnNode {
     pub cordoned: bool,
     /// `None` while the control plane does not hear from the kubelet.
     pub ready: Option<bool>,
+    pub shuts_down: bool,
 }
 
 /// The Node as last seen: `None` before the first list, and while it does not exist.
@@ -59,10 +60,18 @@ impl OwnNode {
                 .any(|value| !value.eq_ignore_ascii_case("false")),
             cordoned: is_cordoned(node),
             ready: ready.and_then(|ready| ready.status.to_lowercase().parse().ok()),
+            shuts_down: shuts_down(node),
         }
     }
 }
 
 pub fn is_cordoned(node: &Node) -> bool {
     (node.spec.as_ref()).is_some_and(|spec| spec.unschedulable == Some(true))
+}
+
+/// Whether its kubelet is in a graceful node shutdown, of which only a message tells.
+pub(crate) fn shuts_down(node: &Node) -> bool {
+    (node.status.iter().flat_map(|it| &it.conditions).flatten())
+        .filter(|it| it.type_ == "Ready")
+        .any(|it| (it.message.as_ref()).is_some_and(|it| it.contains("node is shutting down")))
 }

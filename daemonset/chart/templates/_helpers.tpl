@@ -77,6 +77,11 @@ kind: {{ $kind }}
 {{ include "nodebaton.metadata" . }}
 {{- end }}
 
+{{/* The service accounts of all agents, as a JSON array. */}}
+{{- define "nodebaton.accounts" -}}
+["nodebaton-trusted"{{ if ne (toString .Values.trustedNodes) "all" }}, "nodebaton-agent"{{ end }}]
+{{- end }}
+
 {{/* The binding that enforces an admission policy, and the head of that policy. Takes "root" and "name". */}}
 {{- define "nodebaton.policy" -}}
 ---

@@ -1,7 +1,10 @@
 {{- /*
 In a graceful node shutdown the kubelet reports each pod as ended, and the DaemonSet controller replaces it at once. This
-holds two such reports back. The kubelet repeats them, so if the shutdown is called off they get through in the end.
+holds two such reports back. The kubelet repeats them, so they get through once an agent has seen the shutdown end, or
+else after a time.
 */}}
+{{- /* A policy has no clock, but the API server has just put the time into the writer's entry. */}}
+{{- $now := "dyn(object).metadata.managedFields.filter(it, has(it.time)).map(it, timestamp(it.time)).max()" }}
 {{ include "nodebaton.policy" (dict "root" . "name" "nodebaton-node-shutdown") }}
 spec:
   failurePolicy: Ignore
@@ -21,10 +24,12 @@ spec:
       expression: >-
         object.status.?reason.orValue('') in ['Terminated', 'NodeShutdown'] ||
         object.status.?conditions.orValue([]).exists(it, it.type == 'DisruptionTarget' && it.?message.orValue('').contains('node shutdown'))
+    - name: not-called-off
+      expression: >-
+        !oldObject.status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.?reason.orValue('') == 'NodeReadyAgain')
   variables:
-    # A policy has no clock, but the API server has just put the time into the writer's entry.
     - name: now
-      expression: dyn(object).metadata.managedFields.filter(it, has(it.time)).map(it, timestamp(it.time)).max()
+      expression: {{ $now }}
     - name: stops
       expression: >-
         object.status.?containerStatuses.orValue([]).map(it, dyn(it).?state.?terminated.?finishedAt.orValue(null))
@@ -43,7 +48,36 @@ spec:
         timestamp(dyn(object).metadata.creationTimestamp) + duration('1m') < variables.now
       message: nodebaton keeps this pod Pending for the node's next boot
       reason: Forbidden
-{{ include "nodebaton.grant" (dict "root" . "name" "nodebaton-kept-pods" "accounts" (list "nodebaton-trusted")) }}
+{{- /* Until the kubelet has stopped a pod, it undoes the mark with which an agent takes the pod out of its Services. */}}
+{{ include "nodebaton.policy" (dict "root" . "name" "nodebaton-stopping-pods") }}
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    objectSelector:
+      matchExpressions:
+        - {key: pod-template-generation, operator: Exists}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
+  matchConditions:
+    - name: loses-the-mark
+      expression: >-
+        object.status.phase in ['Pending', 'Running'] &&
+        oldObject.status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.?reason.orValue('') == 'NodeShutdown') &&
+        !object.status.?conditions.orValue([]).exists(it, it.type == 'Ready' && it.?reason.orValue('') in ['NodeShutdown', 'NodeReadyAgain'])
+    # After the boot the pod has new ones.
+    - name: same-containers
+      expression: >-
+        object.status.?containerStatuses.orValue([]).map(it, it.?containerID.orValue('')) ==
+        oldObject.status.?containerStatuses.orValue([]).map(it, it.?containerID.orValue(''))
+  variables:
+    - name: now
+      expression: {{ $now }}
+  validations:
+    - expression: >-
+        oldObject.status.conditions.all(it, it.type != 'Ready' || timestamp(dyn(it).lastTransitionTime) + duration('5m') < variables.now)
+      message: nodebaton keeps this pod not Ready, because its node is shutting down
+      reason: Forbidden
+{{ include "nodebaton.grant" (dict "root" . "name" "nodebaton-kept-pods" "accounts" (include "nodebaton.accounts" . | fromJsonArray)) }}
 rules:
   # To annotate the pods that are kept, and to say that a shutdown has stopped them. The policy below confines this.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
@@ -54,8 +88,9 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
   matchConditions:
-    - name: trusted-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:nodebaton-trusted'
+    - name: agent
+      expression: >-
+        ['trusted', 'agent'].exists(it, request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:nodebaton-' + it)
   variables:
     - name: mark
       expression: "'nodebaton.io/keep-through-shutdown'"
@@ -64,6 +99,12 @@ spec:
     - name: after
       expression: dyn(object)
   validations:
+    - expression: >-
+        request.userInfo.username.endsWith('-trusted') || (
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [oldObject.spec.?nodeName.orValue('')] &&
+        [oldObject, object].all(it, variables.mark in it.metadata.?annotations.orValue({})))
+      message: an untrusted agent may change only a pod on its own node that is kept through a shutdown
+      reason: Forbidden
     # The good pods of an adoption that was suspended have no shim.
     - expression: oldObject.metadata.?ownerReferences.orValue([]).exists(it, it.kind == 'DaemonSet')
       message: nodebaton may change only a DaemonSet's pod

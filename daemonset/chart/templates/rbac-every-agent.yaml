@@ -1,7 +1,4 @@
-{{- $accounts := list "nodebaton-trusted" }}
-{{- if ne (toString .Values.trustedNodes) "all" }}
-{{- $accounts = append $accounts "nodebaton-agent" }}
-{{- end }}
+{{- $accounts := include "nodebaton.accounts" . | fromJsonArray }}
 {{- range $accounts }}
 ---
 apiVersion: v1

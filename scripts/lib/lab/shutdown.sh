@@ -5,7 +5,11 @@ SHUTDOWN_INHIBITOR=/run/dbus/inhibitor
 
 # These three run on a node.
 shutdown_enable() {
-  [[ ! -e /run/dbus ]] || return 0
+  [[ -e /run/dbus ]] || start_logind
+  await 60 "the kubelet's inhibitor" shutdown_is_inhibited
+}
+
+start_logind() {
   mkdir /run/dbus
   # The session's configuration can start none of the host's services.
   dbus-daemon --session --address=unix:path=/run/dbus/system_bus_socket --fork --nopidfile </dev/null &>/dev/null
@@ -13,7 +17,6 @@ shutdown_enable() {
   await 60 "the stand-in for logind" grep -qx ready /run/dbus/log
   # A kubelet looks for the bus only when it starts.
   kill -KILL "$(pgrep --exact kubelet)"
-  await 60 "the kubelet's inhibitor" shutdown_is_inhibited
 }
 
 shutdown_begin() {
@@ -22,7 +25,7 @@ shutdown_begin() {
   flock --timeout 120 "$SHUTDOWN_INHIBITOR" true
 }
 
-shutdown_cancel() { announce_shutdown false; }
+shutdown_cancel() { [[ ! -e /run/dbus ]] || announce_shutdown false; }
 
 shutdown_is_inhibited() { [[ -e $SHUTDOWN_INHIBITOR ]] && ! flock --nonblock "$SHUTDOWN_INHIBITOR" true; }
 

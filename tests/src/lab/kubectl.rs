@@ -4,7 +4,7 @@ use std::{ffi::OsStr, process::Command};
 
 use serde_json::Value;
 
-use super::{Lab, output, script, try_output};
+use super::{AGENT_NAMESPACE, Lab, output, script, try_output};
 
 impl Lab {
     /// Runs in the test's namespace unless the arguments name another, and panics on failure.
@@ -16,6 +16,16 @@ impl Lab {
     /// The error is what kubectl said.
     pub fn try_kubectl(&self, arguments: &[&str]) -> Result<String, String> {
         try_output(&mut self.kubectl_command(arguments), "")
+    }
+
+    /// With nothing but the token, and in the agents' namespace unless the arguments name another.
+    pub fn try_kubectl_as(&self, token: &str, arguments: &[&str]) -> Result<String, String> {
+        let mut kubectl = self.client("kubectl");
+        (kubectl.args(["--kubeconfig=/dev/null", "--server=https://10.77.0.1:6443"]))
+            .args(["--token", token, "-n", AGENT_NAMESPACE])
+            .arg("--certificate-authority")
+            .arg(self.directory().join("pki/ca.crt"));
+        try_output(kubectl.args(arguments), "")
     }
 
     /// Objects that name no namespace go into the test's.

@@ -136,15 +136,19 @@ impl Lab {
         self.change_node("reboot", node, "now");
     }
 
-    /// Has the kubelet stop its pods as in a graceful node shutdown. The node stays on until the test reboots it.
-    /// `pod` is one that runs there.
+    /// Gives the node a kubelet that heeds a graceful node shutdown. `pod` is one that runs there.
     #[track_caller]
-    pub fn begin_shutdown(&self, node: &str, pod: &str) {
+    pub fn enable_shutdown(&self, node: &str, pod: &str) {
         self.change_node("shutdown", node, "enable");
         wait::until("the new kubelet to know its pods", || {
             self.try_kubectl(&["exec", pod, "--", "true"]).is_ok()
                 && has_condition(&self.get(&["pod", pod]), "Ready")
         });
+    }
+
+    /// Returns once the kubelet has stopped its pods. The node stays on until the test reboots it.
+    #[track_caller]
+    pub fn begin_shutdown(&self, node: &str) {
         self.change_node("shutdown", node, "begin");
     }
 

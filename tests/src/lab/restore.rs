@@ -106,6 +106,9 @@ impl Lab {
             self.bmc(&node, Bmc::Ok);
             self.watchdog(&node, Watchdog::Ok);
             self.change_node("reboot", &node, "ok");
+            if self.is_on(&node) {
+                self.cancel_shutdown(&node);
+            }
         }
         self.power_all_on();
         for node in &before.nodes {

@@ -2,7 +2,6 @@
 
 use nodebaton_core::fence::external::{Keyring, SignedMessage};
 use nodebaton_tests::{
-    commands::feed,
     fencing::{LONG, WORKER, resource},
     lab::{AGENT_NAMESPACE, ExternalHost, Lab, TRUSTED_NODES},
     wait,
@@ -67,7 +66,7 @@ fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
     let renewed = token(&host);
     assert_ne!(renewed, first_token);
     let own_report = ["get", "configmap/nodebaton-report-site-a"];
-    kubectl_as(&lab, &renewed, &own_report).unwrap();
+    lab.try_kubectl_as(&renewed, &own_report).unwrap();
 
     nodebaton(&lab, &["executor", "revoke", "site-a"]).text();
     let list = nodebaton(&lab, &["executor", "list"]).text();
@@ -75,7 +74,7 @@ fn an_external_executor_serves_only_good_orders_with_its_own_rights() {
     bundle(&lab, "site-a").text();
     for token in [&renewed, &first_token] {
         let renew = ["create", "token", "nodebaton-executor-site-a"];
-        let refusal = kubectl_as(&lab, token, &renew).unwrap_err();
+        let refusal = lab.try_kubectl_as(token, &renew).unwrap_err();
         assert!(refusal.contains("Unauthorized"), "{refusal}");
     }
     wait::until("the host to notice", || {
@@ -204,7 +203,8 @@ fn keeps_its_password(lab: &Lab, host: &ExternalHost<'_>) {
 }
 
 fn reaches_only_its_own_work(lab: &Lab, token: &str) {
-    let rules = |token: &str| kubectl_as(lab, token, &["auth", "can-i", "--list", "--no-headers"]);
+    let rules =
+        |token: &str| lab.try_kubectl_as(token, &["auth", "can-i", "--list", "--no-headers"]);
     let words = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
     let anybody = lab.kubectl(&["create", "token", "default"]);
     let common = Vec::from_iter(rules(&anybody).unwrap().lines().map(words));
@@ -224,7 +224,9 @@ fn reaches_only_its_own_work(lab: &Lab, token: &str) {
         "get configmaps",
         r#"patch configmap nodebaton-orders-site-a -p {"data":null}"#,
     ] {
-        let refusal = kubectl_as(lab, token, &Vec::from_iter(command.split(' '))).unwrap_err();
+        let refusal = lab
+            .try_kubectl_as(token, &Vec::from_iter(command.split(' ')))
+            .unwrap_err();
         assert!(refusal.contains("forbidden"), "{command}: {refusal}");
     }
 }
@@ -281,24 +283,6 @@ fn token(host: &ExternalHost<'_>) -> String {
 
 fn log(host: &ExternalHost<'_>) -> String {
     host.shell("cat /var/log/nodebaton-executor.log")
-}
-
-/// With nothing but the token.
-fn kubectl_as(lab: &Lab, token: &str, arguments: &[&str]) -> Result<String, String> {
-    let mut kubectl = lab.client("kubectl");
-    (kubectl.args(["--kubeconfig=/dev/null", "--server=https://10.77.0.1:6443"]))
-        .args([
-            "--token",
-            token,
-            "-n",
-            AGENT_NAMESPACE,
-            "--certificate-authority",
-        ])
-        .arg(lab.directory().join("pki/ca.crt"));
-    let run = feed(kubectl.args(arguments), "");
-    (run.code == Some(0))
-        .then_some(run.stdout)
-        .ok_or(run.stderr)
 }
 
 /// Writes to the executor as a trusted agent does.

@@ -1,14 +1,19 @@
 //! Pods that are kept through a graceful node shutdown. `inject::defaults` follows one through the reboot.
 
 use jiff::{SignedDuration, Timestamp};
+use nix::sys::signal::Signal;
 use nodebaton_proto::names::KEEP_THROUGH_SHUTDOWN;
 use nodebaton_tests::{
+    fencing::{WORKER, text},
     lab::{AGENT_NAMESPACE, BUSYBOX_IMAGE, Lab, has_condition},
     wait,
 };
 use serde_json::{Value, json};
 
 use super::{ONE_NODE, Web};
+
+/// No node takes such a pod, so it starts nothing.
+const NOWHERE: &str = r#"--overrides={"spec":{"nodeSelector":{"no":"node"}}}"#;
 
 fn try_status(lab: &Lab, pod: &str, patch: &Value, more: &[&str]) -> Result<String, String> {
     let patch = format!("--patch={patch}");
@@ -50,23 +55,143 @@ fn only_a_shutdown_s_end_of_a_kept_pod_is_held_back_and_not_for_ever() {
 
 #[test]
 #[ignore = "needs the lab: run scripts/test"]
-fn after_a_shutdown_that_is_called_off_a_new_kubelet_starts_the_kept_pod() {
-    let lab = Lab::exclusive();
-    let web = Web::deploy(&lab, &[ONE_NODE]);
-    let (pod, node) = (only_pod(&web), web.pods()[0]["spec"]["nodeName"].take());
-    let node = node.as_str().unwrap();
-    let is_ready = || has_condition(&lab.get(&["pod", &pod]), "Ready");
-    let annotation = format!("{KEEP_THROUGH_SHUTDOWN}=true");
-    lab.kubectl(&["annotate", "pod", &pod, &annotation]);
-    lab.begin_shutdown(node, &pod);
-    wait::until("the pod to be unready", || !is_ready());
-    assert_eq!(web.served_by(node), None);
+fn a_pod_that_a_shutdown_rejects_stays_pending_for_a_minute() {
+    let lab = Lab::shared();
+    let run = ["run", "new", "--image", BUSYBOX_IMAGE, NOWHERE, "--command"];
+    let rest = ["--labels=pod-template-generation=1", "--", "nodebaton-shim"];
+    lab.kubectl(&[&run[..], &rest].concat());
+    let rejected = json!({"status": {"phase": "Failed", "reason": "NodeShutdown"}});
+    let reject = || try_status(&lab, "new", &rejected, &["--dry-run=server"]);
+    let refusal = reject().unwrap_err();
+    assert!(refusal.contains("keeps this pod Pending"), "{refusal}");
+    wait::for_value_within(2 * wait::TIMEOUT, "the report to pass", || reject().ok());
+}
 
-    lab.cancel_shutdown(node);
-    lab.restart_kubelet(node);
+/// A kept pod that the kubelet stops together with the agent, and that outlives it.
+fn deploy_critical(lab: &Lab) -> (Web<'_>, String) {
+    let critical = (
+        "automount",
+        "priorityClassName: system-node-critical\n      automount",
+    );
+    let slow = (
+        "exec httpd -f -p 8080 -h /www",
+        "trap 'sleep 12' TERM; httpd -f -p 8080 -h /www & wait",
+    );
+    let web = Web::deploy(lab, &[ONE_NODE, critical, slow]);
+    let pod = only_pod(&web);
+    lab.kubectl(&[
+        "annotate",
+        "pod",
+        &pod,
+        &format!("{KEEP_THROUGH_SHUTDOWN}=true"),
+    ]);
+    (web, pod)
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn with_no_leader_a_kept_pod_turns_unready_and_the_next_kubelet_starts_it() {
+    let lab = Lab::exclusive();
+    let (web, pod) = deploy_critical(&lab);
+    let is_ready = || has_condition(&lab.get(&["pod", &pod]), "Ready");
+    lab.enable_shutdown(WORKER, &pod);
+    for node in lab.trusted_nodes() {
+        lab.cut_off_from_api(node);
+    }
+    lab.begin_shutdown(WORKER);
+    assert!(!is_ready());
+    assert_eq!(web.served_by(WORKER), None);
+
+    lab.trusted_nodes().iter().for_each(|node| lab.plug(node));
+    lab.restart_kubelet(WORKER);
     wait::until("the pod to be ready", is_ready);
-    assert_eq!(web.served_by(node).unwrap(), "v1");
-    lab.wait_for_agent(node);
+    assert_eq!(web.served_by(WORKER).unwrap(), "v1");
+    lab.wait_for_agent(WORKER);
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn the_leader_marks_a_kept_pod_unready_and_has_it_replaced_if_the_shutdown_is_called_off() {
+    let lab = Lab::exclusive();
+    let (web, pod) = deploy_critical(&lab);
+    lab.enable_shutdown(WORKER, &pod);
+    lab.signal_agent(WORKER, Signal::SIGSTOP);
+    lab.begin_shutdown(WORKER);
+    assert!(!has_condition(&lab.get(&["pod", &pod]), "Ready"));
+    let pending = wait::for_value("the agent's successor", || {
+        let mut pods = lab.agent_pods(WORKER).into_iter();
+        pods.find(|it| it["status"]["phase"] == "Pending")
+    });
+
+    // The policy would hold the two pods for five minutes and for one.
+    lab.cancel_shutdown(WORKER);
+    wait::until("the daemon", || web.served_by(WORKER).is_some());
+    assert_ne!(only_pod(&web), pod);
+    lab.wait_for_agent(WORKER);
+    let created = |pod: &Value| {
+        text(&pod["metadata"]["creationTimestamp"])
+            .parse::<Timestamp>()
+            .unwrap()
+    };
+    let held = created(&lab.agent_pods(WORKER)[0]).duration_since(created(&pending));
+    assert!(held < SignedDuration::from_mins(1), "{held}");
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn an_untrusted_agent_may_only_mark_its_own_node_s_kept_pod() {
+    let lab = Lab::shared();
+    let pod = only_pod(&Web::deploy(&lab, &[ONE_NODE]));
+    allow_reading(&lab, "nodebaton-agent");
+    let agent = lab.agent_pods(WORKER).remove(0);
+    let bound = [
+        "--bound-object-kind=Pod",
+        "--bound-object-name",
+        text(&agent["metadata"]["name"]),
+    ];
+    let create = ["create", "token", "nodebaton-agent", "-n", AGENT_NAMESPACE];
+    let (own, other) = (
+        lab.kubectl(&[&create[..], &bound].concat()),
+        lab.kubectl(&create),
+    );
+    let change = |token: &str, patch: &Value| {
+        let (patch, namespace) = (format!("--patch={patch}"), lab.namespace());
+        let words = [
+            "patch",
+            "pod",
+            &pod,
+            "-n",
+            namespace,
+            "--subresource=status",
+        ];
+        lab.try_kubectl_as(token, &[&words[..], &[&patch, "--dry-run=server"]].concat())
+    };
+    let is_refused =
+        |token, patch: &Value| change(token, patch).is_err_and(|it| it.contains("on its own node"));
+    let unready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    let keep = |value| json!({"metadata": {"annotations": {KEEP_THROUGH_SHUTDOWN: value}}});
+    wait::until("the right to read", || is_refused(&own, &unready));
+    assert!(is_refused(&own, &keep(Some("true"))));
+
+    lab.patch(&["pod", &pod], &keep(Some("true")));
+    change(&own, &unready).unwrap();
+    assert!(is_refused(&other, &unready));
+    assert!(is_refused(&own, &keep(None)));
+    let refusal = change(&own, &json!({"status": {"phase": "Failed"}})).unwrap_err();
+    assert!(refusal.contains("may only set"), "{refusal}");
+}
+
+/// kubectl reads before it patches, which an agent does not.
+fn allow_reading(lab: &Lab, account: &str) {
+    lab.kubectl(&[
+        "create",
+        "role",
+        "read",
+        "--verb=get",
+        "--resource=pods/status",
+    ]);
+    let account = format!("--serviceaccount={AGENT_NAMESPACE}:{account}");
+    lab.kubectl(&["create", "rolebinding", "read", "--role=read", &account]);
 }
 
 #[test]
@@ -75,16 +200,7 @@ fn a_trusted_agent_may_only_keep_a_pod_and_mark_it_unready() {
     let lab = Lab::shared();
     let pod = only_pod(&Web::deploy(&lab, &[ONE_NODE]));
     let agent = format!("--as=system:serviceaccount:{AGENT_NAMESPACE}:nodebaton-trusted");
-    // kubectl reads before it patches, which the agent does not.
-    lab.kubectl(&[
-        "create",
-        "role",
-        "read",
-        "--verb=get",
-        "--resource=pods/status",
-    ]);
-    let account = format!("--serviceaccount={AGENT_NAMESPACE}:nodebaton-trusted");
-    lab.kubectl(&["create", "rolebinding", "read", "--role=read", &account]);
+    allow_reading(&lab, "nodebaton-trusted");
     let change = |pod, patch: &Value| try_status(&lab, pod, patch, &[&agent, "--dry-run=server"]);
     let keep = json!({"metadata": {"annotations": {KEEP_THROUGH_SHUTDOWN: "true"}}});
     let condition = |kind, status| json!({"status": {"conditions": [{"type": kind, "status": status, "reason": "Test"}]}});
@@ -103,9 +219,7 @@ fn a_trusted_agent_may_only_keep_a_pod_and_mark_it_unready() {
         let refusal = change(&pod, &patch).unwrap_err();
         assert!(refusal.contains("may only set"), "{patch}: {refusal}");
     }
-    // No node takes it, so it starts nothing.
-    let nowhere = r#"--overrides={"spec":{"nodeSelector":{"no":"node"}}}"#;
-    lab.kubectl(&["run", "plain", "--image", BUSYBOX_IMAGE, nowhere]);
+    lab.kubectl(&["run", "plain", "--image", BUSYBOX_IMAGE, NOWHERE]);
     let refusal = change("plain", &keep).unwrap_err();
     assert!(refusal.contains("only a DaemonSet's pod"), "{refusal}");
 }

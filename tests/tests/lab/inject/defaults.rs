@@ -190,7 +190,8 @@ fn shut_down_gracefully(lab: &Lab, node: &str, pod: &Value) {
         text(&pod["metadata"]["uid"]),
     );
     let is_ready = || has_condition(&lab.get(&["pod", name]), "Ready");
-    lab.begin_shutdown(node, name);
+    lab.enable_shutdown(node, name);
+    lab.begin_shutdown(node);
     wait::until("the pod to be unready", || !is_ready());
     let volumes = format!("/var/lib/kubelet/pods/{uid}/volumes");
     wait::until("its volumes to go", || {
