@@ -16,7 +16,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{encrypted, options::SavedEnvironment, volume::DISK};
+use crate::{encrypted, options::SavedEnvironment, pod_key::PodKey, volume::DISK};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum EnvironmentError {
@@ -50,7 +50,12 @@ pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, Envi
         variables: env::vars_os().map(|it| (text(it.0), text(it.1))).collect(),
     };
     let kept = (fs::read(&options.file).ok())
-        .or_else(|| encrypted::read(&options.file.with_file_name(DISK), &options.marker))
+        .or_else(|| {
+            encrypted::read(
+                &options.file.with_file_name(DISK),
+                &options.key.as_ref()?.read()?,
+            )
+        })
         .and_then(|it| serde_json::from_slice::<Launch>(&it).ok());
     let Some(kept) = kept.filter(|_| options.marker.is_set()) else {
         return Ok(Some(now));
@@ -70,10 +75,14 @@ pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, Envi
 /// Writes an encrypted copy of the kept variables to the node's disk. Does nothing without variables or a key.
 pub(crate) fn copy_to_disk(options: &SavedEnvironment) -> Result<(), EnvironmentError> {
     let disk = options.file.with_file_name(DISK);
-    match fs::read(&options.file) {
-        Ok(kept) => encrypted::write(&disk, &options.marker, kept)
-            .map_err(|error| EnvironmentError::Disk(disk, error)),
-        Err(_) => Ok(()),
+    match (
+        fs::read(&options.file),
+        options.key.as_ref().and_then(PodKey::read),
+    ) {
+        (Ok(kept), Some(key)) => {
+            encrypted::write(&disk, &key, kept).map_err(|error| EnvironmentError::Disk(disk, error))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -1,6 +1,7 @@
 //! `nodebaton-shim install`: copies the shim and the configuration into a pod, in its init container.
 
 mod config;
+mod ended_pods;
 mod owner;
 
 use std::{
@@ -9,15 +10,12 @@ use std::{
     io,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
-    thread,
-    time::{Duration, Instant},
 };
 
-use crate::{check::PROBE_PROGRAM, options::Install, volume::DISK};
+use crate::{check::PROBE_PROGRAM, options::Install, pod_key::PodKey};
 
 /// Not sticky: a pod with one user id removes the files that a pod with another has left.
 const OPEN_TO_ALL: u32 = 0o777;
-const KEY_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum InstallError {
@@ -50,24 +48,30 @@ pub(crate) fn install(options: &Install) -> Result<(), InstallError> {
         let program = shim.with_file_name(PROBE_PROGRAM);
         copy_program(&program, &options.to, PROBE_PROGRAM).map_err(InstallError::Probe)?;
     }
-    await_key(options);
+    // The daemon can serve without the copies on the disk.
+    if let Some(Err(error)) = options.key.as_ref().map(PodKey::prepare) {
+        eprintln!("nodebaton-shim: {error}");
+    }
+    let key = options.key.as_ref().and_then(PodKey::read);
     for (volume, linked) in &options.volumes {
-        config::prepare(volume, linked)
+        config::prepare(volume, linked, key.as_deref())
             .map_err(|error| InstallError::Config(volume.dir.clone(), error))?;
     }
-    (options.env_disks.iter().chain(&options.dir))
-        .try_for_each(|dir| open_to_all(dir).map_err(|error| InstallError::Dir(dir.clone(), error)))
-}
-
-/// A new DaemonSet's pod may start before the leader has made its key. The kubelet updates the
-/// pod's volumes when it sees this container run. With no leader the key never comes.
-fn await_key(options: &Install) {
-    let deadline = Instant::now() + KEY_TIMEOUT;
-    let needs_key = !options.env_disks.is_empty()
-        || (options.volumes.iter()).any(|(it, _)| it.dir.join(DISK).exists());
-    while needs_key && options.marker.key().is_none() && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(50));
+    let key_disk = options.key.as_ref().map(PodKey::disk);
+    for dir in options
+        .env_disks
+        .iter()
+        .chain(&key_disk)
+        .chain(&options.dir)
+    {
+        open_to_all(dir).map_err(|error| InstallError::Dir(dir.clone(), error))?;
     }
+    if let Some(((copies, id), dir)) = options.copies.as_ref().zip(options.dir.as_ref())
+        && let Err(error) = ended_pods::delete_copies(copies, id, dir)
+    {
+        eprintln!("nodebaton-shim: cannot delete what ended pods have left in {copies:?}: {error}");
+    }
+    Ok(())
 }
 
 fn copy_program(from: &Path, to: &Path, name: &str) -> io::Result<()> {

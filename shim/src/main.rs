@@ -7,6 +7,7 @@ mod install;
 mod log;
 mod marker;
 mod options;
+mod pod_key;
 mod probe;
 mod run;
 mod sock_diag;

@@ -23,9 +23,9 @@ impl Marker {
         (self.read("checksum")).is_some_and(|bad| checksum::differs(&self.checksum, &bad))
     }
 
-    /// What the copies on the disk are encrypted with.
-    pub(crate) fn key(&self) -> Option<String> {
-        self.read("key")
+    /// The DaemonSet's key, under which its pods store their own.
+    pub(crate) fn key(&self) -> Option<Vec<u8>> {
+        self.read("key").map(String::into_bytes)
     }
 
     fn read(&self, name: &str) -> Option<String> {

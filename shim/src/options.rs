@@ -10,7 +10,7 @@ use std::{
     env,
     ffi::OsString,
     net::IpAddr,
-    path::{Path, PathBuf},
+    path::PathBuf,
     str::FromStr,
     time::Duration,
 };
@@ -28,6 +28,7 @@ use crate::{
     check::Check,
     log,
     marker::Marker,
+    pod_key::PodKey,
     sockets::listen::Listen,
     usage_error::{UsageError, invalid},
 };
@@ -77,6 +78,7 @@ pub(crate) struct Run {
     pub(crate) pod_ip: Option<IpAddr>,
     pub(crate) volumes: Vec<Volume>,
     pub(crate) environment: Option<SavedEnvironment>,
+    pub(crate) key: Option<PodKey>,
     pub(crate) log_format: log::Format,
     pub(crate) command: Vec<OsString>,
 }
@@ -104,6 +106,7 @@ pub(crate) struct SavedEnvironment {
     /// The variables that are never taken from the file.
     pub(crate) live: Vec<String>,
     pub(crate) marker: Marker,
+    pub(crate) key: Option<PodKey>,
 }
 
 pub(crate) struct TimedCheck {
@@ -131,7 +134,9 @@ pub(crate) struct Install {
     pub(crate) volumes: Vec<(Volume, Vec<OsString>)>,
     /// Where the pod's other containers will put the encrypted copies of their variables.
     pub(crate) env_disks: Vec<PathBuf>,
-    pub(crate) marker: Marker,
+    pub(crate) key: Option<PodKey>,
+    /// The directory with the copies of all of the DaemonSet's pods, and this pod's id.
+    pub(crate) copies: Option<(PathBuf, String)>,
 }
 
 pub(crate) fn parse(parser: Parser) -> Result<Command, UsageError> {
@@ -178,9 +183,8 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, UsageError> {
 
 fn exec(args: &mut Args) -> Result<Command, UsageError> {
     let file = args.required("env", path)?;
-    let marker_dir = args.optional("marker", path)?;
-    match configuration(args, marker_dir.as_deref(), Some(file))? {
-        (volumes, Some(saved)) if volumes.is_empty() && !args.command.is_empty() => {
+    match configuration(args, Some(file))? {
+        (volumes, Some(saved), _) if volumes.is_empty() && !args.command.is_empty() => {
             Ok(Command::Exec(saved, std::mem::take(&mut args.command)))
         }
         _ => Err("exec takes --env, no --config, and a command after --".into()),
@@ -189,8 +193,7 @@ fn exec(args: &mut Args) -> Result<Command, UsageError> {
 
 fn install(args: &mut Args) -> Result<Install, UsageError> {
     let to = args.required("to", path)?;
-    let marker_dir = args.optional("marker", path)?;
-    let (volumes, _) = configuration(args, marker_dir.as_deref(), None)?;
+    let (volumes, _, key) = configuration(args, None)?;
     let mut volumes = Vec::from_iter(volumes.into_iter().map(|it| (it, Vec::new())));
     for entry in args.every("config-live", path)? {
         let ((_, linked), name) = (volumes
@@ -200,6 +203,16 @@ fn install(args: &mut Args) -> Result<Install, UsageError> {
         .ok_or("--config-live: write DIR/NAME, where DIR is also given as --config")?;
         linked.push(name.into());
     }
+    let copies = match args.optional("copies", path)? {
+        Some(dir) => {
+            let id = args.or_from_env("id", "NODEBATON_ID", name)?;
+            Some((
+                dir,
+                id.ok_or("--copies needs --id; set NODEBATON_ID from the field metadata.uid")?,
+            ))
+        }
+        None => None,
+    };
     Ok(Install {
         to,
         dir: args.optional("dir", path)?,
@@ -207,10 +220,8 @@ fn install(args: &mut Args) -> Result<Install, UsageError> {
         owner: args.optional("owner", owner)?,
         volumes,
         env_disks: args.every("env-disk", path)?,
-        marker: Marker {
-            dir: marker_dir,
-            checksum: String::new(),
-        },
+        key,
+        copies,
     })
 }
 
@@ -244,8 +255,7 @@ fn run(args: &mut Args) -> Result<Run, UsageError> {
     }
     let (forward, pod_ip) = forward(args)?;
     let env_file = args.optional("env", path)?;
-    let marker_dir = args.optional("marker", path)?;
-    let (volumes, environment) = configuration(args, marker_dir.as_deref(), env_file)?;
+    let (volumes, environment, key) = configuration(args, env_file)?;
 
     Ok(Run {
         target,
@@ -270,6 +280,7 @@ fn run(args: &mut Args) -> Result<Run, UsageError> {
         pod_ip,
         volumes,
         environment,
+        key,
         log_format: (args.or_from_env("log-format", "NODEBATON_LOG_FORMAT", str::parse)?)
             .unwrap_or(log::Format::Text),
         command: std::mem::take(&mut args.command),
@@ -292,19 +303,22 @@ fn forward(args: &mut Args) -> Result<(Vec<u16>, Option<IpAddr>), UsageError> {
     }
 }
 
-fn configuration(
-    args: &mut Args,
-    marker_dir: Option<&Path>,
-    env_file: Option<PathBuf>,
-) -> Result<(Vec<Volume>, Option<SavedEnvironment>), UsageError> {
+type Configuration = (Vec<Volume>, Option<SavedEnvironment>, Option<PodKey>);
+
+fn configuration(args: &mut Args, env_file: Option<PathBuf>) -> Result<Configuration, UsageError> {
+    let marker_dir = args.optional("marker", path)?;
     let mut checksums = BTreeMap::from_iter(args.every("checksum", |text| {
         let (place, entries) = text.split_once('=').ok_or("write PATH=KIND/NAME=DIGEST")?;
         Ok((path(place)?, entries.to_owned()))
     })?);
     let mut marker = |place: &PathBuf| Marker {
-        dir: marker_dir.map(Into::into),
+        dir: marker_dir.clone(),
         checksum: checksums.remove(place).unwrap_or_default(),
     };
+    let key = args.optional("key", path)?.map(|dir| PodKey {
+        marker: marker(&dir),
+        dir,
+    });
     let dirs = BTreeSet::from_iter(args.every("config", path)?);
     let volumes = Vec::from_iter(dirs.into_iter().map(|dir| Volume {
         marker: marker(&dir),
@@ -314,12 +328,13 @@ fn configuration(
         Some(file) => Some(SavedEnvironment {
             live: args.every("env-live", |name| Ok(name.into()))?,
             marker: marker(&file),
+            key: key.clone(),
             file,
         }),
         None => None,
     };
     match checksums.is_empty() {
-        true => Ok((volumes, environment)),
+        true => Ok((volumes, environment, key)),
         false => Err("--checksum: its PATH must also be given as --config or --env".into()),
     }
 }

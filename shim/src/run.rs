@@ -45,7 +45,8 @@ use self::{
 use crate::{
     environment::{self, EnvironmentError},
     log::Log,
-    options::{Run, SavedEnvironment},
+    options::Run,
+    pod_key::PodKey,
     sockets::Sockets,
 };
 
@@ -83,28 +84,22 @@ pub(crate) fn run(options: Run) -> Result<ExitCode, StartError> {
         None => None,
     };
     let mut supervisor = Supervisor::new(options)?;
+    supervisor.store_key();
     loop {
         if let Some(exit) = supervisor.act() {
             return Ok(supervisor.finish(exit));
         }
         let record = supervisor.member.record();
-        if let Some(launch) = unsaved.take_if(|_| record.ready && record.phase == Phase::Holding) {
-            write_environment(&supervisor.options, &mut supervisor.log, |it| {
-                launch.save(it).and_then(|()| environment::copy_to_disk(it))
-            });
+        if let Some(launch) = unsaved.take_if(|_| record.ready && record.phase == Phase::Holding)
+            && let Some(saved) = &supervisor.options.environment
+            && let Err(error) = launch
+                .save(saved)
+                .and_then(|()| environment::copy_to_disk(saved))
+        {
+            // The daemon serves all the same.
+            supervisor.log.warn_once(error.to_string());
         }
         supervisor.sleep();
-    }
-}
-
-/// A failure is only logged, since the daemon serves all the same.
-fn write_environment(
-    options: &Run,
-    log: &mut Log,
-    write: impl FnOnce(&SavedEnvironment) -> Result<(), EnvironmentError>,
-) {
-    if let Some(Err(error)) = options.environment.as_ref().map(write) {
-        log.warn_once(error.to_string());
     }
 }
 
@@ -156,7 +151,12 @@ impl Supervisor {
             units: options.units.clone(),
         };
         let (mut membership, earlier) = Membership::join(&options.target.dir, holder)?;
-        let views = views::Views::new(&options.volumes, &who.unit, &mut log)?;
+        let mut views = views::Views::new(&options.volumes, &who.unit, &mut log)?;
+        if let Some(dir) = options.key.as_ref().and_then(|it| it.marker.dir.as_ref())
+            && let Err(error) = views.watch(dir)
+        {
+            log.warn_once(format!("cannot watch {dir:?} ({error}), so the copies of the configuration may not outlast a reboot; raise the node's fs.inotify limits"));
+        }
         let member = Member::new(settings, earlier.as_ref(), clock::now());
         membership.register(member.record(), earlier.as_ref())?;
         // A kept socket has a listener already.
@@ -261,8 +261,17 @@ impl Supervisor {
         }
     }
 
+    /// The DaemonSet's key may come long after the pod has started.
+    fn store_key(&mut self) {
+        if let Some(Err(error)) = self.options.key.as_ref().map(PodKey::store) {
+            self.log.warn_once(error.to_string());
+        }
+    }
+
     fn observe_self(&mut self) {
-        self.views.follow_updates(&mut self.log);
+        if self.views.follow_updates(&mut self.log) {
+            self.store_key();
+        }
         self.pass_on_signals();
         self.children.reap();
         if let Some((call, status)) = self.hooks.collect(&mut self.children) {
@@ -419,8 +428,6 @@ impl Supervisor {
         // In a pod even a daemon that exits with 0 is started again.
         let will_restart = failed || (exit == Exit::DaemonEnded && self.options.in_pod);
         self.membership.leave(will_restart);
-        // The key may have come after the variables were kept. This waits for the disk, so the unit is given up first.
-        write_environment(&self.options, &mut self.log, environment::copy_to_disk);
         self.forwarder.finish(self.options.stop_timeout);
         match (exit, status.code(), status.signal()) {
             (Exit::Dismissed, ..) => ExitCode::SUCCESS,

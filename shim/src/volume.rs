@@ -8,7 +8,8 @@
 //! - `views/UNIT`, links into `live` or `first`, which are mounted where the daemon expects its files.
 //!   The link `..data` is replaced whenever the kubelet replaces its own, so that a daemon which
 //!   watches it reloads.
-//! - `disk`, a directory of the host with the encrypted copy of `first`. It outlasts the `emptyDir`.
+//! - `disk`, a directory of the host with the encrypted copy of `first`. It outlasts the `emptyDir`,
+//!   and only `install` mounts it.
 //! - `started/UNIT`, the note of a rollback in this pod. The view then stays on the copy until the
 //!   volume next changes. The kubelet can take a minute to deliver the bad configuration, so one change
 //!   is skipped if the volume still equals the copy.
@@ -25,7 +26,7 @@ pub(crate) const LIVE: &str = "live";
 pub(crate) const FIRST: &str = "first";
 /// A copy from the init container's last run, for the mounts that cannot follow a link.
 pub(crate) const BOOT: &str = "boot";
-/// The host's directory for an encrypted copy. Each volume has one, and so does each file of kept variables.
+/// The host's directory for an encrypted copy. Each volume has one, as do each file of kept variables and the key.
 pub(crate) const DISK: &str = "disk";
 /// What each unit's daemon sees.
 pub(crate) const VIEWS: &str = "views";

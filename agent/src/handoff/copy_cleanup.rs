@@ -14,7 +14,7 @@ use tokio::sync::watch::Receiver;
 
 use super::pods::LocalPod;
 
-/// Lies beside the journal, and has a directory `NAMESPACE/POD_UID` for each pod.
+/// Lies beside the journal, and has a directory `NAMESPACE/DAEMON_SET/POD_UID` for each pod.
 const DIRECTORY: &str = "copies";
 
 /// Must start before the watch of the pods does.
@@ -56,12 +56,15 @@ fn abandoned(
     earlier: &BTreeSet<String>,
     watched_since: SystemTime,
 ) -> Vec<PathBuf> {
-    let children = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    let children = |dir: &Path| {
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir()))
+    };
     let is_old = |pod: &fs::DirEntry| -> io::Result<bool> {
         Ok(pod.metadata()?.modified()? < watched_since)
     };
-    let namespaces = children(root).filter(|it| it.file_type().is_ok_and(|it| it.is_dir()));
-    (namespaces.flat_map(|it| children(&it.path())))
+    let daemon_sets = children(root).flat_map(|it| children(&it.path()));
+    (daemon_sets.flat_map(|it| children(&it.path())))
         .filter(|pod| {
             let uid = pod.file_name().to_string_lossy().into_owned();
             !present.contains(&uid) && (earlier.contains(&uid) || is_old(pod).unwrap_or(false))
@@ -81,16 +84,16 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let since = SystemTime::now() - Duration::from_mins(1);
         for uid in ["running", "ended", "unseen", "ended-before"] {
-            fs::create_dir_all(root.path().join("shop").join(uid)).unwrap();
+            fs::create_dir_all(root.path().join("shop/web").join(uid)).unwrap();
         }
         for uid in ["running", "ended-before"] {
-            let dir = fs::File::open(root.path().join("shop").join(uid)).unwrap();
+            let dir = fs::File::open(root.path().join("shop/web").join(uid)).unwrap();
             dir.set_modified(since - Duration::from_secs(1)).unwrap();
         }
         let (present, earlier) = (["running".into()].into(), ["ended".into()].into());
         let mut found = abandoned(root.path(), &present, &earlier, since);
         found.sort();
-        let expected = ["shop/ended", "shop/ended-before"].map(|it| root.path().join(it));
+        let expected = ["shop/web/ended", "shop/web/ended-before"].map(|it| root.path().join(it));
         assert_eq!(found, expected);
     }
 }

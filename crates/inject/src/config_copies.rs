@@ -26,8 +26,15 @@ const ON_DISK: &str = "nodebaton-config";
 const IN_MEMORY: &str = "nodebaton-secret";
 const STORES: [&str; 2] = [ON_DISK, IN_MEMORY];
 const MARKER: &str = "nodebaton-marker";
-pub(crate) const VOLUMES: [&str; 5] =
-    [ON_DISK, IN_MEMORY, MARKER, variables::VOLUME, COPIES_VOLUME];
+const KEY: &str = "nodebaton-key";
+pub(crate) const VOLUMES: [&str; 6] = [
+    ON_DISK,
+    IN_MEMORY,
+    MARKER,
+    KEY,
+    variables::VOLUME,
+    COPIES_VOLUME,
+];
 
 /// What a pod keeps of its configuration.
 pub(crate) struct Copies {
@@ -66,12 +73,9 @@ impl Snapshot {
         ]
     }
 
-    /// What goes below its directory.
-    fn mounts(&self, disk: &HostDisk) -> [Value; 2] {
-        let (volume, directory) = (&self.volume, self.directory());
-        let live =
-            json!({"name": volume, "mountPath": format!("{directory}/live"), "readOnly": true});
-        [live, disk.mount(volume, &format!("{directory}/disk"))]
+    fn live_mount(&self) -> Value {
+        let at = format!("{}/live", self.directory());
+        json!({"name": self.volume, "mountPath": at, "readOnly": true})
     }
 }
 
@@ -152,7 +156,7 @@ fn top_level(path: &str) -> &str {
 }
 
 impl Copies {
-    pub(crate) fn volumes(&self, daemon_set: &str) -> Vec<Value> {
+    pub(crate) fn volumes(&self) -> Vec<Value> {
         let has_secret = self.snapshots.iter().any(|it| it.has_secret);
         let mut volumes = Vec::new();
         if self.snapshots.iter().any(|it| !it.has_secret) {
@@ -164,14 +168,20 @@ impl Copies {
         if !self.variables.is_empty() {
             volumes.push(json!({"name": variables::VOLUME, "emptyDir": {}}));
         }
-        if !volumes.is_empty() {
+        if !self.is_empty() {
+            let daemon_set = &self.disk.daemon_set;
             let source = |name| json!({"configMap": {"name": name, "optional": true}});
             let sources = [marker_name(daemon_set), copy_key_name(daemon_set)].map(source);
             // The kubelet keeps a projected volume in memory, and a plain ConfigMap on the disk.
             volumes.push(json!({"name": MARKER, "projected": {"sources": sources}}));
+            volumes.push(json!({"name": KEY, "emptyDir": {"medium": "Memory"}}));
             volumes.push(self.disk.volume());
         }
         volumes
+    }
+
+    fn is_empty(&self) -> bool {
+        self.snapshots.is_empty() && self.variables.is_empty()
     }
 
     pub(crate) fn keeps_variables(&self, container: &str) -> bool {
@@ -185,6 +195,9 @@ impl Copies {
     /// What the init container needs to make the copies.
     pub(crate) fn installer(&self) -> Redirected {
         let mut needs = Redirected::default();
+        if self.is_empty() {
+            return needs;
+        }
         let mount = |store| json!({"name": store, "mountPath": mount_path(store)});
         needs.mounts.extend(self.stores().map(mount));
         for snapshot in &self.snapshots {
@@ -192,14 +205,32 @@ impl Copies {
             let live = (snapshot.live.iter())
                 .map(|it| format!("--config-live={directory}/{}", escape(it)));
             needs.flags.extend(snapshot.flags().into_iter().chain(live));
-            needs.mounts.extend(snapshot.mounts(&self.disk));
+            let disk = (self.disk).mount(&snapshot.volume, &format!("{directory}/disk"));
+            needs.mounts.extend([snapshot.live_mount(), disk]);
         }
         for container in self.variables.keys() {
             let (flag, mount) = variables::for_installer(container, &self.disk);
             needs.flags.push(flag);
             needs.mounts.push(mount);
         }
-        needs.with_marker()
+        self.add_marker_and_key(&mut needs, false);
+        let all = mount_path(COPIES_VOLUME);
+        needs.flags.push(format!("--copies={all}"));
+        needs.mounts.push(self.disk.mount_all(&all));
+        needs
+    }
+
+    fn add_marker_and_key(&self, needs: &mut Redirected, read_only: bool) {
+        let (marker, key) = (mount_path(MARKER), mount_path(KEY));
+        (needs.flags).extend([format!("--marker={marker}"), format!("--key={key}")]);
+        let mut memory = json!({"name": KEY, "mountPath": format!("{key}/memory")});
+        json_path::set(&mut memory, &["readOnly"], read_only.then_some(true).into());
+        needs.mounts.extend([
+            json!({"name": MARKER, "mountPath": marker, "readOnly": true}),
+            memory,
+            // No volume or container has a dot in its name.
+            self.disk.mount("pod.key", &format!("{key}/disk")),
+        ]);
     }
 }
 
@@ -210,18 +241,6 @@ pub(crate) struct Redirected {
     pub mounts: Vec<Value>,
     /// The `readOnly` that each redirected mount had.
     pub read_only: Vec<Value>,
-}
-
-impl Redirected {
-    fn with_marker(mut self) -> Self {
-        if !self.flags.is_empty() {
-            let directory = mount_path(MARKER);
-            self.flags.push(format!("--marker={directory}"));
-            self.mounts
-                .push(json!({"name": MARKER, "mountPath": directory, "readOnly": true}));
-        }
-        self
-    }
 }
 
 /// Points a container's own mounts at the copies. One that is no `unit` is an init container, which
@@ -264,8 +283,7 @@ pub(crate) fn redirect(container: &mut Value, unit: Option<&str>, copies: &Copie
         redirected.flags.extend(snapshot.flags());
         // Only its own part of the store, which also has the copies of other containers' Secrets.
         let own = json!({"name": snapshot.store(), "mountPath": snapshot.directory(), "subPath": snapshot.volume});
-        redirected.mounts.push(own);
-        redirected.mounts.extend(snapshot.mounts(&copies.disk));
+        redirected.mounts.extend([own, snapshot.live_mount()]);
     }
     if let Some((name, flags)) = copies
         .variables
@@ -276,7 +294,11 @@ pub(crate) fn redirect(container: &mut Value, unit: Option<&str>, copies: &Copie
             .mounts
             .extend(variables::mounts(name, &copies.disk));
     }
-    redirected.with_marker()
+    // Even a unit with no copy of its own stores the key, since it may be the only shim that stays.
+    if !redirected.flags.is_empty() || (unit.is_some() && !copies.is_empty()) {
+        copies.add_marker_and_key(&mut redirected, true);
+    }
+    redirected
 }
 
 fn sub_path_key(mount: &Value) -> &'static str {

@@ -29,7 +29,7 @@ use crate::{
 /// Keeps the work on a pod, which is quadratic in places, small.
 const MAX_CONTAINERS: usize = 100;
 
-/// No manifest can mend this: the API server ignores even a null in another manager's field.
+/// The API server ignores even a null in another manager's field.
 const SERVER_SIDE_NOTE: &str = "a server-side apply cannot remove the probes, hooks and ports that another field manager wrote; unless yours created this DaemonSet, use `kubectl replace -f -` this once";
 
 /// The objects that came with the DaemonSets.
@@ -128,6 +128,7 @@ fn inject(
     let late_namespace = earlier.choices.late_namespace || set.metadata.namespace.is_empty();
     let disk = HostDisk {
         namespace: (!late_namespace).then(|| set.metadata.namespace.clone()),
+        daemon_set: set.metadata.name.clone(),
     };
     let copies = config_copies::plan(set, &units, &checksums, disk, &mut images, findings);
     findings
@@ -146,13 +147,14 @@ fn inject(
     }
     write_strategy(object, set, &units, settings.goal, findings)?;
     // Only then is it known to run without a shim. Most manifests are new, and need no such note.
-    if is_first && (settings.goal == Goal::Adopt || object["metadata"]["uid"].is_string()) {
+    if is_first && settings.goal != Goal::Adopt && object["metadata"]["uid"].is_string() {
         findings.note(SERVER_SIDE_NOTE);
     }
 
     let choices = Choices {
         image,
         late_namespace,
+        adopts: settings.goal == Goal::Adopt,
     };
     let template = json_path::place(object, &["spec", "template"]);
     let checksum = Some(checksums.text).filter(|text| !text.is_empty());
@@ -235,7 +237,7 @@ fn write_strategy(
     strategy::write(&mut replaced, object, rolling);
     if delete_first {
         findings.note(
-            "this rollout deletes each old pod first; when it is done, inject again without --adopt, which restarts nothing",
+            "this rollout deletes each old pod first; when it is done, inject the same manifest again without --adopt",
         );
     }
     let given = set.spec.min_ready_seconds;

@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use crate::names::ID_VARIABLE;
 
-/// It has a directory `NAMESPACE/POD_UID` for each pod, which the node's agent deletes after the pod.
+/// It has a directory `NAMESPACE/DAEMON_SET/POD_UID` for each pod, which the node's agent deletes after the pod.
 const HOST_ROOT: &str = "/var/lib/nodebaton/copies";
 
 pub(crate) struct HostDisk {
     /// `None` if the kubelet fills it in.
     pub namespace: Option<String>,
+    pub daemon_set: String,
 }
 
 impl HostDisk {
@@ -26,10 +27,19 @@ impl HostDisk {
 
     /// Mounts one part of the pod's directory, so that no container sees the copies of another's Secrets.
     pub(crate) fn mount(&self, part: &str, at: &str) -> Value {
-        let own = match self.namespace {
-            Some(_) => format!("$({ID_VARIABLE})/{part}"),
-            None => format!("$({NAMESPACE_VARIABLE})/$({ID_VARIABLE})/{part}"),
+        self.mount_below(&format!("/$({ID_VARIABLE})/{part}"), at)
+    }
+
+    /// Mounts the directories of all of the DaemonSet's pods.
+    pub(crate) fn mount_all(&self, at: &str) -> Value {
+        self.mount_below("", at)
+    }
+
+    fn mount_below(&self, below: &str, at: &str) -> Value {
+        let path = match self.namespace {
+            Some(_) => format!("{}{below}", self.daemon_set),
+            None => format!("$({NAMESPACE_VARIABLE})/{}{below}", self.daemon_set),
         };
-        json!({"name": COPIES_VOLUME, "mountPath": at, "subPathExpr": own})
+        json!({"name": COPIES_VOLUME, "mountPath": at, "subPathExpr": path})
     }
 }

@@ -19,7 +19,7 @@ pub(crate) const DEFAULT_IMAGE: &str = concat!("localhost/nodebaton:", env!("CAR
 const INSTALLER: &str = "nodebaton";
 const BIN_VOLUME: &str = "nodebaton-bin";
 const RUN_VOLUME: &str = "nodebaton-run";
-const VOLUMES: [&str; 7] = [
+const VOLUMES: [&str; 8] = [
     BIN_VOLUME,
     RUN_VOLUME,
     config_copies::VOLUMES[0],
@@ -27,6 +27,7 @@ const VOLUMES: [&str; 7] = [
     config_copies::VOLUMES[2],
     config_copies::VOLUMES[3],
     config_copies::VOLUMES[4],
+    config_copies::VOLUMES[5],
 ];
 const HOST_ROOT: &str = "/run/nodebaton";
 const BIN: &str = "/nodebaton/bin";
@@ -35,12 +36,13 @@ const RUN: &str = "/nodebaton/run";
 /// Three failures, a second apart, make a pod unready.
 pub(crate) const READINESS_LAG: u64 = 3;
 
-/// What an earlier injection chose. Choosing otherwise would roll the pods for nothing.
+/// An injection keeps the image and the mounts that an earlier one chose, or the pods would roll for nothing.
 #[derive(Default)]
 pub(crate) struct Choices {
     pub image: Option<String>,
     /// The kubelet fills in the namespace. It mounts only that subdirectory of the root.
     pub late_namespace: bool,
+    pub adopts: bool,
 }
 
 /// The image in the same repository that has this release's tag.
@@ -138,7 +140,7 @@ pub(crate) fn add_installer(
         json!({"name": BIN_VOLUME, "emptyDir": {}}),
         json!({"name": RUN_VOLUME, "hostPath": {"path": directory, "type": "DirectoryOrCreate"}}),
     ];
-    volumes.extend(copies.volumes(&owner.name));
+    volumes.extend(copies.volumes());
     prepend(pod, "volumes", volumes);
 }
 
@@ -148,6 +150,7 @@ pub(crate) fn remove_installer(pod: &mut Value) -> Choices {
     Choices {
         image: installer.and_then(|it| Some(it["image"].as_str()?.into())),
         late_namespace: volumes.iter().any(|it| it["hostPath"]["path"] == HOST_ROOT),
+        adopts: false,
     }
 }
 
@@ -180,21 +183,33 @@ pub(crate) fn wrap(
     for path in ["startupProbe", "lifecycle.postStart"] {
         replaced.set(container, path, Value::Null);
     }
+    // A server-side apply cannot change the kind of a handler that another manager wrote, and kubectl
+    // takes such fields over only after an apply has passed. So `--adopt` leaves that to the next injection.
+    let must_wait =
+        |handler: &Value| choices.adopts && handler.is_object() && handler["exec"].is_null();
+    let announces = unit.must_announce_stop && !must_wait(&container["lifecycle"]["preStop"]);
     let announce = json!({"exec": {"command": [SHIM, "announce-stop", target[0], target[1]]}});
-    let pre_stop = unit.must_announce_stop.then_some(announce);
-    replaced.set(container, "lifecycle.preStop", pre_stop.into());
-    if set.spec.template.spec.host_network {
-        replaced.set(container, "ports", Value::Null);
-    }
+    replaced.set(
+        container,
+        "lifecycle.preStop",
+        announces.then_some(announce).into(),
+    );
     // The probes ask the shim, never the port, which the other pod's daemon may be serving.
-    for (path, question, period) in [
-        ("readinessProbe", "ready", 1),
-        ("livenessProbe", "live", 10),
-    ] {
-        replaced.set(container, path, Value::Null);
+    let mut ask_shim = |container: &mut Value, path: &str, question: &str, period: u32| {
         let command = json!([SHIM, "probe", question, target[0], target[1]]);
-        container[path] =
+        let probe =
             json!({"exec": {"command": command}, "periodSeconds": period, "timeoutSeconds": 5});
+        let probe = (!must_wait(&container[path])).then_some(probe);
+        replaced.set(container, path, Value::Null);
+        json_path::set(container, &[path], probe.into());
+    };
+    ask_shim(container, "livenessProbe", "live", 10);
+    // With `--adopt` there is no other pod, so the container's own probe will do. It may name a port.
+    if !must_wait(&container["readinessProbe"]) {
+        ask_shim(container, "readinessProbe", "ready", 1);
+        if set.spec.template.spec.host_network {
+            replaced.set(container, "ports", Value::Null);
+        }
     }
     replaced
 }

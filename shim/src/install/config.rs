@@ -11,19 +11,23 @@ use std::{
 use super::open_to_all;
 use crate::{
     encrypted,
-    marker::Marker,
     options::Volume,
-    volume::{BOOT, DATA, DISK, FIRST, LIVE, STARTED, VIEWS, live_files, names_in},
+    volume::{BOOT, DATA, FIRST, LIVE, STARTED, VIEWS, live_files, names_in},
 };
 
 const PARTIAL: &str = ".partial";
 
 /// This runs again after a reboot, when the volume may hold an edit, or the files of a bad release.
-pub(super) fn prepare(Volume { dir, marker }: &Volume, linked: &[OsString]) -> io::Result<()> {
+pub(super) fn prepare(
+    Volume { dir, marker }: &Volume,
+    linked: &[OsString],
+    key: Option<&[u8]>,
+) -> io::Result<()> {
     open_to_all(&dir.join(VIEWS))?;
     open_to_all(&dir.join(STARTED))?;
     let (first, boot) = (dir.join(FIRST), dir.join(BOOT));
-    let is_first_run = !first.exists() && !restore(dir, marker, linked)?;
+    let is_first_run =
+        !first.exists() && !key.map_or(Ok(false), |key| restore(dir, key, linked))?;
     if is_first_run {
         copy_volume(dir, linked, &first)?;
         if marker.is_set() {
@@ -32,12 +36,8 @@ pub(super) fn prepare(Volume { dir, marker }: &Volume, linked: &[OsString]) -> i
             );
         }
     }
-    if dir.join(DISK).exists() {
-        // If the key comes later still, the daemon's shim makes the copy.
-        open_to_all(&dir.join(DISK))?;
-        if let Err(error) = encrypted::save_volume(dir, marker) {
-            eprintln!("nodebaton-shim: the copy of {dir:?} will not outlast a reboot: {error}");
-        }
+    if let Some(Err(error)) = key.map(|key| encrypted::save_volume(dir, key)) {
+        eprintln!("nodebaton-shim: the copy of {dir:?} will not outlast a reboot: {error}");
     }
     if boot.exists() {
         fs::remove_dir_all(&boot)?;
@@ -48,12 +48,12 @@ pub(super) fn prepare(Volume { dir, marker }: &Volume, linked: &[OsString]) -> i
     }
 }
 
-fn restore(dir: &Path, marker: &Marker, linked: &[OsString]) -> io::Result<bool> {
+fn restore(dir: &Path, key: &[u8], linked: &[OsString]) -> io::Result<bool> {
     let partial = dir.join(PARTIAL);
     if partial.exists() {
         fs::remove_dir_all(&partial)?;
     }
-    let is_restored = encrypted::restore_volume(dir, marker, &partial)?;
+    let is_restored = encrypted::restore_volume(dir, key, &partial)?;
     if is_restored {
         link_live_entries(&partial, linked)?;
         fs::rename(partial, dir.join(FIRST))?;

@@ -15,7 +15,6 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use nodebaton_core::handoff::hook::RunReason;
 
 use crate::{
-    encrypted,
     log::Log,
     marker::Marker,
     options::Volume,
@@ -102,13 +101,13 @@ impl Views {
                     "cannot watch {dir:?} ({error}), so the daemon may miss updates; raise the node's fs.inotify limits"
                 ));
             }
-            view.report(encrypted::save_volume(dir, marker), log);
             views.views.push(view);
         }
         Ok(views)
     }
 
-    fn watch(&mut self, dir: &Path) -> nix::Result<WatchDescriptor> {
+    /// An update of `dir` then ends the shim's sleep.
+    pub(super) fn watch(&mut self, dir: &Path) -> nix::Result<WatchDescriptor> {
         let updates = match &self.updates {
             Some(updates) => updates,
             None => (self.updates).insert(Inotify::init(
@@ -132,8 +131,11 @@ impl Views {
         }
     }
 
-    pub(super) fn follow_updates(&mut self, log: &mut Log) {
+    /// Returns whether a watched directory has changed.
+    pub(super) fn follow_updates(&mut self, log: &mut Log) -> bool {
+        let mut has_changed = false;
         while let Some(Ok(events)) = self.updates.as_ref().map(Inotify::read_events) {
+            has_changed = true;
             for view in &mut self.views {
                 if events.iter().any(|event| view.watches.contains(&event.wd)) {
                     let result = view.follow_update();
@@ -141,6 +143,7 @@ impl Views {
                 }
             }
         }
+        has_changed
     }
 }
 
@@ -188,8 +191,7 @@ impl View {
             self.source = (self.source).after_update(self.digest(&live_files(&self.dir))?);
             self.note_start()?;
         }
-        self.link()?;
-        encrypted::save_volume(&self.dir, &self.marker)
+        self.link()
     }
 
     /// Of the entries that are copied. Those that are linked are the same in both sources.

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, Permissions},
     os::unix::fs::{MetadataExt, PermissionsExt, symlink},
+    time::{Duration, UNIX_EPOCH},
 };
 
 use nix::sys::signal::Signal;
@@ -18,6 +19,7 @@ const FLAGS: [&str; 3] = [
     "--checksum=conf=configmap/c=1",
     "--marker=marker",
 ];
+const KEY: &str = "--key=key";
 const BAD_RELEASE: &str = "configmap/a=0,configmap/c=2";
 
 fn write_volume(rig: &Rig, files: &[(&str, &str)]) {
@@ -60,11 +62,16 @@ fn update(rig: &Rig, files: &[(&str, &str)]) {
 }
 
 fn install(rig: &Rig) {
+    install_with(rig, &[]);
+}
+
+fn install_with(rig: &Rig, more: &[&str]) {
     let mut install = programs::shim();
     install
         .current_dir(rig.path(""))
         .args(["install", "--to=bin", "--config-live=conf/token"])
-        .args(FLAGS);
+        .args(FLAGS)
+        .args(more);
     assert!(install.status().unwrap().success());
 }
 
@@ -219,63 +226,131 @@ fn under_the_marker_a_container_starts_with_its_last_good_variables_and_its_new_
     );
 }
 
+/// Gives the pod its directories on the host, and empty volumes, as after a graceful shutdown.
+fn boot(rig: &Rig) {
+    for name in [
+        "conf/first",
+        "conf/boot",
+        "conf/views",
+        "conf/started",
+        "key/memory",
+        "env/kept",
+    ] {
+        let _ = fs::remove_dir_all(rig.path(name)).or_else(|_| fs::remove_file(rig.path(name)));
+    }
+    for name in ["conf/disk", "env/disk", "key/disk", "key/memory"] {
+        fs::create_dir_all(rig.path(name)).unwrap();
+    }
+    install_with(rig, &[KEY]);
+}
+
+/// Starts a shim that has no copy of its own, and gives the DaemonSet its key only then.
+fn store_key_late(rig: &Rig) {
+    let mut shim = rig
+        .member("v1")
+        .with(&[FLAGS[2], KEY])
+        .start()
+        .until(Phase::Holding);
+    assert!(!rig.path("key/disk/encrypted").exists());
+    project(rig, "marker", &[("key", "k")]);
+    wait::until("the stored key", || rig.path("key/disk/encrypted").exists());
+    shim.process.end_with(Signal::SIGTERM);
+}
+
+fn assert_hidden(rig: &Rig, dir: &str, secret: &[u8]) {
+    let stored = fs::read(rig.path(dir).join("disk/encrypted")).unwrap();
+    assert!(!stored.windows(secret.len()).any(|it| it == secret));
+}
+
 #[test]
-fn kept_variables_outlast_the_pod_s_volumes_in_encrypted_form_though_their_key_came_late() {
+fn copies_from_before_the_daemon_set_had_a_key_outlast_the_pod_s_volumes_in_encrypted_form() {
     let rig = Rig::default();
-    fs::create_dir_all(rig.path("disk")).unwrap();
-    let flags = ["--env=kept", "--checksum=kept=configmap/c=1", FLAGS[2]];
+    let init_container = |mode: &str| {
+        let mut exec = programs::shim();
+        exec.current_dir(rig.path("")).env("MODE", mode);
+        exec.args([
+            "exec",
+            "--env=env/kept",
+            "--checksum=env/kept=configmap/c=1",
+            FLAGS[2],
+            KEY,
+        ]);
+        exec.args(["--", "sh", "-c", "echo -n $MODE"])
+            .output()
+            .unwrap()
+            .stdout
+    };
+    write_volume(&rig, &[("mode", "good"), ("token", "1")]);
+    project(&rig, "marker", &[]);
+    boot(&rig);
+    init_container("good");
+    store_key_late(&rig);
+    assert_hidden(&rig, "conf", b"good");
+    assert_hidden(&rig, "env", b"good");
+    assert_hidden(&rig, "key", &fs::read(rig.path("key/memory/key")).unwrap());
+
+    write_volume(&rig, &[("mode", "bad"), ("token", "2")]);
+    for (key, expected) in [("k", "good"), ("another", "bad")] {
+        project(&rig, "marker", &[("key", key), ("checksum", BAD_RELEASE)]);
+        boot(&rig);
+        assert_eq!(init_container("bad"), expected.as_bytes());
+        assert_eq!(
+            [rig.read("conf/boot/mode"), rig.read("conf/boot/token")],
+            [expected, "2"]
+        );
+        assert_eq!(
+            fs::metadata(rig.path("conf/boot/mode")).unwrap().mode() & 0o777,
+            0o440
+        );
+    }
+}
+
+#[test]
+fn a_daemon_s_variables_outlast_the_pod_s_volumes() {
+    let rig = Rig::default();
+    let flags = [
+        "--env=env/kept",
+        "--checksum=env/kept=configmap/c=1",
+        FLAGS[2],
+        KEY,
+    ];
     let launch = |mode: &str| {
+        boot(&rig);
         let variable = format!("MODE={mode}");
         let member = (rig.member("v1").with(&flags).under(&["env", &variable])).running(&[
             "sh",
             "-c",
             "echo $MODE >seen; exec sleep 600",
         ]);
-        let shim = member.start();
+        let mut shim = member.start();
         shim.until_record("readiness", |it| it.ready);
-        shim
+        wait::until("the copy", || rig.path("env/disk/encrypted").exists());
+        shim.process.end_with(Signal::SIGTERM);
+        rig.read("seen")
     };
-    let mut shim = launch("good");
-    wait::until("the kept variables", || rig.path("kept").exists());
+    write_volume(&rig, &[("token", "1")]);
+    project(&rig, "marker", &[("key", "k")]);
+    assert_eq!(launch("good"), "good\n");
     project(&rig, "marker", &[("key", "k"), ("checksum", BAD_RELEASE)]);
-    shim.process.end_with(Signal::SIGTERM);
-    let stored = fs::read(rig.path("disk/encrypted")).unwrap();
-    assert!(!stored.windows(4).any(|it| it == b"good"));
-
-    rig.remove("kept");
-    rig.remove("seen");
-    let _shim = launch("bad");
-    assert_eq!(rig.read("seen"), "good\n");
+    assert_eq!(launch("bad"), "good\n");
 }
 
 #[test]
-fn a_copy_in_memory_outlasts_a_reboot_in_encrypted_form_though_its_key_came_late() {
+fn a_new_pod_deletes_the_copies_of_ended_pods_but_for_the_newest() {
     let rig = Rig::default();
-    fs::create_dir_all(rig.path("conf/disk")).unwrap();
-    let mut shim = serving(&rig);
-    project(&rig, "marker", &[("key", "k")]);
-    let stored = wait::for_value("the copy", || {
-        fs::read(rig.path("conf/disk/encrypted")).ok()
-    });
-    assert!(!stored.windows(4).any(|it| it == b"good" || it == b"mode"));
-
-    update(&rig, &[("mode", "bad"), ("token", "2")]);
-    for (key, expected) in [("k", "good"), ("another", "bad")] {
-        project(&rig, "marker", &[("key", key), ("checksum", BAD_RELEASE)]);
-        shim.process.end_with(Signal::SIGTERM);
-        for name in ["first", "boot", "views", "started"] {
-            fs::remove_dir_all(rig.path("conf").join(name)).unwrap();
-        }
-        // The shim has noticed the other key, and has encrypted its copy anew.
-        fs::write(rig.path("conf/disk/encrypted"), &stored).unwrap();
-        install(&rig);
-        shim = start(&rig);
-        assert_eq!([seen(&rig, "mode"), seen(&rig, "token")], [expected, "2"]);
-        assert_eq!(
-            fs::metadata(rig.path("conf/boot/mode")).unwrap().mode() & 0o777,
-            0o440
-        );
+    let _shim = serving(&rig);
+    for (minutes, id) in (0..).zip(["own", "v1", "first", "second", "newest"]) {
+        let dir = rig.path("copies").join(id);
+        fs::create_dir_all(dir.join("part")).unwrap();
+        let time = UNIX_EPOCH + Duration::from_mins(minutes);
+        fs::File::open(dir).unwrap().set_modified(time).unwrap();
     }
+    let lock_dir = format!("--dir={}", rig.dir().display());
+    install_with(&rig, &["--copies=copies", "--id=own", &lock_dir]);
+    let left = fs::read_dir(rig.path("copies")).unwrap();
+    let mut left = Vec::from_iter(left.map(|it| it.unwrap().file_name()));
+    left.sort();
+    assert_eq!(left, ["newest", "own", "v1"]);
 }
 
 #[test]

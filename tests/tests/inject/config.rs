@@ -47,8 +47,9 @@ fn a_config_map_is_seen_through_a_view_and_a_sub_path_through_the_copy() {
         [
             json!({"name": "nodebaton-config", "mountPath": "/nodebaton/config/v", "subPath": "v"}),
             json!({"name": "v", "mountPath": "/nodebaton/config/v/live", "readOnly": true}),
-            json!({"name": "nodebaton-disk", "mountPath": "/nodebaton/config/v/disk", "subPathExpr": "$(NODEBATON_ID)/v"}),
             json!({"name": "nodebaton-marker", "mountPath": "/nodebaton/marker", "readOnly": true}),
+            json!({"name": "nodebaton-key", "mountPath": "/nodebaton/key/memory", "readOnly": true}),
+            json!({"name": "nodebaton-disk", "mountPath": "/nodebaton/key/disk", "subPathExpr": "web/$(NODEBATON_ID)/pod.key"}),
             json!({"name": "nodebaton-config", "mountPath": "/etc/web", "subPath": "v/views/web"}),
             json!({"name": "nodebaton-config", "mountPath": "/etc/web/b", "subPath": "v/boot/a", "readOnly": true}),
         ]
@@ -61,9 +62,10 @@ fn a_config_map_is_seen_through_a_view_and_a_sub_path_through_the_copy() {
         "--config=/nodebaton/config/v",
         &checksum,
         "--marker=/nodebaton/marker",
+        "--key=/nodebaton/key",
     ];
     assert_flags(&set, &flags);
-    assert_eq!(install_flags(&set)[1..], flags);
+    assert_eq!(install_flags(&set)[1..5], flags);
 }
 
 #[test]
@@ -124,6 +126,7 @@ fn an_init_container_reads_the_copy_also_under_a_name_prefix() {
         json!([{"name": "nodebaton-config", "mountPath": "/in", "subPath": "v/boot", "readOnly": true}])
     );
     assert_eq!(install_flags(&set)[1], "--config=/nodebaton/config/v");
+    assert_flags(&set, &["--key=/nodebaton/key"]);
     assert_eq!(inject(&set), set);
     assert_eq!(remove(&set), original);
 }
@@ -187,7 +190,7 @@ fn a_pod_s_copies_lie_in_its_namespace_also_if_the_manifest_names_none() {
             let below = named(&container["volumeMounts"])["subPathExpr"].take();
             assert_eq!(
                 format!("{}/{}", root.as_str().unwrap(), below.as_str().unwrap()),
-                format!("/var/lib/nodebaton/copies/{namespace}/$(NODEBATON_ID)/web.env")
+                format!("/var/lib/nodebaton/copies/{namespace}/web/$(NODEBATON_ID)/web.env")
             );
         }
         assert_eq!(remove(&set), original);

@@ -158,19 +158,39 @@ fn edits_of_an_injected_manifest_survive() {
 }
 
 #[test]
-fn adoption_differs_only_in_its_strategy() {
+fn adoption_deletes_first_and_changes_no_handler_s_kind() {
     let adopted = run(&["--adopt"], with_every_replaced_field().to_string()).json();
     let delete_first = json!({"maxSurge": 0, "maxUnavailable": "10%"});
     assert_eq!(
         adopted["spec"]["updateStrategy"]["rollingUpdate"],
         delete_first
     );
-    assert_eq!(
-        adopted["spec"]["template"],
-        inject(&with_every_replaced_field())["spec"]["template"]
+    let original = with_every_replaced_field();
+    let (before, after) = (
+        &pod(&original)["containers"][0],
+        &pod(&adopted)["containers"][0],
     );
+    for field in ["readinessProbe", "ports"] {
+        assert_eq!(after[field], before[field]);
+    }
+    assert_eq!(after["livenessProbe"], Value::Null);
+    assert_eq!(run(&["--adopt"], adopted.to_string()).json(), adopted);
     assert_eq!(inject(&adopted), inject(&with_every_replaced_field()));
     assert_eq!(remove(&adopted), with_every_replaced_field());
+}
+
+#[test]
+fn after_adoption_only_the_strategy_changes_if_every_handler_is_a_command() {
+    let probe = json!({"exec": {"command": ["true"]}});
+    let set = web(
+        json!({"readinessProbe": probe, "livenessProbe": probe}),
+        json!({}),
+    );
+    let adopted = run(&["--adopt"], set.to_string()).json();
+    assert_eq!(
+        adopted["spec"]["template"],
+        inject(&set)["spec"]["template"]
+    );
 }
 
 #[test]

@@ -38,27 +38,27 @@ fn a_running_daemon_set_is_adopted_and_given_back() {
     complete(&lab);
     let original = spec();
 
-    // No server-side apply can remove the probe of another manager, and inject names what can.
-    let adoption = inject(&["--adopt"], nginx_manifest_on(&[node], port, "v1"));
-    assert!(adoption.stderr.contains("`kubectl replace -f -`"));
-    let adoption = adoption.text();
-    let kubectl = |words: &str| feed(lab.client("kubectl").args(words.split(' ')), &adoption);
-    let server_side =
-        "apply --server-side --force-conflicts --field-manager=other --dry-run=server -f -";
-    kubectl(server_side).assert_failed(&["may not specify more than 1 handler type"]);
-    kubectl("replace --save-config -f -").text();
-    kubectl(server_side).text();
-    complete(&lab);
-    let adopted = (template(&lab), pods(&lab));
+    // By another field manager than the one that made the DaemonSet.
+    let apply = |options: &[&str]| {
+        let words = "apply --server-side --force-conflicts --field-manager=other -f -";
+        let manifest = inject(options, nginx_manifest_on(&[node], port, "v1")).text();
+        feed(lab.client("kubectl").args(words.split(' ')), manifest).text();
+        complete(&lab);
+    };
+    apply(&["--adopt"]);
     let unit = format!("{}/nginx/nginx", lab.namespace());
     wait::until("the agent to report the adopted pod", || {
         lab.annotation(node, "nodebaton.io/handoff")["units"][&unit]["holder"]["pod"]
-            == *adopted.1[0]
+            == *pods(&lab)[0]
     });
-    apply_injected(&lab, &[], &live("--output=json"));
-    complete(&lab);
-    assert_eq!((template(&lab), pods(&lab)), adopted);
+    let traffic = lab.under_load(&[node], port, || apply(&[]));
+    assert_eq!(traffic[0].failures(), 0, "{traffic:?}");
     assert_eq!(spec()["updateStrategy"]["rollingUpdate"]["maxSurge"], 1);
+    let adopted = template(&lab);
+    let container = &adopted["spec"]["containers"][0];
+    assert!(container["ports"].is_null() && container["readinessProbe"]["exec"].is_object());
+    apply_injected(&lab, &[], &live("--output=json"));
+    assert_eq!(template(&lab), adopted);
 
     apply_injected(&lab, &["--remove"], &live("--output=yaml"));
     complete(&lab);
