@@ -2849,6 +2849,8 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/status]}
   matchConditions:
+    - name: kept
+      expression: "'nodebaton.io/keep-through-shutdown' in oldObject.metadata.?annotations.orValue({})"
     - name: loses-the-mark
       expression: >-
         object.status.phase in ['Pending', 'Running'] &&
@@ -2863,8 +2865,10 @@ spec:
     - name: now
       expression: dyn(object).metadata.managedFields.filter(it, has(it.time)).map(it, timestamp(it.time)).max()
   validations:
+    # The mark has the time of the agent's clock, which may be far ahead.
     - expression: >-
-        oldObject.status.conditions.all(it, it.type != 'Ready' || timestamp(dyn(it).lastTransitionTime) + duration('5m') < variables.now)
+        oldObject.status.conditions.filter(it, it.type == 'Ready').map(it, variables.now - timestamp(dyn(it).lastTransitionTime))
+        .all(age, age > duration('5m') || age < duration('-1m'))
       message: nodebaton keeps this pod not Ready, because its node is shutting down
       reason: Forbidden
 ---

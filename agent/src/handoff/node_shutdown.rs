@@ -5,7 +5,10 @@
 //! with the shim. So an agent must say that such a pod is not Ready, and when the report may pass.
 //! Both the node's own agent and the leader do that, since either may be gone.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
@@ -123,18 +126,18 @@ pub(super) async fn follow_all_nodes(client: &Client, mut nodes: Nodes) {
     let (mut debounce, mut backoff) = (Debounce::default(), Backoff::default());
     // By node, the state for which its pods were marked.
     let mut done = BTreeMap::new();
+    // The nodes that have not been Ready since a shutdown. The pods of no other Ready node are read.
+    let mut shut_down = BTreeSet::new();
     loop {
-        let is_of_note = |name: &String, state: &NodeState| {
-            *state != NodeState::Ready || done.get(name) == Some(&NodeState::ShuttingDown)
-        };
-        let states = BTreeMap::from_iter(
-            (nodes.borrow_and_update().iter().flatten())
-                .filter_map(|(name, it)| {
-                    Some((name, NodeState::of(it.facts.ready, it.shuts_down)?))
-                })
-                .filter(|(name, state)| is_of_note(name, state))
-                .map(|(name, state)| (name.clone(), state)),
-        );
+        let (mut states, earlier) = (BTreeMap::new(), std::mem::take(&mut shut_down));
+        for (name, node) in nodes.borrow_and_update().iter().flatten() {
+            let state = NodeState::of(node.facts.ready, node.shuts_down);
+            if state == Some(NodeState::ShuttingDown) || earlier.contains(name) {
+                shut_down.insert(name.clone());
+            }
+            let state = state.filter(|it| *it != NodeState::Ready || shut_down.contains(name));
+            states.extend(state.map(|it| (name.clone(), it)));
+        }
         done.retain(|name, _| states.contains_key(name));
         for (node, state) in &states {
             if done.get(node) != Some(state) {
@@ -144,6 +147,7 @@ pub(super) async fn follow_all_nodes(client: &Client, mut nodes: Nodes) {
                 sleep(DELAY_PER_NODE).await;
             }
         }
+        shut_down.retain(|name| done.get(name) != Some(&NodeState::Ready));
         if done != states {
             backoff.wait().await;
         } else if debounce.changed(&mut nodes).await.is_ok() {

@@ -30,7 +30,7 @@ use crate::{
 const MAX_CONTAINERS: usize = 100;
 
 /// The API server ignores even a null in another manager's field.
-const SERVER_SIDE_NOTE: &str = "a server-side apply cannot remove the probes, hooks and ports that another field manager wrote; unless yours created this DaemonSet, use `kubectl replace -f -` this once";
+const SERVER_SIDE_NOTE: &str = "a server-side apply cannot remove the probes, hooks and ports that another field manager wrote; --adopt gets past those of a client-side `kubectl apply`, and for any other use `kubectl replace -f -` this once";
 
 /// The objects that came with the DaemonSets.
 #[derive(Default)]
@@ -147,7 +147,7 @@ fn inject(
     }
     write_strategy(object, set, &units, settings.goal, findings)?;
     // Only then is it known to run without a shim. Most manifests are new, and need no such note.
-    if is_first && settings.goal != Goal::Adopt && object["metadata"]["uid"].is_string() {
+    if is_first && (settings.goal == Goal::Adopt || object["metadata"]["uid"].is_string()) {
         findings.note(SERVER_SIDE_NOTE);
     }
 

@@ -130,7 +130,7 @@ fn check_ports(pod: &Pod, wrapped: &[&Container], bare: &[&Container], findings:
         let names = Vec::from_iter(names.filter(|name| !name.is_empty())).join(", ");
         if !names.is_empty() {
             findings.note(format!(
-                "container {name}: its ports are no longer declared, or the new pod would stay Pending; whatever finds them by name ({names}), other than a Service in the input, needs their numbers"
+                "container {name}: for a hand-off its ports are no longer declared, or the new pod would stay Pending; whatever finds them by name ({names}), other than a Service in the input, needs their numbers"
             ));
         }
     }

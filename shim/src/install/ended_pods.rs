@@ -9,19 +9,22 @@ use nodebaton_lockdir::directory::{
 
 /// `copies` has a directory for each pod, named after its id.
 pub(super) fn delete_copies(copies: &Path, own_id: &str, lock_dir: &Path) -> io::Result<()> {
-    let members = Directory::open(lock_dir)?.entries()?;
-    let is_member = |id: &str| {
-        (members.iter()).any(|it| matches!(it, Entry::State(Party::Member(who)) if who.id == id))
-    };
-    let mut others = Vec::new();
+    let running = Vec::from_iter(
+        (Directory::open(lock_dir)?.entries()?.into_iter()).filter_map(|entry| match entry {
+            Entry::Socket(Party::Member(who)) if who.id != own_id => Some(who.id),
+            _ => None,
+        }),
+    );
+    // A DaemonSet keeps at most two pods on a node. Until the other runs, as after a boot, it could be any of these.
+    if running.is_empty() {
+        return Ok(());
+    }
     for pod in fs::read_dir(copies)? {
         let pod = pod?;
-        if (pod.file_name().to_str()).is_some_and(|id| id != own_id && !is_member(id)) {
-            others.push((pod.metadata()?.modified()?, pod.path()));
+        let id = pod.file_name();
+        if id != own_id && !running.iter().any(|it| id == **it) {
+            fs::remove_dir_all(pod.path())?;
         }
     }
-    others.sort();
-    // The newest may be that of a pod whose shim is about to start.
-    others.pop();
-    others.iter().try_for_each(|(_, it)| fs::remove_dir_all(it))
+    Ok(())
 }

@@ -3,7 +3,6 @@
 use std::{
     fs::{self, Permissions},
     os::unix::fs::{MetadataExt, PermissionsExt, symlink},
-    time::{Duration, UNIX_EPOCH},
 };
 
 use nix::sys::signal::Signal;
@@ -336,21 +335,24 @@ fn a_daemon_s_variables_outlast_the_pod_s_volumes() {
 }
 
 #[test]
-fn a_new_pod_deletes_the_copies_of_ended_pods_but_for_the_newest() {
+fn a_new_pod_deletes_the_copies_of_ended_pods_once_it_knows_which_pod_runs() {
     let rig = Rig::default();
-    let _shim = serving(&rig);
-    for (minutes, id) in (0..).zip(["own", "v1", "first", "second", "newest"]) {
-        let dir = rig.path("copies").join(id);
-        fs::create_dir_all(dir.join("part")).unwrap();
-        let time = UNIX_EPOCH + Duration::from_mins(minutes);
-        fs::File::open(dir).unwrap().set_modified(time).unwrap();
+    let mut ended = serving(&rig);
+    ended.process.end_with(Signal::SIGTERM);
+    for id in ["older", "own", "v1", "v2"] {
+        fs::create_dir_all(rig.path("copies").join(id).join("part")).unwrap();
     }
-    let lock_dir = format!("--dir={}", rig.dir().display());
-    install_with(&rig, &["--copies=copies", "--id=own", &lock_dir]);
-    let left = fs::read_dir(rig.path("copies")).unwrap();
-    let mut left = Vec::from_iter(left.map(|it| it.unwrap().file_name()));
-    left.sort();
-    assert_eq!(left, ["newest", "own", "v1"]);
+    let left = || {
+        let lock_dir = format!("--dir={}", rig.dir().display());
+        install_with(&rig, &["--copies=copies", "--id=own", &lock_dir]);
+        let left = fs::read_dir(rig.path("copies")).unwrap();
+        let mut left = Vec::from_iter(left.map(|it| it.unwrap().file_name()));
+        left.sort();
+        left
+    };
+    assert_eq!(left(), ["older", "own", "v1", "v2"]);
+    let _shim = rig.member("v2").start().until(Phase::Holding);
+    assert_eq!(left(), ["own", "v2"]);
 }
 
 #[test]

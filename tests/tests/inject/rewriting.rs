@@ -175,6 +175,8 @@ fn adoption_deletes_first_and_changes_no_handler_s_kind() {
     }
     assert_eq!(after["livenessProbe"], Value::Null);
     assert_eq!(run(&["--adopt"], adopted.to_string()).json(), adopted);
+    let said = run(&["--adopt"], original.to_string()).stderr;
+    assert!(said.contains("`kubectl replace -f -`"), "{said}");
     assert_eq!(inject(&adopted), inject(&with_every_replaced_field()));
     assert_eq!(remove(&adopted), with_every_replaced_field());
 }

@@ -67,6 +67,51 @@ fn a_pod_that_a_shutdown_rejects_stays_pending_for_a_minute() {
     wait::for_value_within(2 * wait::TIMEOUT, "the report to pass", || reject().ok());
 }
 
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn the_mark_of_a_shutdown_holds_only_for_a_time_and_for_the_same_containers() {
+    let lab = Lab::shared();
+    let run = ["run", "kept", "--image", BUSYBOX_IMAGE, NOWHERE];
+    let annotation = format!("--annotations={KEEP_THROUGH_SHUTDOWN}=true");
+    lab.kubectl(
+        &[
+            &run[..],
+            &["--labels=pod-template-generation=1", &annotation],
+        ]
+        .concat(),
+    );
+    let status = |ready: Value, id: &str| {
+        let container = json!({"name": "kept", "containerID": id, "image": "", "imageID": "", "ready": false, "restartCount": 0});
+        json!({"status": {"conditions": [ready], "containerStatuses": [container]}})
+    };
+    let may_report = |minutes_ago, id| {
+        let at = format!(
+            "{:.0}",
+            Timestamp::now() - SignedDuration::from_mins(minutes_ago)
+        );
+        let mark = json!({"type": "Ready", "status": "False", "reason": "NodeShutdown", "lastTransitionTime": at});
+        try_status(&lab, "kept", &status(mark, "lab://1"), &[]).unwrap();
+        let ready = json!({"type": "Ready", "status": "True", "reason": null});
+        let answer = try_status(&lab, "kept", &status(ready, id), &["--dry-run=server"]);
+        answer
+            .map_err(|it| assert!(it.contains("keeps this pod not Ready"), "{it}"))
+            .is_ok()
+    };
+    assert!(!may_report(0, "lab://1"));
+    assert!(may_report(0, "lab://2"));
+    assert!(may_report(6, "lab://1"));
+    assert!(may_report(-60, "lab://1"));
+}
+
+#[track_caller]
+fn assert_is_marked(lab: &Lab, pod: &str) {
+    let ready = r#"--output=jsonpath={.status.conditions[?(@.type=="Ready")]['status','reason']}"#;
+    assert_eq!(
+        lab.kubectl(&["get", "pod", pod, ready]),
+        "False NodeShutdown"
+    );
+}
+
 /// A kept pod that the kubelet stops together with the agent, and that outlives it.
 fn deploy_critical(lab: &Lab) -> (Web<'_>, String) {
     let critical = (
@@ -99,7 +144,7 @@ fn with_no_leader_a_kept_pod_turns_unready_and_the_next_kubelet_starts_it() {
         lab.cut_off_from_api(node);
     }
     lab.begin_shutdown(WORKER);
-    assert!(!is_ready());
+    assert_is_marked(&lab, &pod);
     assert_eq!(web.served_by(WORKER), None);
 
     lab.trusted_nodes().iter().for_each(|node| lab.plug(node));
@@ -117,7 +162,7 @@ fn the_leader_marks_a_kept_pod_unready_and_has_it_replaced_if_the_shutdown_is_ca
     lab.enable_shutdown(WORKER, &pod);
     lab.signal_agent(WORKER, Signal::SIGSTOP);
     lab.begin_shutdown(WORKER);
-    assert!(!has_condition(&lab.get(&["pod", &pod]), "Ready"));
+    assert_is_marked(&lab, &pod);
     let pending = wait::for_value("the agent's successor", || {
         let mut pods = lab.agent_pods(WORKER).into_iter();
         pods.find(|it| it["status"]["phase"] == "Pending")
