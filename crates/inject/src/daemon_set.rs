@@ -121,7 +121,7 @@ fn inject(
         ),
         // A patch stays as it is when the configuration changes.
         Format::Patch => {
-            findings.notes.extend(checksum::reads_any(pod).then(|| "a patch makes no copy of ConfigMaps and Secrets, so a rollback cannot undo a change of one; give each version a name of its own".into()));
+            findings.notes.extend(checksum::reads_any(pod).then(|| "a patch makes no copy of ConfigMaps and Secrets, so a rollback cannot undo a change of one; give each version a name of its own, and keep the old one until the rollout is done".into()));
             checksum::Checksums::default()
         }
     };
