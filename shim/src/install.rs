@@ -1,7 +1,7 @@
 //! `nodebaton-shim install`: copies the shim and the configuration into a pod, in its init container.
 
 mod config;
-mod ended_pods;
+mod copy_cleanup;
 mod owner;
 
 use std::{
@@ -67,7 +67,7 @@ pub(crate) fn install(options: &Install) -> Result<(), InstallError> {
         open_to_all(dir).map_err(|error| InstallError::Dir(dir.clone(), error))?;
     }
     if let Some(((copies, id), dir)) = options.copies.as_ref().zip(options.dir.as_ref())
-        && let Err(error) = ended_pods::delete_copies(copies, id, dir)
+        && let Err(error) = copy_cleanup::delete_copies(copies, id, dir)
     {
         eprintln!("nodebaton-shim: cannot delete what ended pods have left in {copies:?}: {error}");
     }

@@ -25,7 +25,7 @@ pub struct Args {
     /// Manifests in YAML or JSON [default: standard input]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Delete each old pod before its replacement starts. Use it once if the running pods have no shim, and no trusted agent runs or you move from a client-side to a server-side apply
+    /// Delete each old pod before its replacement starts. Use it for the first rollout with the shim, if no trusted agent runs or if you move to server-side apply
     #[arg(long)]
     adopt: bool,
     /// Restore the DaemonSets as they were before they were injected

@@ -35,7 +35,7 @@ use tokio::sync::watch::{self, error::RecvError};
 use crate::{
     Clients,
     held_back::{self, HeldBack},
-    own_node::{is_cordoned, shuts_down},
+    own_node::{is_cordoned, readiness, shuts_down},
     rolled_back::{self, Failure},
     slim::node::SlimNode,
     watch::Mirror,
@@ -195,8 +195,7 @@ fn summarise(node: Node, pool: &mut LabelPool) -> NodeSummary {
 
 pub fn node_facts(node: &Node) -> facts::Node {
     let status = node.status.as_ref();
-    let mut conditions = status.iter().flat_map(|it| &it.conditions).flatten();
-    let ready = conditions.find(|condition| condition.type_ == "Ready");
+    let ready = readiness(node);
     let taints = taints_of(node);
     let ours = taints.iter().find(|taint| taint.key == FENCING_TAINT);
     facts::Node {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::{Api, ResourceExt, runtime::watcher};
 use nodebaton_proto::names;
 use tokio::sync::watch::{Receiver, Sender};
@@ -47,8 +47,6 @@ impl OwnNode {
     pub fn of(node: &Node) -> Self {
         let ours = (node.annotations().iter()).filter(|(key, _)| key.starts_with("nodebaton.io/"));
         let mut taints = node.spec.iter().flat_map(|spec| &spec.taints).flatten();
-        let mut conditions = node.status.iter().flat_map(|it| &it.conditions).flatten();
-        let ready = conditions.find(|condition| condition.type_ == "Ready");
         Self {
             being_fenced: taints.any(|taint| taint.key == names::FENCING_TAINT),
             annotations: ours
@@ -59,7 +57,7 @@ impl OwnNode {
                 .filter_map(|map| map.get(names::PAUSE_HANDOFFS))
                 .any(|value| !value.eq_ignore_ascii_case("false")),
             cordoned: is_cordoned(node),
-            ready: ready.and_then(|ready| ready.status.to_lowercase().parse().ok()),
+            ready: readiness(node).and_then(|ready| ready.status.to_lowercase().parse().ok()),
             shuts_down: shuts_down(node),
         }
     }
@@ -69,9 +67,13 @@ pub fn is_cordoned(node: &Node) -> bool {
     (node.spec.as_ref()).is_some_and(|spec| spec.unschedulable == Some(true))
 }
 
-/// Whether its kubelet is in a graceful node shutdown, of which only a message tells.
+/// The condition `Ready`, whatever its status.
+pub(crate) fn readiness(node: &Node) -> Option<&NodeCondition> {
+    (node.status.iter().flat_map(|it| &it.conditions).flatten()).find(|it| it.type_ == "Ready")
+}
+
+/// Whether its kubelet is in a graceful node shutdown. Only the condition's message says so.
 pub(crate) fn shuts_down(node: &Node) -> bool {
-    (node.status.iter().flat_map(|it| &it.conditions).flatten())
-        .filter(|it| it.type_ == "Ready")
-        .any(|it| (it.message.as_ref()).is_some_and(|it| it.contains("node is shutting down")))
+    let message = readiness(node).and_then(|it| it.message.as_ref());
+    message.is_some_and(|it| it.contains("node is shutting down"))
 }

@@ -256,6 +256,23 @@ fn store_key_late(rig: &Rig) {
     shim.process.end_with(Signal::SIGTERM);
 }
 
+/// Returns the mode that it saw in a variable and in an argument.
+fn run_init_container(rig: &Rig, mode: &str, more: &[&str]) -> String {
+    let mut exec = programs::shim();
+    exec.current_dir(rig.path("")).env("MODE", mode);
+    exec.args([
+        "exec",
+        "--env=env/kept",
+        "--checksum=env/kept=configmap/c=1",
+        FLAGS[2],
+    ]);
+    exec.args(more)
+        .args(["--", "sh", "-c", "echo $MODE $0; exit 3", mode]);
+    let output = exec.output().unwrap();
+    assert_eq!(output.status.code(), Some(3));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 fn assert_hidden(rig: &Rig, dir: &str, secret: &[u8]) {
     let stored = fs::read(rig.path(dir).join("disk/encrypted")).unwrap();
     assert!(!stored.windows(secret.len()).any(|it| it == secret));
@@ -264,27 +281,13 @@ fn assert_hidden(rig: &Rig, dir: &str, secret: &[u8]) {
 #[test]
 fn copies_from_before_the_daemon_set_had_a_key_outlast_the_pod_s_volumes_in_encrypted_form() {
     let rig = Rig::default();
-    let init_container = |mode: &str| {
-        let mut exec = programs::shim();
-        exec.current_dir(rig.path("")).env("MODE", mode);
-        exec.args([
-            "exec",
-            "--env=env/kept",
-            "--checksum=env/kept=configmap/c=1",
-            FLAGS[2],
-            KEY,
-        ]);
-        exec.args(["--", "sh", "-c", "echo -n $MODE"])
-            .output()
-            .unwrap()
-            .stdout
-    };
     write_volume(&rig, &[("mode", "good"), ("token", "1")]);
     project(&rig, "marker", &[]);
     boot(&rig);
-    init_container("good");
+    run_init_container(&rig, "good", &[KEY]);
     store_key_late(&rig);
     assert_hidden(&rig, "conf", b"good");
+    assert_hidden(&rig, "conf", b"mode");
     assert_hidden(&rig, "env", b"good");
     assert_hidden(&rig, "key", &fs::read(rig.path("key/memory/key")).unwrap());
 
@@ -292,7 +295,13 @@ fn copies_from_before_the_daemon_set_had_a_key_outlast_the_pod_s_volumes_in_encr
     for (key, expected) in [("k", "good"), ("another", "bad")] {
         project(&rig, "marker", &[("key", key), ("checksum", BAD_RELEASE)]);
         boot(&rig);
-        assert_eq!(init_container("bad"), expected.as_bytes());
+        assert_eq!(
+            run_init_container(&rig, "bad", &[KEY]),
+            format!("{expected} {expected}\n")
+        );
+        let mut shim = start(&rig);
+        assert_eq!([seen(&rig, "mode"), seen(&rig, "token")], [expected, "2"]);
+        shim.process.end_with(Signal::SIGTERM);
         assert_eq!(
             [rig.read("conf/boot/mode"), rig.read("conf/boot/token")],
             [expected, "2"]
@@ -358,22 +367,8 @@ fn a_new_pod_deletes_the_copies_of_ended_pods_once_it_knows_which_pod_runs() {
 #[test]
 fn under_the_marker_an_init_container_has_its_earlier_variables() {
     let rig = Rig::default();
-    let run = |mode: &str| {
-        let mut exec = programs::shim();
-        exec.current_dir(rig.path("")).env("MODE", mode);
-        exec.args([
-            "exec",
-            "--env=kept",
-            "--checksum=kept=configmap/c=1",
-            FLAGS[2],
-        ]);
-        let output = exec
-            .args(["--", "sh", "-c", "echo $MODE $0; exit 3", mode])
-            .output()
-            .unwrap();
-        assert_eq!(output.status.code(), Some(3));
-        String::from_utf8(output.stdout).unwrap()
-    };
+    fs::create_dir(rig.path("env")).unwrap();
+    let run = |mode| run_init_container(&rig, mode, &[]);
     assert_eq!([run("typo"), run("good")], ["typo typo\n", "good good\n"]);
     mark(&rig, BAD_RELEASE);
     assert_eq!(run("bad"), "good good\n");

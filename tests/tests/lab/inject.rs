@@ -39,10 +39,15 @@ fn a_running_daemon_set_is_adopted_and_given_back() {
     let original = spec();
 
     // By another field manager than the one that made the DaemonSet.
-    let apply = |options: &[&str]| {
-        let words = "apply --server-side --force-conflicts --field-manager=other -f -";
+    let server_side = "apply --server-side --force-conflicts --field-manager=other -f -";
+    let kubectl = |words: &str, options: &[&str]| {
         let manifest = inject(options, nginx_manifest_on(&[node], port, "v1")).text();
-        feed(lab.client("kubectl").args(words.split(' ')), manifest).text();
+        feed(lab.client("kubectl").args(words.split(' ')), manifest)
+    };
+    kubectl(server_side, &[]).assert_failed(&["may not specify more than 1 handler type"]);
+    kubectl("replace --dry-run=server -f -", &[]).text();
+    let apply = |options: &[&str]| {
+        kubectl(server_side, options).text();
         complete(&lab);
     };
     apply(&["--adopt"]);
