@@ -1,7 +1,8 @@
 //! Keeps the variables of the last start that became ready.
 //!
 //! The kubelet reads ConfigMaps and Secrets anew whenever it starts a container, and expands them in
-//! its arguments too. So while the marker is set, the shim starts itself again with what it had then.
+//! its arguments too. So while the marker is set, or one of those objects is missing, the shim starts
+//! itself again with what it had then.
 
 use std::{
     collections::BTreeMap,
@@ -16,10 +17,14 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{encrypted, options::SavedEnvironment, pod_key::PodKey, volume::DISK};
+use crate::{
+    encrypted, options::SavedEnvironment, pod_key::PodKey, required::Missing, volume::DISK,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum EnvironmentError {
+    #[error(transparent)]
+    Missing(#[from] Missing),
     #[error("cannot keep the variables in --env {0:?}: {1}; mount an emptyDir at its directory")]
     File(PathBuf, io::Error),
     #[error("cannot write to {0:?}, so the kept variables will not outlast a node's shutdown: {1}")]
@@ -57,7 +62,9 @@ pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, Envi
             )
         })
         .and_then(|it| serde_json::from_slice::<Launch>(&it).ok());
-    let Some(kept) = kept.filter(|_| options.marker.is_set()) else {
+    let sources = options.required.check_variables();
+    let Some(kept) = kept.filter(|_| sources.is_err() || options.marker.is_set()) else {
+        sources?;
         return Ok(Some(now));
     };
     let wanted = kept.updated(&now, &options.live);
@@ -93,8 +100,9 @@ pub(crate) fn exec(options: &SavedEnvironment, command: &[OsString]) -> ExecErro
             if let Err(error) = copy_to_disk(options) {
                 eprintln!("nodebaton-shim: {error}");
             }
-            let error = Command::new(&command[0]).args(&command[1..]).exec();
-            ExecError::Start(command[0].clone(), error)
+            let mut program = Command::new(&command[0]);
+            options.required.hide_variables(&mut program);
+            ExecError::Start(command[0].clone(), program.args(&command[1..]).exec())
         }
         Err(error) => error.into(),
     }
@@ -122,13 +130,21 @@ impl Launch {
             (self.variables.get(name) != Some(value)).then_some(value)
         }));
         let is_live = |text: &str| changed.iter().any(|it| text.contains(*it));
+        // The kubelet leaves a reference to the variable of a missing object as it is.
+        let mut lost = self.variables.clone();
+        lost.retain(|name, _| !now.variables.contains_key(name));
+        let expand = |text: &String| {
+            (lost.iter()).fold(text.clone(), |text, (name, value)| {
+                text.replace(&format!("$({name})"), value)
+            })
+        };
         for (kept, now) in self.arguments.iter_mut().zip(&now.arguments) {
             if is_live(now) {
-                kept.clone_from(now);
+                *kept = expand(now);
             }
         }
         for (name, value) in now.variables.iter().filter(|(_, value)| is_live(value)) {
-            self.variables.insert(name.clone(), value.clone());
+            self.variables.insert(name.clone(), expand(value));
         }
         self
     }

@@ -31,10 +31,8 @@ pub(crate) enum InstallError {
         "cannot open {0:?} to every user id: {1}; run this container as the directory's owner, user 0"
     )]
     Dir(PathBuf, io::Error),
-    #[error(
-        "cannot copy --config {0:?}: {1}; it must be writable, with the volume mounted at its subdirectory live"
-    )]
-    Config(PathBuf, io::Error),
+    #[error("cannot copy --config {0:?}: {1}")]
+    Config(PathBuf, config::CopyError),
 }
 
 pub(crate) fn install(options: &Install) -> Result<(), InstallError> {

@@ -9,6 +9,7 @@ mod marker;
 mod options;
 mod pod_key;
 mod probe;
+mod required;
 mod run;
 mod sock_diag;
 mod sockets;

@@ -22,13 +22,16 @@ use nodebaton_proto::{duration, text::one_line};
 pub(crate) use self::values::Owner;
 use self::{
     args::Args,
-    values::{count, header, hook, mode, name, names, owner, path, period, port, signal},
+    values::{
+        count, header, hook, mode, name, names, owner, path, period, port, requirement, signal,
+    },
 };
 use crate::{
     check::Check,
     log,
     marker::Marker,
     pod_key::PodKey,
+    required::Required,
     sockets::listen::Listen,
     usage_error::{UsageError, invalid},
 };
@@ -99,6 +102,7 @@ impl Run {
 pub(crate) struct Volume {
     pub(crate) dir: PathBuf,
     pub(crate) marker: Marker,
+    pub(crate) required: Required,
 }
 
 pub(crate) struct SavedEnvironment {
@@ -106,6 +110,7 @@ pub(crate) struct SavedEnvironment {
     /// The variables that are never taken from the file.
     pub(crate) live: Vec<String>,
     pub(crate) marker: Marker,
+    pub(crate) required: Required,
     pub(crate) key: Option<PodKey>,
 }
 
@@ -315,6 +320,11 @@ fn configuration(args: &mut Args, env_file: Option<PathBuf>) -> Result<Configura
         dir: marker_dir.clone(),
         checksum: checksums.remove(place).unwrap_or_default(),
     };
+    let mut required = BTreeMap::<_, Required>::new();
+    for (place, object, entry) in args.every("requires", requirement)? {
+        let objects = &mut required.entry(place).or_default().0;
+        objects.entry(object).or_default().push(entry);
+    }
     let key = args.optional("key", path)?.map(|dir| PodKey {
         marker: marker(&dir),
         dir,
@@ -322,20 +332,24 @@ fn configuration(args: &mut Args, env_file: Option<PathBuf>) -> Result<Configura
     let dirs = BTreeSet::from_iter(args.every("config", path)?);
     let volumes = Vec::from_iter(dirs.into_iter().map(|dir| Volume {
         marker: marker(&dir),
+        required: required.remove(&dir).unwrap_or_default(),
         dir,
     }));
     let environment = match env_file {
         Some(file) => Some(SavedEnvironment {
             live: args.every("env-live", |name| Ok(name.into()))?,
             marker: marker(&file),
+            required: required.remove(&file).unwrap_or_default(),
             key: key.clone(),
             file,
         }),
         None => None,
     };
-    match checksums.is_empty() {
+    match checksums.is_empty() && required.is_empty() {
         true => Ok((volumes, environment, key)),
-        false => Err("--checksum: its PATH must also be given as --config or --env".into()),
+        false => Err(
+            "the PATH of --checksum and --requires must also be given as --config or --env".into(),
+        ),
     }
 }
 

@@ -393,6 +393,9 @@ impl Supervisor {
             let lock = self.membership.lock().map(|lock| lock.as_fd().as_raw_fd());
             self.children
                 .start_daemon(&self.options.command, environment, lock, |command| {
+                    if let Some(saved) = &self.options.environment {
+                        saved.required.hide_variables(command);
+                    }
                     self.sockets
                         .prepare(command, self.membership.peers(), lock.is_some())
                 })

@@ -5,8 +5,8 @@
 //! - `live`, the real volume, mounted read-only.
 //! - `first`, the copy that `install --config` makes once, with the files' modes and groups.
 //! - `boot`, a copy of one of those two, made anew at every `install`. Mounts with a `subPath` use it.
-//! - `views/UNIT`, links into `live` or `first`, which are mounted where the daemon expects its files.
-//!   The link `..data` is replaced whenever the kubelet replaces its own, so that a daemon which
+//! - `views/UNIT`, the shim's copy of `live` or `first`, which is mounted where the daemon expects its
+//!   files. Its link `..data` is replaced whenever the kubelet replaces its own, so that a daemon which
 //!   watches it reloads.
 //! - `disk`, a directory of the host with the encrypted copy of `first`. It outlasts the `emptyDir`,
 //!   and only `install` mounts it.
@@ -14,11 +14,7 @@
 //!   volume next changes. The kubelet can take a minute to deliver the bad configuration, so one change
 //!   is skipped if the volume still equals the copy.
 
-use std::{
-    ffi::OsString,
-    fs, io,
-    path::{Path, PathBuf},
-};
+use std::{ffi::OsString, fs, io, path::Path};
 
 /// The volume as the kubelet keeps it.
 pub(crate) const LIVE: &str = "live";
@@ -35,12 +31,16 @@ pub(crate) const STARTED: &str = "started";
 /// The link that the kubelet replaces to update all of a volume's files at once.
 pub(crate) const DATA: &str = "..data";
 
-/// The directory that has the live volume's files.
-pub(crate) fn live_files(dir: &Path) -> PathBuf {
-    let live = dir.join(LIVE);
-    Some(live.join(DATA))
-        .filter(|it| it.is_symlink())
-        .unwrap_or(live)
+/// Calls `read` with the directory that has the live volume's files, and again if an update may have mixed two versions.
+pub(crate) fn read_live<T>(dir: &Path, read: impl Fn(&Path) -> T) -> T {
+    let (live, data) = (dir.join(LIVE), dir.join(LIVE).join(DATA));
+    loop {
+        let before = fs::read_link(&data).ok();
+        let result = read(if before.is_some() { &data } else { &live });
+        if fs::read_link(&data).ok() == before {
+            return result;
+        }
+    }
 }
 
 pub(crate) fn names_in(dir: &Path) -> io::Result<Vec<OsString>> {

@@ -83,6 +83,8 @@ pub(crate) struct Checksums {
     pub covered: BTreeSet<String>,
     /// Those of them that are not empty. An empty one is there for a controller to fill.
     pub filled: BTreeSet<String>,
+    /// The keys that the pod reads, of those objects that are in the input.
+    pub keys: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Checksums {
@@ -118,6 +120,8 @@ pub(crate) fn compute(
                 if !contents.is_empty() {
                     checksums.filled.insert(id.clone());
                 }
+                let keys = contents.into_keys().map(String::from);
+                checksums.keys.insert(id.clone(), keys.collect());
                 checksums.covered.insert(id);
             }
             Ok(None) => {
@@ -148,6 +152,12 @@ pub(crate) fn compute(
 pub(crate) fn sources(volume: &Volume) -> impl Iterator<Item = (String, &Files)> {
     present(&volume.config_map, &volume.secret)
         .map(|(kind, it)| (format!("{kind}/{}", it.name), it))
+}
+
+/// Those of a volume and of its projected sources.
+pub(crate) fn volume_ids(volume: &Volume) -> Vec<String> {
+    let parts = [volume].into_iter().chain(&volume.projected.sources);
+    parts.flat_map(sources).map(|(id, _)| id).collect()
 }
 
 pub(crate) fn reads_any(pod: &Pod) -> bool {

@@ -10,13 +10,14 @@ use nodebaton_core::names::{COPIES_VOLUME, copy_key_name, marker_name};
 use serde_json::{Value, json};
 
 use crate::{
-    checksum::{Checksums, sources},
+    checksum::{Checksums, sources, volume_ids},
     expansion::escape,
     findings::Findings,
     host_disk::HostDisk,
     image::Images,
     json_path::{self, items_mut},
-    model::{DaemonSet, Volume},
+    model::{Container, DaemonSet, Volume, top_level},
+    optional::{self, References},
     options::Options,
     unit::{self, Unit},
     variables,
@@ -43,6 +44,7 @@ pub(crate) struct Copies {
     variables: BTreeMap<String, Vec<String>>,
     /// Of those, the init containers that have no command of their own, with their image's.
     pub entrypoints: BTreeMap<String, Vec<String>>,
+    pub optional: References,
     disk: HostDisk,
 }
 
@@ -54,6 +56,8 @@ struct Snapshot {
     has_secret: bool,
     /// Top-level entries that are linked and not copied, since they change with no rollout.
     live: BTreeSet<String>,
+    /// The flags that name the objects which the kubelet no longer requires.
+    required: Vec<String>,
 }
 
 impl Snapshot {
@@ -65,12 +69,21 @@ impl Snapshot {
         format!("{}/{}", mount_path(self.store()), self.volume)
     }
 
-    fn flags(&self) -> [String; 2] {
+    /// Whether a mount cannot show the copy. The kubelet would resolve the link to a live entry on the
+    /// host, where it leads nowhere.
+    fn excludes(&self, sub_path: &str, is_expression: bool, is_unit: bool) -> bool {
+        self.live.contains(top_level(sub_path))
+            || ((is_expression || (!is_unit && sub_path.is_empty())) && !self.live.is_empty())
+    }
+
+    fn flags(&self) -> impl Iterator<Item = String> {
         let (directory, checksum) = (self.directory(), escape(&self.checksum));
         [
             format!("--config={directory}"),
             format!("--checksum={directory}={checksum}"),
         ]
+        .into_iter()
+        .chain(self.required.clone())
     }
 
     fn live_mount(&self) -> Value {
@@ -87,6 +100,7 @@ pub(crate) fn plan(
     set: &DaemonSet,
     units: &[Unit],
     checksums: &Checksums,
+    earlier: &optional::Record,
     disk: HostDisk,
     images: &mut Images,
     findings: &mut Findings,
@@ -96,7 +110,7 @@ pub(crate) fn plan(
     let mut snapshots = Vec::new();
     for volume in &pod.volumes {
         let parts = || [volume].into_iter().chain(&volume.projected.sources);
-        let ids = Vec::from_iter(parts().flat_map(sources).map(|(id, _)| id));
+        let ids = volume_ids(volume);
         let readers = wrapped.iter().copied().chain(pod.run_once());
         let mut mounts = readers.flat_map(|it| &it.volume_mounts);
         if !mounts.any(|it| it.name == volume.name)
@@ -110,11 +124,36 @@ pub(crate) fn plan(
                 checksum: checksums.entries(&ids),
                 has_secret: parts().any(|it| it.secret.is_some()),
                 live: paths.into_iter().flatten().map(|it| top_level(it).into()).collect(),
+                required: Vec::new(),
             }),
             None => findings.note(format!(
                 "a rollback cannot undo a change of volume {}, since one of its sources is not in the checksum and names no files; give that source items",
                 volume.name
             )),
+        }
+    }
+    let mut optional = References::default();
+    for volume in &pod.volumes {
+        let Some(snapshot) = snapshots.iter_mut().find(|it| it.volume == volume.name) else {
+            continue;
+        };
+        // The kubelet empties an optional volume whose object is deleted, so nothing may read its files from there.
+        let is_safe = |container: &Container| {
+            let is_unit = unit::is_wrapped(container, units);
+            let has_copy = is_unit || pod.run_once().any(|it| it.name == container.name);
+            let mut mounts = container
+                .volume_mounts
+                .iter()
+                .filter(|it| it.name == volume.name);
+            mounts.all(|it| {
+                snapshot.live.contains(top_level(&it.sub_path))
+                    || (has_copy
+                        && !snapshot.excludes(&it.sub_path, !it.sub_path_expr.is_empty(), is_unit))
+            })
+        };
+        if pod.all_containers().all(is_safe) {
+            let (directory, live) = (snapshot.directory(), &snapshot.live);
+            snapshot.required = optional.add_volume(volume, &directory, live, checksums, earlier);
         }
     }
     let inits = variables::init_containers(pod, options, checksums, findings);
@@ -125,12 +164,18 @@ pub(crate) fn plan(
         entrypoints.extend(command.map(|it| (container.name.clone(), it)));
     }
     let variables = (wrapped.iter().copied().chain(inits))
-        .filter_map(|it| Some((it.name.clone(), variables::flags(it, checksums)?)))
+        .filter_map(|it| {
+            Some((
+                it.name.clone(),
+                variables::flags(it, checksums, &mut optional)?,
+            ))
+        })
         .collect();
     Copies {
         snapshots,
         variables,
         entrypoints,
+        optional,
         disk,
     }
 }
@@ -149,10 +194,6 @@ fn live_paths<'a>(source: &'a Volume, checksums: &Checksums) -> Option<Vec<&'a s
         }
     }
     Some(paths)
-}
-
-fn top_level(path: &str) -> &str {
-    (path.split('/').find(|it| !matches!(*it, "" | "."))).unwrap_or_default()
 }
 
 impl Copies {
@@ -204,7 +245,7 @@ impl Copies {
             let directory = snapshot.directory();
             let live = (snapshot.live.iter())
                 .map(|it| format!("--config-live={directory}/{}", escape(it)));
-            needs.flags.extend(snapshot.flags().into_iter().chain(live));
+            needs.flags.extend(snapshot.flags().chain(live));
             let disk = (self.disk).mount(&snapshot.volume, &format!("{directory}/disk"));
             needs.mounts.extend([snapshot.live_mount(), disk]);
         }
@@ -257,11 +298,7 @@ pub(crate) fn redirect(container: &mut Value, unit: Option<&str>, copies: &Copie
         };
         let (volume, key) = (&snapshot.volume, sub_path_key(mount));
         let below = text(mount, key);
-        // The kubelet would resolve the link to a live entry on the host, where it leads nowhere.
-        if snapshot.live.contains(top_level(&below))
-            || ((key == "subPathExpr" || (unit.is_none() && below.is_empty()))
-                && !snapshot.live.is_empty())
-        {
+        if snapshot.excludes(&below, key == "subPathExpr", unit.is_some()) {
             continue;
         }
         mount[key] = match (&*below, unit) {

@@ -8,7 +8,7 @@ use nodebaton_proto::names::CHECKSUM;
 use serde_json::Value;
 
 use crate::{
-    checksum::{self, Store},
+    checksum::{self, Checksums, Store},
     config_copies::{self, Copies},
     findings::Findings,
     host_disk::HostDisk,
@@ -104,33 +104,38 @@ fn inject(
         earlier: earlier.images,
         used: Default::default(),
     };
-    let mut units = unit::plan(set, &mut images, earlier.keeps_old_defaults, findings);
+    // These count only if the DaemonSet is injected.
+    let mut of_checksums = Findings::default();
+    let checksums = checksums(set, related, &earlier.checksum, settings, &mut of_checksums);
+    let mut units = unit::plan(
+        set,
+        &checksums,
+        &mut images,
+        earlier.keeps_old_defaults,
+        findings,
+    );
     if units.is_empty() {
         return Ok(());
     }
     findings.refusals.extend(validate(set, &units));
     network::check(set, &mut units, &related.services, findings);
     check_init_containers(pod, &units, findings);
-    let checksums = match settings.format {
-        Format::Yaml => checksum::compute(
-            set,
-            &related.store,
-            &earlier.checksum,
-            &settings.checksum_key,
-            findings,
-        ),
-        // A patch stays as it is when the configuration changes.
-        Format::Patch => {
-            findings.notes.extend(checksum::reads_any(pod).then(|| "a patch makes no copy of ConfigMaps and Secrets, so a rollback cannot undo a change of one; give each version a name of its own, and keep the old one until the rollout is done".into()));
-            checksum::Checksums::default()
-        }
-    };
+    findings.notes.extend(of_checksums.notes);
+    findings.refusals.extend(of_checksums.refusals);
     let late_namespace = earlier.choices.late_namespace || set.metadata.namespace.is_empty();
     let disk = HostDisk {
         namespace: (!late_namespace).then(|| set.metadata.namespace.clone()),
         daemon_set: set.metadata.name.clone(),
     };
-    let copies = config_copies::plan(set, &units, &checksums, disk, &mut images, findings);
+    let copies = config_copies::plan(
+        set,
+        &units,
+        &checksums,
+        &earlier.optional,
+        disk,
+        &mut images,
+        findings,
+    );
     findings
         .refusals
         .extend(pod_patch::conflicts(set, &units, &copies));
@@ -164,11 +169,35 @@ fn inject(
         checksum.into(),
     );
     let record = PodRecord {
+        optional: (copies.optional).apply(&mut template["spec"], &checksums.covered, findings),
         images: images.used,
         chooses_mode: Some(!earlier.keeps_old_defaults),
         ..PodRecord::default()
     };
     write_template(template, set, &units, &copies, &choices, record, findings)
+}
+
+fn checksums(
+    set: &DaemonSet,
+    related: &Related,
+    earlier: &str,
+    settings: &Settings,
+    findings: &mut Findings,
+) -> Checksums {
+    match settings.format {
+        Format::Yaml => checksum::compute(
+            set,
+            &related.store,
+            earlier,
+            &settings.checksum_key,
+            findings,
+        ),
+        // A patch stays as it is when the configuration changes.
+        Format::Patch => {
+            findings.notes.extend(checksum::reads_any(&set.spec.template.spec).then(|| "a patch makes no copy of ConfigMaps and Secrets, so a rollback cannot undo a change of one; give each version a name of its own, and keep the old one until the rollout is done".into()));
+            Checksums::default()
+        }
+    }
 }
 
 fn check_init_containers(pod: &Pod, units: &[Unit], findings: &mut Findings) {

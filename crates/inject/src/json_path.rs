@@ -49,14 +49,23 @@ pub(crate) fn prepend(parent: &mut Value, key: &str, mut items: Vec<Value>) {
     set(parent, &[key], items.into());
 }
 
-/// Removes the list's items that have one of these names, and the list if that empties it.
 pub(crate) fn remove_named(parent: &mut Value, key: &str, names: &[&str]) -> Vec<Value> {
+    remove_items(parent, key, |item| {
+        names.iter().any(|name| item["name"] == *name)
+    })
+}
+
+/// Removes the list's items that match, and the list if that empties it.
+pub(crate) fn remove_items(
+    parent: &mut Value,
+    key: &str,
+    matches: impl Fn(&Value) -> bool,
+) -> Vec<Value> {
     let Some(items) = parent.get_mut(key).and_then(Value::as_array_mut) else {
         return Vec::new();
     };
-    let is_named = |item: &mut Value| names.iter().any(|name| item["name"] == *name);
-    let removed = Vec::from_iter(items.extract_if(.., is_named));
-    if items.is_empty() {
+    let removed = Vec::from_iter(items.extract_if(.., |item| matches(item)));
+    if items.is_empty() && !removed.is_empty() {
         take(parent, &[key]);
     }
     removed

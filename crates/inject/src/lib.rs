@@ -21,6 +21,7 @@ mod mode;
 mod model;
 mod names;
 mod network;
+mod optional;
 mod options;
 mod overrides;
 mod pod_patch;

@@ -96,10 +96,11 @@ views! {
     struct Variable { name: String, value: String, value_from: KeySource, }
     struct KeySource { config_map_key_ref: Option<Key>, secret_key_ref: Option<Key>, field_ref: Field, }
     struct Field { field_path: String, }
-    struct Key { name: String, key: String, path: String, }
-    struct VariableSource { config_map_ref: Option<Named>, secret_ref: Option<Named>, }
+    struct Key { name: String, key: String, path: String, optional: bool, }
+    struct VariableSource { config_map_ref: Option<Reference>, secret_ref: Option<Reference>, }
+    struct Reference { name: String, optional: bool, }
     struct Port { name: String, container_port: u16, host_port: u16, }
-    struct Mount { name: String, mount_path: String, sub_path: String, read_only: bool, }
+    struct Mount { name: String, mount_path: String, sub_path: String, sub_path_expr: String, read_only: bool, }
     struct Probe {
         exec: Option<Exec>,
         http_get: Option<HttpGet>,
@@ -141,6 +142,7 @@ views! {
         #[serde(alias = "secretName")]
         name: String,
         items: Vec<Key>,
+        optional: bool,
     }
     struct Service { metadata: Metadata, spec: ServiceSpec, }
     struct ServiceSpec { r#type: String, selector: BTreeMap<String, String>, ports: Vec<ServicePort>, }
@@ -220,6 +222,11 @@ impl Port {
             NumberOrName::Name(name) => *name == self.name,
         }
     }
+}
+
+/// The entry of a volume that has the file at `path`.
+pub(crate) fn top_level(path: &str) -> &str {
+    (path.split('/').find(|it| !matches!(*it, "" | "."))).unwrap_or_default()
 }
 
 /// Whether two objects may end up in one namespace.

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::{
     config_copies,
     image::ImageConfigs,
-    json_path,
+    json_path, optional,
     pod_patch::{self, Choices},
     replaced::{Change, Replaced},
     strategy,
@@ -43,6 +43,8 @@ pub(crate) struct PodRecord {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub read_only: BTreeMap<String, Vec<Value>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub optional: optional::Record,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub images: ImageConfigs,
     /// False if a release that chose no mode injected it first. The first release did not write it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -67,6 +69,7 @@ pub(crate) fn write_record(object: &mut Value, fields: Replaced, pod: PodRecord)
 pub(crate) struct PreviousInjection {
     pub choices: Choices,
     pub checksum: String,
+    pub optional: optional::Record,
     pub images: ImageConfigs,
     /// Its mode is exclusive unless an option says otherwise, and its sidecars have no shim.
     pub keeps_old_defaults: bool,
@@ -117,7 +120,9 @@ pub(crate) fn restore(set: &mut Value) -> Result<Option<PreviousInjection>> {
             }
         }
     }
+    optional::restore(pod, &record.pod.optional);
     Ok(Some(PreviousInjection {
+        optional: record.pod.optional,
         choices: pod_patch::remove_installer(pod),
         images: record.pod.images,
         keeps_old_defaults: record.pod.chooses_mode != Some(true),

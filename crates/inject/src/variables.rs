@@ -12,6 +12,7 @@ use crate::{
     host_disk::HostDisk,
     model::{Container, Pod, Variable},
     names::POD_IP_VARIABLE,
+    optional::References,
     options::Options,
 };
 
@@ -19,7 +20,7 @@ pub(crate) const VOLUME: &str = "nodebaton-env";
 const DIRECTORY: &str = "/nodebaton/env";
 
 /// The objects in the checksum that the container takes variables from, as `KIND/NAME`.
-fn sources(container: &Container, checksums: &Checksums) -> Vec<String> {
+pub(crate) fn sources(container: &Container, checksums: &Checksums) -> Vec<String> {
     let keys = container.env.iter().flat_map(key_source);
     let whole = (container.env_from.iter())
         .flat_map(|it| present(&it.config_map_ref, &it.secret_ref))
@@ -57,7 +58,11 @@ pub(crate) fn init_containers<'a>(
 }
 
 /// The shim's flags, if it has anything to keep.
-pub(crate) fn flags(container: &Container, checksums: &Checksums) -> Option<Vec<String>> {
+pub(crate) fn flags(
+    container: &Container,
+    checksums: &Checksums,
+    optional: &mut References,
+) -> Option<Vec<String>> {
     let entries =
         Some(checksums.entries(&sources(container, checksums))).filter(|it| !it.is_empty())?;
     let mut flags = vec![
@@ -65,6 +70,7 @@ pub(crate) fn flags(container: &Container, checksums: &Checksums) -> Option<Vec<
         format!("--checksum={DIRECTORY}/kept={}", escape(&entries)),
         format!("--env-live={POD_IP_VARIABLE}"),
     ];
+    flags.extend(optional.add_variables(container, &format!("{DIRECTORY}/kept"), checksums));
     let is_live = |it: &&Variable| {
         let source = &it.value_from;
         source.field_ref.field_path.starts_with("status.")

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsString,
-    fs::{self, Metadata},
+    fs::{self, File, Metadata},
     io,
     os::unix::fs::{MetadataExt, chown, symlink},
     path::Path,
@@ -12,24 +12,34 @@ use super::open_to_all;
 use crate::{
     encrypted,
     options::Volume,
-    volume::{BOOT, DATA, FIRST, LIVE, STARTED, VIEWS, live_files, names_in},
+    required::Missing,
+    volume::{BOOT, FIRST, LIVE, STARTED, VIEWS, names_in, read_live},
 };
 
 const PARTIAL: &str = ".partial";
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum CopyError {
+    #[error(transparent)]
+    Missing(#[from] Missing),
+    #[error("{0}; it must be writable, with the volume mounted at its subdirectory live")]
+    Io(#[from] io::Error),
+}
+
 /// This runs again after a reboot, when the volume may hold an edit, or the files of a bad release.
 pub(super) fn prepare(
-    Volume { dir, marker }: &Volume,
+    volume: &Volume,
     linked: &[OsString],
     key: Option<&[u8]>,
-) -> io::Result<()> {
+) -> Result<(), CopyError> {
+    let Volume { dir, marker, .. } = volume;
     open_to_all(&dir.join(VIEWS))?;
     open_to_all(&dir.join(STARTED))?;
     let (first, boot) = (dir.join(FIRST), dir.join(BOOT));
     let is_first_run =
         !first.exists() && !key.map_or(Ok(false), |key| restore(dir, key, linked))?;
     if is_first_run {
-        copy_volume(dir, linked, &first)?;
+        copy_volume(volume, linked, &first)?;
         if marker.is_set() {
             eprintln!(
                 "nodebaton-shim: no copy of {dir:?} was kept, so it has the files of a release that was rolled back"
@@ -42,10 +52,13 @@ pub(super) fn prepare(
     if boot.exists() {
         fs::remove_dir_all(&boot)?;
     }
-    match is_first_run || marker.is_set() || has_rolled_back(dir)? {
-        true => copy_directory(&first, &boot, linked),
-        false => copy_volume(dir, linked, &boot),
+    if !is_first_run && !marker.is_set() && !has_rolled_back(dir)? {
+        match copy_volume(volume, linked, &boot) {
+            Err(CopyError::Missing(_)) => {}
+            result => return result,
+        }
     }
+    Ok(copy_directory(&first, &boot, linked)?)
 }
 
 fn restore(dir: &Path, key: &[u8], linked: &[OsString]) -> io::Result<bool> {
@@ -70,20 +83,16 @@ fn has_rolled_back(dir: &Path) -> io::Result<bool> {
     Ok(false)
 }
 
-fn copy_volume(dir: &Path, linked: &[OsString], to: &Path) -> io::Result<()> {
-    let partial = dir.join(PARTIAL);
-    let revision = || fs::read_link(dir.join(LIVE).join(DATA)).ok();
-    loop {
+fn copy_volume(volume: &Volume, linked: &[OsString], to: &Path) -> Result<(), CopyError> {
+    let partial = volume.dir.join(PARTIAL);
+    read_live(&volume.dir, |live| {
         if partial.exists() {
             fs::remove_dir_all(&partial)?;
         }
-        let before = revision();
-        let copied = copy_directory(&live_files(dir), &partial, linked);
-        // An update in the meantime may have mixed two versions.
-        if revision() == before {
-            return copied.and_then(|()| fs::rename(partial, to));
-        }
-    }
+        copy_directory(live, &partial, linked)
+    })?;
+    volume.required.check_files(&partial)?;
+    Ok(fs::rename(partial, to)?)
 }
 
 fn copy_directory(from: &Path, to: &Path, linked: &[OsString]) -> io::Result<()> {
@@ -96,6 +105,8 @@ fn copy_directory(from: &Path, to: &Path, linked: &[OsString]) -> io::Result<()>
             copy_directory(&from, &to, &[])?;
         } else {
             fs::copy(from, &to)?;
+            // A power cut must not leave a rollback with empty files.
+            File::open(&to)?.sync_all()?;
             copy_access(&metadata, &to)?;
         }
     }

@@ -13,7 +13,7 @@ fn fuzz_command_lines() {
         "run|--dir=/d|--unit=a|--id=p|--mode=overlap|--ready=notify|--needs=b|--units=a,b|--listen=n=tcp:80|--listen=unix:@a|--keep-sockets|--stop-timeout=1h|--|d",
         "probe|ready|--dir=/d|--unit=web",
         "install|--to=/bin|--dir=/d|--with-probe|--owner=a/b|--config=/c|--config-live=/c/token",
-        "run|--dir=/d|--unit=a|--id=p|--ready=https://a/b|--live=grpc://a:1/s|--check-header=ready=A: b|--config=/c|--env=/e|--env-live=A|--marker=/m|--key=/k|--checksum=/c=secret/s=1|--|d",
+        "run|--dir=/d|--unit=a|--id=p|--ready=https://a/b|--live=grpc://a:1/s|--check-header=ready=A: b|--config=/c|--env=/e|--env-live=A|--marker=/m|--key=/k|--checksum=/c=secret/s=1|--requires=/c=secret/s=a|--|d",
         "sleep|5s",
     ];
     fuzz::text(3000, &seeds, |line| {

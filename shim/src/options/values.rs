@@ -27,6 +27,14 @@ pub(super) fn path(text: &str) -> Result<PathBuf, UsageError> {
     }
 }
 
+/// A `--config` or `--env`, an object, and an entry that the object provides there.
+pub(super) fn requirement(text: &str) -> Result<(PathBuf, String, String), UsageError> {
+    match Vec::from_iter(text.splitn(3, '='))[..] {
+        [place, object, entry] => Ok((path(place)?, one_line(object, 600), entry.into())),
+        _ => Err("write PATH=OBJECT=ENTRY".into()),
+    }
+}
+
 pub(super) fn name(text: &str) -> Result<String, UsageError> {
     match is_valid_name(text) {
         true => Ok(text.into()),

@@ -1,24 +1,23 @@
 //! What the daemon sees of each configuration volume: the live files, or those of the pod's start.
 
+mod files;
+
 use std::{
-    fs,
-    hash::{DefaultHasher, Hash, Hasher},
-    io,
-    os::{
-        fd::{AsFd, BorrowedFd},
-        unix::fs::symlink,
-    },
+    fs, io,
+    os::fd::{AsFd, BorrowedFd},
     path::{self, Path, PathBuf},
 };
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use nodebaton_core::handoff::hook::RunReason;
 
+use self::files::Files;
 use crate::{
     log::Log,
     marker::Marker,
     options::Volume,
-    volume::{DATA, FIRST, LIVE, STARTED, VIEWS, live_files, names_in},
+    required::Required,
+    volume::{FIRST, LIVE, STARTED, VIEWS, read_live},
 };
 
 /// The text of a unit's file in `started` after a rollback that came before the volume's update.
@@ -64,9 +63,10 @@ pub(super) struct Views {
 }
 
 struct View {
-    dir: PathBuf,
-    unit: String,
+    files: Files,
+    start_file: PathBuf,
     marker: Marker,
+    required: Required,
     /// What this node knows. The marker overrules it.
     source: Source,
     watches: Vec<WatchDescriptor>,
@@ -78,22 +78,27 @@ impl Views {
             views: Vec::new(),
             updates: None,
         };
-        for Volume { dir, marker } in volumes {
+        for volume in volumes {
+            let dir = &volume.dir;
             let failed = |error| ViewError(dir.clone(), error);
             let mut view = View {
-                // The view is mounted elsewhere, where a relative link would lead nowhere.
-                dir: path::absolute(dir).map_err(failed)?,
-                unit: unit.into(),
-                marker: marker.clone(),
+                files: Files {
+                    // The view is mounted elsewhere, where a relative link would lead nowhere.
+                    dir: path::absolute(dir).map_err(failed)?,
+                    view: dir.join(VIEWS).join(unit),
+                },
+                start_file: dir.join(STARTED).join(unit),
+                marker: volume.marker.clone(),
+                required: volume.required.clone(),
                 source: Source::Live,
                 watches: Vec::new(),
             };
-            let watch = [Some(&*dir.join(LIVE)), marker.dir.as_deref()]
+            let watch = [Some(&*dir.join(LIVE)), volume.marker.dir.as_deref()]
                 .into_iter()
                 .flatten()
                 .try_for_each(|it| views.watch(it).map(|watch| view.watches.push(watch)));
             fs::metadata(dir.join(FIRST))
-                .and_then(|_| fs::create_dir_all(view.path()))
+                .and_then(|_| fs::create_dir_all(&view.files.view))
                 .and_then(|()| view.choose_source(false))
                 .map_err(failed)?;
             if let Err(error) = watch {
@@ -148,31 +153,23 @@ impl Views {
 }
 
 impl View {
-    fn path(&self) -> PathBuf {
-        self.dir.join(VIEWS).join(&self.unit)
-    }
-
-    fn start_file(&self) -> PathBuf {
-        self.dir.join(STARTED).join(&self.unit)
-    }
-
     fn report(&self, result: io::Result<()>, log: &mut Log) {
         if let Err(error) = result {
-            log.warn_once(ViewError(self.dir.clone(), error).to_string());
+            log.warn_once(ViewError(self.files.dir.clone(), error).to_string());
         }
     }
 
     fn choose_source(&mut self, is_rollback: bool) -> io::Result<()> {
-        self.source = match fs::read(self.start_file()) {
+        self.source = match fs::read(&self.start_file) {
             Ok(note) if is_rollback || !note.is_empty() => {
-                let live = self.digest(&live_files(&self.dir))?;
+                let live = self.live_digest()?;
                 let skips_update = (is_rollback || note == UPDATE_IS_LATE.as_bytes())
-                    && live == self.digest(&self.dir.join(FIRST))?;
+                    && live == self.files.digest(&self.files.dir.join(FIRST))?;
                 Source::First { live, skips_update }
             }
             _ => Source::Live,
         };
-        self.link()
+        self.update_files()
     }
 
     fn note_start(&self) -> io::Result<()> {
@@ -183,66 +180,35 @@ impl View {
             Source::First { .. } => ROLLED_BACK,
             Source::Live => "",
         };
-        fs::write(self.start_file(), note)
+        fs::write(&self.start_file, note)
     }
 
     fn follow_update(&mut self) -> io::Result<()> {
         if self.source != Source::Live {
-            self.source = (self.source).after_update(self.digest(&live_files(&self.dir))?);
+            self.source = (self.source).after_update(self.live_digest()?);
             self.note_start()?;
         }
-        self.link()
+        self.update_files()
     }
 
-    /// Of the entries that are copied. Those that are linked are the same in both sources.
-    fn digest(&self, files: &Path) -> io::Result<u64> {
-        let (first, mut digest) = (self.dir.join(FIRST), 0);
-        for name in names_in(files)? {
-            if !first.join(&name).is_symlink() {
-                digest ^= digest_entry(&files.join(name))?;
-            }
-        }
-        Ok(digest)
+    fn live_digest(&self) -> io::Result<u64> {
+        read_live(&self.files.dir, |live| self.files.digest(live))
     }
 
-    /// Updates the links in the kubelet's order, which daemons that watch the directory expect.
-    fn link(&self) -> io::Result<()> {
-        let files = match self.source {
-            Source::Live if !self.marker.is_set() => live_files(&self.dir),
-            _ => self.dir.join(FIRST),
+    fn update_files(&self) -> io::Result<()> {
+        let first = || self.files.copy(&self.files.dir.join(FIRST));
+        let copy = match self.source {
+            Source::Live if !self.marker.is_set() => read_live(&self.files.dir, |live| {
+                match self.required.check_files(live) {
+                    Ok(()) => self.files.copy(live),
+                    // The kubelet too leaves the files of a deleted object, unless it is optional.
+                    Err(_) => self.files.shown().map_or_else(first, Ok),
+                }
+            }),
+            _ => first(),
         };
-        let view = self.path();
-        let partial = view.join("..data_tmp");
-        let _ = fs::remove_file(&partial);
-        symlink(&files, &partial)?;
-        fs::rename(partial, view.join(DATA))?;
-        let (wanted, present) = (names_in(&files)?, names_in(&view)?);
-        for name in wanted.iter().filter(|name| !present.contains(name)) {
-            symlink(Path::new(DATA).join(name), view.join(name))?;
-        }
-        for name in (present.iter()).filter(|name| *name != DATA && !wanted.contains(name)) {
-            // Anything else is the mount point of a nested volume.
-            if view.join(name).is_symlink() {
-                fs::remove_file(view.join(name))?;
-            }
-        }
-        Ok(())
+        self.files.show(&copy?)
     }
-}
-
-fn digest_entry(path: &Path) -> io::Result<u64> {
-    let mut hasher = DefaultHasher::new();
-    path.file_name().hash(&mut hasher);
-    if path.is_dir() {
-        let mut entries = 0;
-        for name in names_in(path)? {
-            entries ^= digest_entry(&path.join(name))?;
-        }
-        entries.hash(&mut hasher);
-    } else {
-        fs::read(path)?.hash(&mut hasher);
-    }
-    Ok(hasher.finish())
 }
 
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! The configuration that a daemon sees when it is started again.
 
+mod deleted;
+
 use std::{
     fs::{self, Permissions},
     os::unix::fs::{MetadataExt, PermissionsExt, symlink},
@@ -34,6 +36,7 @@ fn project(rig: &Rig, dir: &str, files: &[(&str, &str)]) {
     let live = rig.path(dir);
     fs::create_dir_all(&live).unwrap();
     let revision = format!("..{}", fs::read_dir(&live).unwrap().count());
+    fs::create_dir(live.join(&revision)).unwrap();
     for (name, text) in files {
         let path = live.join(&revision).join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -381,4 +384,36 @@ fn a_directory_that_was_not_prepared_is_refused() {
     assert_eq!(output.status.code(), Some(125));
     assert!(String::from_utf8_lossy(&output.stderr).contains("install --config"));
     assert!(rig.journal().is_empty());
+}
+
+#[test]
+fn a_file_is_replaced_only_when_the_volume_s_content_changes() {
+    let rig = Rig::default();
+    let _shim = serving(&rig);
+    let watched = fs::File::open(rig.path("conf/views/web/mode")).unwrap();
+    let is_deleted = || watched.metadata().unwrap().nlink() == 0;
+    for token in ["2", "3"] {
+        update(&rig, &[("mode", "good"), ("token", token)]);
+    }
+    assert!(!is_deleted());
+    update(&rig, &[("mode", "edited"), ("token", "3")]);
+    wait::until("the old file to go", is_deleted);
+}
+
+#[test]
+fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
+    let rig = Rig::default();
+    write_volume(&rig, &[("mode", "good")]);
+    project(&rig, "marker", &[]);
+    install(&rig);
+    write_volume(&rig, &[("mode", "edited"), ("key", "private")]);
+    fs::set_permissions(rig.path("conf/live/key"), Permissions::from_mode(0o000)).unwrap();
+    let member =
+        (rig.member("v1").with(&FLAGS)).under(&["unshare", "--map-user=1000", "--map-group=1000"]);
+    let _shim = member.start().until(Phase::Holding);
+    assert_eq!(seen(&rig, "mode"), "edited");
+    assert_eq!(
+        fs::metadata(rig.path("conf/views/web/key")).unwrap().mode() & 0o777,
+        0
+    );
 }

@@ -61,11 +61,12 @@ fn a_config_map_is_seen_through_a_view_and_a_sub_path_through_the_copy() {
     let flags = [
         "--config=/nodebaton/config/v",
         &checksum,
+        "--requires=/nodebaton/config/v=configmap/c=",
         "--marker=/nodebaton/marker",
         "--key=/nodebaton/key",
     ];
     assert_flags(&set, &flags);
-    assert_eq!(install_flags(&set)[1..5], flags);
+    assert_eq!(install_flags(&set)[1..6], flags);
 }
 
 #[test]
@@ -88,7 +89,7 @@ fn a_secret_stays_in_memory_and_a_token_stays_live() {
     assert_flags(&set, &["--config=/nodebaton/secret/v"]);
     let live =
         ["ca", "pod", "token"].map(|name| format!("--config-live=/nodebaton/secret/v/{name}"));
-    assert_eq!(install_flags(&set)[3..6], live);
+    assert_eq!(install_flags(&set)[4..7], live);
 }
 
 #[test]

@@ -5,6 +5,7 @@
 mod checksum;
 mod config;
 mod defaults;
+mod deleted_objects;
 mod documents;
 mod probe_command;
 mod probes;

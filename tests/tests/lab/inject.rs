@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod defaults;
+mod deleted_objects;
 mod kustomize;
 mod servers;
 

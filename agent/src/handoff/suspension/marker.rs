@@ -1,4 +1,4 @@
-//! The ConfigMap that tells the old pods which of their ConfigMaps and Secrets the bad release changed.
+//! The ConfigMap that tells the old pods which of their ConfigMaps and Secrets the bad release changed or dropped.
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
@@ -17,12 +17,12 @@ pub(super) async fn update(client: &Client, set: &RawDaemonSet) -> Result<(), Ca
     let api = Api::<ConfigMap>::namespaced(client.clone(), &set.namespace().unwrap_or_default());
     let name = marker_name(&set.name_any());
     let checksum = &set.spec["template"]["metadata"]["annotations"][CHECKSUM];
-    if set.is_rolled_back() && checksum.is_string() {
+    if set.is_rolled_back() {
         let marker = Patch::Apply(json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
             "metadata": {"name": name, "ownerReferences": [set.owner_ref(&())]},
-            "data": {"checksum": checksum},
+            "data": {"checksum": checksum.as_str().unwrap_or_default()},
         }));
         call(api.patch(&name, &PatchParams::apply(FIELD_MANAGER).force(), &marker)).await?;
         return Ok(());

@@ -5,7 +5,7 @@ pub fn entries(checksum: &str) -> impl Iterator<Item = (&str, &str)> {
     checksum.split(',').filter_map(|it| it.split_once('='))
 }
 
-/// Whether an object that both releases read has changed between them.
-pub fn differs(one: &str, other: &str) -> bool {
-    entries(one).any(|one| entries(other).any(|other| one.0 == other.0 && one.1 != other.1))
+/// Whether the `new` release has changed an object of the `old` one, or has dropped it and so may have deleted it.
+pub fn differs(old: &str, new: &str) -> bool {
+    entries(old).any(|old| !entries(new).any(|new| new == old))
 }

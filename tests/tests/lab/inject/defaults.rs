@@ -184,7 +184,7 @@ fn a_bad_config_map_stays_out_through_a_power_cut_and_a_graceful_shutdown() {
 }
 
 /// Reboots the node once its kubelet has stopped the pod and deleted its volumes.
-fn shut_down_gracefully(lab: &Lab, node: &str, pod: &Value) {
+pub fn shut_down_gracefully(lab: &Lab, node: &str, pod: &Value) {
     let (name, uid) = (
         text(&pod["metadata"]["name"]),
         text(&pod["metadata"]["uid"]),
@@ -233,7 +233,7 @@ fn a_copy_that_was_renamed_after_injection_does_not_join_the_lock() {
 }
 
 /// A DaemonSet on one node, with this pod.
-fn daemon_set(name: &str, mut pod: Value) -> Value {
+pub fn daemon_set(name: &str, mut pod: Value) -> Value {
     let labels = json!({"app": name});
     pod["nodeSelector"] = json!({"kubernetes.io/hostname": NODES[2]});
     json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": {

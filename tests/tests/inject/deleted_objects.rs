@@ -1,0 +1,182 @@
+//! References that become optional, so that an old pod can start once a release has deleted their objects.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn objects() -> [Value; 4] {
+    let object = |kind, name, data: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "data": data});
+    [
+        object("ConfigMap", "c", json!({"a": "1", "both": "1"})),
+        object("ConfigMap", "overrides", json!({"both": "2"})),
+        object("ConfigMap", "empty", json!({})),
+        object("Secret", "s", json!({"b": "Mg=="})),
+    ]
+}
+
+/// Returns the injected DaemonSet and the notes, and checks the way back.
+fn injected(container: Value, pod: Value) -> (Value, String) {
+    let (original, objects) = (web(container, pod), objects());
+    let input = list(&Vec::from_iter([&original].into_iter().chain(&objects)));
+    let output = run(&[], input.to_string());
+    let notes = output.stderr.clone();
+    let set = output.json()["items"][0].take();
+    assert_eq!(inject(&set), set);
+    assert_eq!(remove(&set), original);
+    (set, notes)
+}
+
+fn with_volume(mut volume: Value, mut pod: Value) -> (Value, String) {
+    volume["name"] = json!("v");
+    pod["volumes"] = json!([volume]);
+    // On the host's network every sidecar gets the shim.
+    pod["hostNetwork"] = json!(false);
+    injected(json!({"volumeMounts": [mount()]}), pod)
+}
+
+fn mount() -> Value {
+    json!({"name": "v", "mountPath": "/v"})
+}
+
+fn volume(set: &Value) -> &Value {
+    pod(set)["volumes"].as_array().unwrap().last().unwrap()
+}
+
+/// The objects and entries that a container's `--requires` name.
+fn required(container: &Value) -> Vec<&str> {
+    let words = container["command"].as_array().unwrap().iter();
+    let flags = words.filter_map(|it| it.as_str()?.strip_prefix("--requires="));
+    flags.map(|it| it.split_once('=').unwrap().1).collect()
+}
+
+#[test]
+fn the_shim_requires_a_volume_s_object_in_place_of_the_kubelet() {
+    let items = json!([{"key": "a", "path": "x/$a"}, {"key": "both", "path": "y"}]);
+    for (source, fields, expected) in [
+        ("secret", json!({"secretName": "s"}), &["secret/s="][..]),
+        (
+            "configMap",
+            json!({"name": "c", "optional": false, "items": items}),
+            &["configmap/c[a]=x/$$a", "configmap/c[both]=y"],
+        ),
+        ("configMap", json!({"name": "c", "optional": true}), &[]),
+    ] {
+        let (set, notes) = with_volume(json!({source: fields}), json!({}));
+        assert_eq!(volume(&set)[source]["optional"], true);
+        assert_eq!(required(&pod(&set)["containers"][0]), expected);
+        assert_eq!(required(&pod(&set)["initContainers"][0]), expected);
+        assert!(!notes.contains("cannot start again"), "{notes}");
+    }
+}
+
+#[test]
+fn a_projected_source_is_known_by_the_keys_that_only_it_has() {
+    let sources = json!([
+        {"serviceAccountToken": {"path": "token"}},
+        {"configMap": {"name": "c"}},
+        {"configMap": {"name": "overrides"}},
+        {"secret": {"name": "s"}},
+    ]);
+    let (set, notes) = with_volume(json!({"projected": {"sources": sources}}), json!({}));
+    assert_eq!(
+        required(&pod(&set)["containers"][0]),
+        ["configmap/c=a", "secret/s=b"]
+    );
+    let mut expected = sources;
+    expected[1]["configMap"]["optional"] = json!(true);
+    expected[3]["secret"]["optional"] = json!(true);
+    assert_eq!(volume(&set)["projected"]["sources"], expected);
+    assert!(
+        notes.contains("cannot start again without configmap/overrides;"),
+        "{notes}"
+    );
+}
+
+#[test]
+fn a_volume_stays_required_if_any_container_would_see_it_emptied() {
+    let reader = json!({"name": "reader", "restartPolicy": "Always", "volumeMounts": [mount()]});
+    let item = json!({"configMap": {"name": "c", "items": [{"key": "a", "path": "auth/ca"}]}});
+    let projected =
+        |path| json!({"projected": {"sources": [item, {"serviceAccountToken": {"path": path}}]}});
+    for (source, inits) in [
+        (
+            json!({"configMap": {"name": "c"}}),
+            json!([reader, {"name": "later"}]),
+        ),
+        (
+            projected("token"),
+            json!([{"name": "render", "volumeMounts": [mount()]}]),
+        ),
+        (projected("auth/token"), json!([{"name": "other"}])),
+    ] {
+        let (set, notes) = with_volume(source, json!({"initContainers": inits}));
+        assert!(!volume(&set).to_string().contains("optional"), "{set}");
+        assert!(
+            notes.contains("cannot start again without configmap/c;"),
+            "{notes}"
+        );
+    }
+}
+
+#[test]
+fn a_sidecar_with_configuration_gets_the_shim_if_no_init_container_waits_for_it() {
+    let source = json!([{"configMapRef": {"name": "c"}}]);
+    for reads in [
+        json!({"volumeMounts": [mount()]}),
+        json!({"envFrom": source}),
+    ] {
+        let mut sidecar = reads;
+        sidecar["name"] = json!("reader");
+        sidecar["command"] = json!(["read"]);
+        sidecar["restartPolicy"] = json!("Always");
+        let inits = json!({"initContainers": [{"name": "earlier"}, sidecar]});
+        let (set, _) = with_volume(json!({"configMap": {"name": "c"}}), inits);
+        assert_eq!(required(&pod(&set)["initContainers"][2]).len(), 1);
+    }
+}
+
+#[test]
+fn each_source_of_variables_is_read_again_under_a_name_that_no_image_sets() {
+    let key = |name, secret| json!({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": "b"}}});
+    let whole = |name| json!({"configMapRef": {"name": name}});
+    let (set, notes) = injected(
+        json!({"env": [key("B", "s"), key("TOKEN", "absent")], "envFrom": [whole("empty"), whole("c")]}),
+        json!({}),
+    );
+    let container = &pod(&set)["containers"][0];
+    assert_eq!(
+        required(container),
+        [
+            "secret/s[b]=NODEBATON_SOURCE_0_",
+            "configmap/c=NODEBATON_SOURCE_1_"
+        ]
+    );
+    let secret = json!({"secretKeyRef": {"name": "s", "key": "b", "optional": true}});
+    assert!(container["env"].as_array().unwrap().ends_with(&[
+        json!({"name": "NODEBATON_SOURCE_0_B", "valueFrom": secret}),
+        json!({"name": "B", "valueFrom": secret}),
+        key("TOKEN", "absent"),
+    ]));
+    let map = json!({"name": "c", "optional": true});
+    assert_eq!(
+        container["envFrom"],
+        json!([{"prefix": "NODEBATON_SOURCE_1_", "configMapRef": map}, whole("empty"), {"configMapRef": map}])
+    );
+    assert!(
+        notes.contains("cannot start again without configmap/empty;"),
+        "{notes}"
+    );
+}
+
+#[test]
+fn references_are_required_again_after_removal_although_kustomize_has_renamed_their_objects() {
+    let original = web(
+        json!({"envFrom": [{"configMapRef": {"name": "c"}}], "volumeMounts": [mount()]}),
+        json!({"volumes": [{"name": "v", "configMap": {"name": "c"}}]}),
+    );
+    let set = inject(&list(&[&original, &objects()[0]]))["items"][0].take();
+    let renamed = |set: &Value| -> Value {
+        serde_json::from_str(&set.to_string().replace(r#""name":"c""#, r#""name":"c-5f""#)).unwrap()
+    };
+    assert_eq!(remove(&renamed(&set)), renamed(&original));
+}

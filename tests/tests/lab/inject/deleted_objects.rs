@@ -1,0 +1,152 @@
+//! Releases that give their ConfigMaps and Secrets new names, and delete the old ones at once.
+
+use nodebaton_proto::names::KEEP_THROUGH_SHUTDOWN;
+use nodebaton_tests::{
+    fencing::text,
+    lab::{BUSYBOX_IMAGE, Lab, NODES},
+    wait,
+};
+use serde_json::{Value, json};
+
+use super::defaults::{daemon_set, shut_down_gracefully};
+use crate::rollout::apply_injected;
+
+const NODE: &str = NODES[2];
+
+/// The server reads its volume for each request. The page `started` has all that it read at its start.
+fn release(lab: &Lab, port: u16, version: &str) {
+    let script = format!(
+        "test $MODE != bad && mkdir -p /tmp/w && ln -sf /conf/MODE /tmp/w/index.html && \
+        echo -n $MODE $KEY $(KEY) $(cat /etc/mode /both/MODE /both/key /work/rendered) $(stat -Lc %a /both/key) $(env | grep -c SOURCE) >/tmp/w/started && \
+        exec httpd -f -p {port} -h /tmp/w"
+    );
+    let (named, work) = (
+        json!({"name": version}),
+        json!({"name": "work", "mountPath": "/work"}),
+    );
+    let set = daemon_set(
+        "conf",
+        json!({
+            "hostNetwork": true,
+            "securityContext": {"runAsUser": 1000, "runAsGroup": 1000, "fsGroup": 2000},
+            "initContainers": [{
+                "name": "render",
+                "image": BUSYBOX_IMAGE,
+                "command": ["sh", "-c", "echo -n $MODE | cat - /conf/MODE >/work/rendered"],
+                "envFrom": [{"configMapRef": named}],
+                "volumeMounts": [{"name": "conf", "mountPath": "/conf"}, work],
+            }],
+            "containers": [{
+                "name": "main",
+                "image": BUSYBOX_IMAGE,
+                "command": ["sh", "-c", script],
+                "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": version, "key": "key"}}}],
+                "envFrom": [{"configMapRef": named}],
+                "readinessProbe": {"httpGet": {"path": "/", "port": port}, "periodSeconds": 1},
+                "volumeMounts": [
+                    {"name": "conf", "mountPath": "/conf"},
+                    {"name": "conf", "mountPath": "/etc/mode", "subPath": "MODE"},
+                    {"name": "both", "mountPath": "/both"},
+                    work,
+                ],
+            }],
+            "volumes": [
+                {"name": "conf", "configMap": named},
+                {"name": "both", "projected": {"defaultMode": 0o440, "sources": [{"configMap": named}, {"secret": named}]}},
+                {"name": "work", "emptyDir": {}},
+            ],
+        }),
+    );
+    let items = json!([
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": named, "data": {"MODE": version}},
+        {"apiVersion": "v1", "kind": "Secret", "metadata": named, "stringData": {"key": version}},
+        set,
+    ]);
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+    apply_injected(lab, &[], &list.to_string());
+}
+
+/// Returns once the kubelet has emptied the pod's volumes.
+fn delete_objects(lab: &Lab, version: &str, pod: &Value) {
+    let name = text(&pod["metadata"]["name"]);
+    lab.kubectl(&["delete", "configmap,secret", version]);
+    // A change of the pod makes the kubelet update its volumes at once.
+    lab.kubectl(&["annotate", "pod", name, "touched=true"]);
+    let live = "cat /nodebaton/config/conf/live/* /nodebaton/secret/both/live/* 2>/dev/null; true";
+    wait::for_value_within(2 * wait::TIMEOUT, "empty volumes", || {
+        let read = ["exec", name, "--container=main", "--", "sh", "-c", live];
+        lab.kubectl(&read).is_empty().then_some(())
+    });
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn old_pods_serve_and_start_again_without_their_objects() {
+    let lab = Lab::exclusive();
+    let port = lab.unused_port();
+    let serves = |v: &str| {
+        let page = format!("{v} {v} {v} {} 400 0", v.repeat(5));
+        wait::for_value_within(3 * wait::TIMEOUT, &page, || {
+            lab.http_get(NODE, port, "/started")
+                .ok()
+                .filter(|it| *it == page)
+        });
+        assert_eq!(lab.http_get(NODE, port, "/").unwrap(), v);
+    };
+    let only_pod = || {
+        lab.wait_for_rollout(&["daemonset/conf"]);
+        wait::for_value("one pod", || {
+            <[Value; 1]>::try_from(lab.list(&["pods"])).ok()
+        })[0]
+            .take()
+    };
+    release(&lab, port, "v1");
+    serves("v1");
+    let old = only_pod();
+    let traffic = lab.under_load(&[NODE], port, || {
+        delete_objects(&lab, "v1", &old);
+        release(&lab, port, "v2");
+        serves("v2");
+    });
+    assert_eq!(traffic[0].failures(), 0, "{traffic:?}");
+    assert!(traffic[0].answers.keys().eq(["v1", "v2"]), "{traffic:?}");
+
+    // With no rollback, nothing but the shim knows that the objects have gone.
+    let good = only_pod();
+    let name = text(&good["metadata"]["name"]);
+    delete_objects(&lab, "v2", &good);
+    let _ = lab.try_kubectl(&["exec", name, "--container=main", "--", "killall", "httpd"]);
+    wait::until("the container's restart", || {
+        let status = lab.get(&["pod", name])["status"]["containerStatuses"][0].take();
+        status["restartCount"] == 1 && status["ready"] == true
+    });
+    serves("v2");
+
+    release(&lab, port, "bad");
+    wait::until(
+        "the good pod to be kept, and the bad one to go",
+        || matches!(&lab.list(&["pods"])[..], [pod] if pod["metadata"]["annotations"][KEEP_THROUGH_SHUTDOWN] == "true"),
+    );
+    lab.power_off(NODE);
+    lab.power_on(NODE);
+    serves("v2");
+    lab.wait_for_agent(NODE);
+    shut_down_gracefully(&lab, NODE, &good);
+    serves("v2");
+    lab.wait_for_agent(NODE);
+    assert_eq!(
+        lab.list(&["pods"])[0]["metadata"]["uid"],
+        good["metadata"]["uid"]
+    );
+
+    // This brings back the template, but not its objects.
+    lab.kubectl(&["rollout", "undo", "daemonset/conf", "--to-revision=1"]);
+    wait::until("the new pod to name its object", || {
+        let read = ["logs", "--selector=app=conf", "--container=nodebaton"];
+        lab.try_kubectl(&read)
+            .is_ok_and(|log| log.contains("configmap/v1 is missing"))
+    });
+    serves("v2");
+    release(&lab, port, "v1");
+    serves("v1");
+}
