@@ -31,14 +31,6 @@ pub(crate) enum EnvironmentError {
     Disk(PathBuf, io::Error),
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum ExecError {
-    #[error(transparent)]
-    Environment(#[from] EnvironmentError),
-    #[error("cannot start {0:?}: {1}")]
-    Start(OsString, io::Error),
-}
-
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Launch {
     arguments: Vec<String>,
@@ -90,21 +82,6 @@ pub(crate) fn copy_to_disk(options: &SavedEnvironment) -> Result<(), Environment
             encrypted::write(&disk, &key, kept).map_err(|error| EnvironmentError::Disk(disk, error))
         }
         _ => Ok(()),
-    }
-}
-
-/// `nodebaton-shim exec`, for an init container. Returns only why `command` could not be started.
-pub(crate) fn exec(options: &SavedEnvironment, command: &[OsString]) -> ExecError {
-    match restore(options).and_then(|now| now.map_or(Ok(()), |now| now.save(options))) {
-        Ok(()) => {
-            if let Err(error) = copy_to_disk(options) {
-                eprintln!("nodebaton-shim: {error}");
-            }
-            let mut program = Command::new(&command[0]);
-            options.required.hide_variables(&mut program);
-            ExecError::Start(command[0].clone(), program.args(&command[1..]).exec())
-        }
-        Err(error) => error.into(),
     }
 }
 

@@ -3,6 +3,7 @@
 mod check;
 mod encrypted;
 mod environment;
+mod exec;
 mod install;
 mod log;
 mod marker;
@@ -14,6 +15,7 @@ mod run;
 mod sock_diag;
 mod sockets;
 mod usage_error;
+mod views;
 mod volume;
 
 use std::{
@@ -50,9 +52,12 @@ fn main() -> ExitCode {
             Ok(()) => return ExitCode::SUCCESS,
             Err(error) => (error.to_string(), 1),
         },
-        Ok(Command::Exec(saved, command)) => {
-            (environment::exec(&saved, &command).to_string(), SHIM_FAILED)
-        }
+        Ok(Command::Exec(options)) => match exec::exec(&options) {
+            Err(error) => (error.to_string(), SHIM_FAILED),
+        },
+        Ok(Command::Follow(options)) => match exec::follow(&options) {
+            Err(error) => (error.to_string(), SHIM_FAILED),
+        },
         Ok(Command::Install(options)) => match install::install(&options) {
             Ok(()) => return ExitCode::SUCCESS,
             Err(error) => (error.to_string(), 1),

@@ -45,7 +45,8 @@ pub(crate) enum Command {
     Probe(Probe),
     AnnounceStop(Target),
     /// The command is not empty.
-    Exec(SavedEnvironment, Vec<OsString>),
+    Exec(Box<Exec>),
+    Follow(Box<Exec>),
     Install(Install),
     Sleep(Duration),
     Print(String),
@@ -96,6 +97,14 @@ impl Run {
     pub(crate) fn may_keep(&self, port: u16) -> bool {
         self.keep_sockets || self.listen.iter().any(|it| it.tcp_port() == Some(port))
     }
+}
+
+pub(crate) struct Exec {
+    /// The name of the views, if there are volumes.
+    pub(crate) unit: String,
+    pub(crate) volumes: Vec<Volume>,
+    pub(crate) environment: Option<SavedEnvironment>,
+    pub(crate) command: Vec<OsString>,
 }
 
 /// The directory of a configuration volume and its copy.
@@ -164,7 +173,9 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, UsageError> {
         }),
         ["probe", ..] => return Err("probe takes one word: ready or live".into()),
         ["announce-stop"] => Command::AnnounceStop(target(&mut args)?),
-        ["exec"] => exec(&mut args)?,
+        ["exec"] if args.command.is_empty() => return Err("put the command after --".into()),
+        ["exec"] => Command::Exec(Box::new(exec(&mut args)?)),
+        ["follow"] => Command::Follow(Box::new(exec(&mut args)?)),
         ["install"] => Command::Install(install(&mut args)?),
         ["sleep", time] => {
             Command::Sleep(duration::parse(time).map_err(|error| invalid!("sleep: {error}"))?)
@@ -186,14 +197,18 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, UsageError> {
     }
 }
 
-fn exec(args: &mut Args) -> Result<Command, UsageError> {
-    let file = args.required("env", path)?;
-    match configuration(args, Some(file))? {
-        (volumes, Some(saved), _) if volumes.is_empty() && !args.command.is_empty() => {
-            Ok(Command::Exec(saved, std::mem::take(&mut args.command)))
-        }
-        _ => Err("exec takes --env, no --config, and a command after --".into()),
-    }
+fn exec(args: &mut Args) -> Result<Exec, UsageError> {
+    let env_file = args.optional("env", path)?;
+    let (volumes, environment, _) = configuration(args, env_file)?;
+    Ok(Exec {
+        unit: match volumes.is_empty() {
+            true => String::new(),
+            false => args.required("unit", name)?,
+        },
+        volumes,
+        environment,
+        command: std::mem::take(&mut args.command),
+    })
 }
 
 fn install(args: &mut Args) -> Result<Install, UsageError> {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, env, path::Path, process::Command};
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "{0} is missing or empty, and this pod has no copy of it; create it, or correct the manifest and inject it again"
+    "{0} is missing or empty, and this pod has no copy of it; create it under the name that the pod's spec has, or correct the manifest and inject it again"
 )]
 pub(crate) struct Missing(String);
 

@@ -8,7 +8,6 @@ mod monitor;
 mod procfs;
 mod signals;
 mod sleep;
-mod views;
 
 use std::{
     io,
@@ -48,6 +47,7 @@ use crate::{
     options::Run,
     pod_key::PodKey,
     sockets::Sockets,
+    views::{ViewError, Views},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -55,7 +55,7 @@ pub(crate) enum StartError {
     #[error(transparent)]
     Membership(#[from] membership::JoinError),
     #[error(transparent)]
-    View(#[from] views::ViewError),
+    View(#[from] ViewError),
     #[error(transparent)]
     Environment(#[from] EnvironmentError),
     #[error("cannot set up the shim: {0}; it needs /proc and Linux 5.1 or later")]
@@ -74,7 +74,7 @@ struct Supervisor {
     hooks: Hooks,
     sockets: Sockets,
     log: Log,
-    views: views::Views,
+    views: Views,
     forwarder: Forwarder,
 }
 
@@ -151,20 +151,19 @@ impl Supervisor {
             units: options.units.clone(),
         };
         let (mut membership, earlier) = Membership::join(&options.target.dir, holder)?;
-        let mut views = views::Views::new(&options.volumes, &who.unit, &mut log)?;
-        if let Some(dir) = options.key.as_ref().and_then(|it| it.marker.dir.as_ref())
-            && let Err(error) = views.watch(dir)
-        {
-            log.warn_once(format!("cannot watch {dir:?} ({error}), so the copies of the configuration may not outlast a reboot; raise the node's fs.inotify limits"));
+        let mut views = Views::new(&options.volumes, &who.unit)?;
+        if let Some(dir) = options.key.as_ref().and_then(|it| it.marker.dir.as_ref()) {
+            views.watch(dir);
         }
         let member = Member::new(settings, earlier.as_ref(), clock::now());
         membership.register(member.record(), earlier.as_ref())?;
         // A kept socket has a listener already.
         let forwarded = options.forward.iter().filter(|it| !options.may_keep(**it));
         let forwarder = Forwarder::new(forwarded.copied());
+        let required = options.environment.as_ref().map(|it| it.required.clone());
         let commands = std::mem::take(&mut options.hooks);
         Ok(Self {
-            children: Children::new(signals.original_mask()),
+            children: Children::new(signals.original_mask(), required.unwrap_or_default()),
             scan: Scan::default(),
             monitor: None,
             hooks: Hooks::new(commands, options.target.dir.clone(), who),
@@ -269,7 +268,7 @@ impl Supervisor {
     }
 
     fn observe_self(&mut self) {
-        if self.views.follow_updates(&mut self.log) {
+        if self.views.follow_updates(&mut |it| self.log.warn_once(it)) {
             self.store_key();
         }
         self.pass_on_signals();
@@ -385,7 +384,8 @@ impl Supervisor {
 
     fn start_daemon(&mut self, why: RunReason) {
         self.forwarder.release();
-        self.views.prepare_start(why, &mut self.log);
+        self.views
+            .prepare_start(why, &mut |it| self.log.warn_once(it));
         let started = Monitor::new(&self.options, clock::now()).and_then(|monitor| {
             let reason = (hooks::REASON, why.as_str().to_owned());
             let environment = monitor.environment().into_iter().chain([reason]);
@@ -393,9 +393,6 @@ impl Supervisor {
             let lock = self.membership.lock().map(|lock| lock.as_fd().as_raw_fd());
             self.children
                 .start_daemon(&self.options.command, environment, lock, |command| {
-                    if let Some(saved) = &self.options.environment {
-                        saved.required.hide_variables(command);
-                    }
                     self.sockets
                         .prepare(command, self.membership.peers(), lock.is_some())
                 })

@@ -1,4 +1,4 @@
-//! The layout of a configuration volume's directory, which `install` prepares and `run` uses.
+//! The layout of a configuration volume's directory, which `install` prepares and `run` and `exec` use.
 //!
 //! The directory lies in an `emptyDir`, which is in memory if the volume has a Secret. It holds:
 //!
@@ -14,7 +14,11 @@
 //!   volume next changes. The kubelet can take a minute to deliver the bad configuration, so one change
 //!   is skipped if the volume still equals the copy.
 
-use std::{ffi::OsString, fs, io, path::Path};
+use std::{
+    ffi::OsString,
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 /// The volume as the kubelet keeps it.
 pub(crate) const LIVE: &str = "live";
@@ -31,13 +35,18 @@ pub(crate) const STARTED: &str = "started";
 /// The link that the kubelet replaces to update all of a volume's files at once.
 pub(crate) const DATA: &str = "..data";
 
+/// It changes with each update of the volume.
+pub(crate) fn revision(volume: &Path) -> Option<PathBuf> {
+    fs::read_link(volume.join(DATA)).ok()
+}
+
 /// Calls `read` with the directory that has the live volume's files, and again if an update may have mixed two versions.
 pub(crate) fn read_live<T>(dir: &Path, read: impl Fn(&Path) -> T) -> T {
     let (live, data) = (dir.join(LIVE), dir.join(LIVE).join(DATA));
     loop {
-        let before = fs::read_link(&data).ok();
+        let before = revision(&live);
         let result = read(if before.is_some() { &data } else { &live });
-        if fs::read_link(&data).ok() == before {
+        if revision(&live) == before {
             return result;
         }
     }

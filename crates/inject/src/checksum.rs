@@ -154,12 +154,6 @@ pub(crate) fn sources(volume: &Volume) -> impl Iterator<Item = (String, &Files)>
         .map(|(kind, it)| (format!("{kind}/{}", it.name), it))
 }
 
-/// Those of a volume and of its projected sources.
-pub(crate) fn volume_ids(volume: &Volume) -> Vec<String> {
-    let parts = [volume].into_iter().chain(&volume.projected.sources);
-    parts.flat_map(sources).map(|(id, _)| id).collect()
-}
-
 pub(crate) fn reads_any(pod: &Pod) -> bool {
     !uses(pod).is_empty()
 }

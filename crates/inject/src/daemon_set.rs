@@ -8,7 +8,7 @@ use nodebaton_proto::names::CHECKSUM;
 use serde_json::Value;
 
 use crate::{
-    checksum::{self, Checksums, Store},
+    checksum::{self, Store},
     config_copies::{self, Copies},
     findings::Findings,
     host_disk::HostDisk,
@@ -104,24 +104,27 @@ fn inject(
         earlier: earlier.images,
         used: Default::default(),
     };
-    // These count only if the DaemonSet is injected.
-    let mut of_checksums = Findings::default();
-    let checksums = checksums(set, related, &earlier.checksum, settings, &mut of_checksums);
-    let mut units = unit::plan(
-        set,
-        &checksums,
-        &mut images,
-        earlier.keeps_old_defaults,
-        findings,
-    );
+    let mut units = unit::plan(set, &mut images, earlier.keeps_old_defaults, findings);
     if units.is_empty() {
         return Ok(());
     }
     findings.refusals.extend(validate(set, &units));
     network::check(set, &mut units, &related.services, findings);
     check_init_containers(pod, &units, findings);
-    findings.notes.extend(of_checksums.notes);
-    findings.refusals.extend(of_checksums.refusals);
+    let checksums = match settings.format {
+        Format::Yaml => checksum::compute(
+            set,
+            &related.store,
+            &earlier.checksum,
+            &settings.checksum_key,
+            findings,
+        ),
+        // A patch stays as it is when the configuration changes.
+        Format::Patch => {
+            findings.notes.extend(checksum::reads_any(pod).then(|| "a patch makes no copy of ConfigMaps and Secrets, so a rollback cannot undo a change of one; give each version a name of its own, and keep the old one until the rollout is done".into()));
+            checksum::Checksums::default()
+        }
+    };
     let late_namespace = earlier.choices.late_namespace || set.metadata.namespace.is_empty();
     let disk = HostDisk {
         namespace: (!late_namespace).then(|| set.metadata.namespace.clone()),
@@ -175,29 +178,6 @@ fn inject(
         ..PodRecord::default()
     };
     write_template(template, set, &units, &copies, &choices, record, findings)
-}
-
-fn checksums(
-    set: &DaemonSet,
-    related: &Related,
-    earlier: &str,
-    settings: &Settings,
-    findings: &mut Findings,
-) -> Checksums {
-    match settings.format {
-        Format::Yaml => checksum::compute(
-            set,
-            &related.store,
-            earlier,
-            &settings.checksum_key,
-            findings,
-        ),
-        // A patch stays as it is when the configuration changes.
-        Format::Patch => {
-            findings.notes.extend(checksum::reads_any(&set.spec.template.spec).then(|| "a patch makes no copy of ConfigMaps and Secrets, so a rollback cannot undo a change of one; give each version a name of its own, and keep the old one until the rollout is done".into()));
-            Checksums::default()
-        }
-    }
 }
 
 fn check_init_containers(pod: &Pod, units: &[Unit], findings: &mut Findings) {
@@ -301,11 +281,9 @@ fn write_template(
         for container in json_path::items_mut(pod, list) {
             let name = container["name"].as_str().unwrap_or_default().to_owned();
             let unit = units.iter().find(|unit| unit.name == name);
-            let runs_once = list == "initContainers" && container["restartPolicy"] != "Always";
-            if unit.is_none() && !runs_once {
+            let Some(config) = config_copies::redirect(container, copies) else {
                 continue;
-            }
-            let config = config_copies::redirect(container, unit.map(|it| &*it.name), copies);
+            };
             if let Some(unit) = unit {
                 let replaced = pod_patch::wrap(container, unit, set, choices, &config);
                 record.containers.insert(name.clone(), replaced);

@@ -117,7 +117,7 @@ impl Images<'_> {
         }
         let found = self.image_entrypoint(container, pod).inspect_err(|why| {
             findings.refuse(format!(
-                "init container {}: it has no command, which the shim needs to keep its variables for a rollback; set command, or the annotation {}: '[\"PROGRAM\", \"ARGUMENT\"]', or leave it out with {}: \"true\", or name a --registry-mirror. The entrypoint of the image {:?} is not known: {why}",
+                "init container {}: it has no command, which the shim needs to keep its configuration for a rollback; set command, or the annotation {}: '[\"PROGRAM\", \"ARGUMENT\"]', or leave it out with {}: \"true\", or name a --registry-mirror. The entrypoint of the image {:?} is not known: {why}",
                 container.name,
                 options.key("command"),
                 options.key("skip"),

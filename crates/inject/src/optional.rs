@@ -20,6 +20,8 @@ use crate::{
 /// A missing object sets no variable, but the image may set one of the same name. So each source is read
 /// a second time, under a name that begins with this.
 const PREFIX: &str = "NODEBATON_SOURCE_";
+const ENV: &str = "env";
+const ENV_FROM: &str = "envFrom";
 /// One key that is still there shows that its object is, and the record of an injection has a limit.
 const MAX_KEYS: usize = 8;
 
@@ -110,39 +112,46 @@ impl References {
         file: &str,
         checksums: &Checksums,
     ) -> Vec<String> {
-        let (name, mut flags) = (&container.name, Vec::new());
-        let mut add = |place: String, object: &str| {
-            let prefix = format!("{PREFIX}{}_", flags.len());
-            flags.push(flag(file, object, &prefix));
-            self.record.insert(place, Former::default());
-            prefix
-        };
-        for variable in &container.env {
-            let from = &variable.value_from;
-            for (kind, it) in present(&from.config_map_key_ref, &from.secret_key_ref) {
-                let id = format!("{kind}/{}", it.name);
-                if !it.optional && checksums.covered.contains(&id) {
-                    let prefix = add(
-                        format!("{name}/env/{}", variable.name),
-                        &key_of(&id, &it.key),
-                    );
-                    let source = json!({"name": it.name, "key": it.key, "optional": true});
-                    let from = json!({field(kind, "KeyRef"): source});
-                    let entry = json!({"name": prefix + &variable.name, "valueFrom": from});
-                    self.additions.push((name.clone(), "env", entry));
-                }
-            }
+        let keys = container.env.iter().flat_map(|it| {
+            let from = &it.value_from;
+            present(&from.config_map_key_ref, &from.secret_key_ref)
+                .map(|(kind, it)| ((kind, &it.name, Some(&it.key)), it.optional))
+        });
+        let whole = (container.env_from.iter())
+            .flat_map(|it| present(&it.config_map_ref, &it.secret_ref))
+            .map(|(kind, it)| ((kind, &it.name, None), it.optional));
+        let mut is_optional = BTreeMap::new();
+        for (source, optional) in keys.chain(whole) {
+            *is_optional.entry(source).or_insert(false) |= optional;
         }
-        for (at, from) in container.env_from.iter().enumerate() {
-            for (kind, it) in present(&from.config_map_ref, &from.secret_ref) {
-                let id = format!("{kind}/{}", it.name);
-                if !it.optional && checksums.filled.contains(&id) {
-                    let prefix = add(format!("{name}/envFrom/{at}"), &id);
-                    let source = json!({"name": it.name, "optional": true});
-                    let entry = json!({"prefix": prefix, field(kind, "Ref"): source});
-                    self.additions.push((name.clone(), "envFrom", entry));
+        let mut flags = Vec::new();
+        for ((kind, name, key), _) in is_optional.into_iter().filter(|it| !it.1) {
+            let (id, prefix) = (
+                format!("{kind}/{name}"),
+                format!("{PREFIX}{}_", flags.len()),
+            );
+            let (object, list, entry) = match key {
+                Some(key) if checksums.covered.contains(&id) => {
+                    let from = json!({field(kind, "KeyRef"): {"name": name, "key": key, "optional": true}});
+                    (
+                        key_of(&id, key),
+                        ENV,
+                        json!({"name": prefix, "valueFrom": from}),
+                    )
                 }
-            }
+                None if checksums.filled.contains(&id) => {
+                    let from = json!({"name": name, "optional": true});
+                    (
+                        id,
+                        ENV_FROM,
+                        json!({"prefix": prefix, field(kind, "Ref"): from}),
+                    )
+                }
+                _ => continue,
+            };
+            flags.push(flag(file, &object, &prefix));
+            (self.record).insert(format!("{}/{prefix}", container.name), Former::default());
+            self.additions.push((container.name.clone(), list, entry));
         }
         flags
     }
@@ -154,6 +163,13 @@ impl References {
         covered: &BTreeSet<String>,
         findings: &mut Findings,
     ) -> Record {
+        each_container(pod, |container| {
+            for (name, list, entry) in self.additions.iter().rev() {
+                if container["name"] == *name {
+                    json_path::prepend(container, list, vec![entry.clone()]);
+                }
+            }
+        });
         let (mut record, mut required) = (self.record.clone(), BTreeSet::new());
         visit(
             pod,
@@ -173,30 +189,28 @@ impl References {
                 Vec::from_iter(required).join(", ")
             ));
         }
-        each_container(pod, |container| {
-            for (name, list, entry) in self.additions.iter().rev() {
-                if container["name"] == *name {
-                    json_path::prepend(container, list, vec![entry.clone()]);
-                }
-            }
-        });
         record
     }
 }
 
 /// The reverse of [`References::apply`].
 pub(crate) fn restore(pod: &mut Value, record: &Record) {
-    each_container(pod, |container| {
-        for (list, key) in [("env", "name"), ("envFrom", "prefix")] {
-            let is_ours = |it: &Value| it[key].as_str().is_some_and(|it| it.starts_with(PREFIX));
-            json_path::remove_items(container, list, is_ours);
-        }
-    });
     visit(pod, &mut |place, _, reference| {
         if let Some(former) = record.get(&place) {
             json_path::set(reference, &["optional"], former.optional.clone());
         }
     });
+    each_container(pod, |container| {
+        for list in [ENV, ENV_FROM] {
+            json_path::remove_items(container, list, |it| own_prefix(it).is_some());
+        }
+    });
+}
+
+/// If the entry of `env` or `envFrom` is a second reading.
+fn own_prefix(entry: &Value) -> Option<&str> {
+    let name = entry["name"].as_str().or(entry["prefix"].as_str());
+    name.filter(|it| it.starts_with(PREFIX))
 }
 
 fn flag(place: &str, object: &str, entry: &str) -> String {
@@ -217,40 +231,56 @@ fn each_container(pod: &mut Value, mut act: impl FnMut(&mut Value)) {
     }
 }
 
-/// Gives `act` the place, the object's `KIND/NAME` and the fields of each reference in the pod.
+/// Gives `act` the place, the object's `KIND/NAME` and the fields of each of the pod's own references.
 fn visit(pod: &mut Value, act: &mut dyn FnMut(String, String, &mut Value)) {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let mut offer = |place: String, parent: Option<&mut Value>, suffix: &str| {
-        let fields = parent.and_then(Value::as_object_mut).into_iter().flatten();
-        for (key, reference) in fields.filter(|it| it.1.is_object()) {
-            if let Some(kind @ ("configMap" | "secret")) = key.strip_suffix(suffix) {
-                let name = text(reference.get("secretName").unwrap_or(&reference["name"]));
-                act(
-                    place.clone(),
-                    format!("{}/{name}", kind.to_lowercase()),
-                    reference,
-                );
-            }
-        }
-    };
     for volume in items_mut(pod, "volumes") {
-        let name = text(&volume["name"]);
+        let name = volume["name"].as_str().unwrap_or_default().to_owned();
         let parts = match volume["projected"].is_object() {
             true => items_mut(&mut volume["projected"], "sources"),
             false => std::slice::from_mut(volume),
         };
         for (at, part) in parts.iter_mut().enumerate() {
-            offer(format!("volumes/{name}/{at}"), Some(part), "");
+            if let Some((id, fields)) = reference(part) {
+                act(format!("volumes/{name}/{at}"), id, fields);
+            }
         }
     }
+    // A source of variables is known by its second reading, and so keeps its place when others are added.
     each_container(pod, |container| {
-        let name = text(&container["name"]);
-        for variable in items_mut(container, "env") {
-            let place = format!("{name}/env/{}", text(&variable["name"]));
-            offer(place, variable.get_mut("valueFrom"), "KeyRef");
-        }
-        for (at, source) in items_mut(container, "envFrom").iter_mut().enumerate() {
-            offer(format!("{name}/envFrom/{at}"), Some(source), "Ref");
+        let name = container["name"].as_str().unwrap_or_default().to_owned();
+        for list in [ENV, ENV_FROM] {
+            let (mut places, mut own) = (BTreeMap::new(), Vec::new());
+            for entry in items_mut(container, list) {
+                let place = own_prefix(entry).map(|it| format!("{name}/{it}"));
+                if let Some((id, fields)) = reference(entry) {
+                    let source = (id, fields["key"].to_string());
+                    match place {
+                        Some(place) => drop(places.insert(source, place)),
+                        None => own.push((source, fields)),
+                    }
+                }
+            }
+            for (source, fields) in own {
+                act(
+                    places.get(&source).cloned().unwrap_or_default(),
+                    source.0,
+                    fields,
+                );
+            }
         }
     });
+}
+
+/// The `KIND/NAME` and the fields of the reference in a volume, a projected source, or an entry of `env` or `envFrom`.
+fn reference(entry: &mut Value) -> Option<(String, &mut Value)> {
+    if entry["valueFrom"].is_object() {
+        return reference(&mut entry["valueFrom"]);
+    }
+    entry.as_object_mut()?.iter_mut().find_map(|(key, fields)| {
+        let kind = ["configMap", "secret"]
+            .into_iter()
+            .find(|it| key.starts_with(it))?;
+        let name = fields["name"].as_str().or(fields["secretName"].as_str())?;
+        Some((format!("{}/{name}", kind.to_lowercase()), fields))
+    })
 }

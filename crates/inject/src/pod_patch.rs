@@ -63,7 +63,7 @@ pub(crate) fn conflicts(set: &DaemonSet, units: &[Unit], copies: &Copies) -> Vec
     let mut taken = Vec::new();
     for container @ Container { name, env, .. } in pod.all_containers() {
         taken.extend((name == INSTALLER).then(|| format!("the container name {name}")));
-        if unit::is_wrapped(container, units) || copies.keeps_variables(name) {
+        if unit::is_wrapped(container, units) || copies.needs_exec(container) {
             let variables = env.iter().filter(|it| VARIABLES.contains(&&*it.name));
             taken.extend(variables.map(|it| format!("container {name}: the variable {}", it.name)));
             let paths = container.volume_mounts.iter().map(|it| &it.mount_path);
@@ -111,6 +111,8 @@ pub(crate) fn add_installer(
         "image": choices.image.as_deref().unwrap_or(DEFAULT_IMAGE),
         "command": command,
         "env": variables,
+        // So `kubectl describe` shows which object is missing, as it would for a required one.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
         // The kubelet creates the directory as root, so only root can open it to the daemon's user.
         "securityContext": {
             "runAsUser": 0,
@@ -214,7 +216,7 @@ pub(crate) fn wrap(
     replaced
 }
 
-/// Starts an init container's command through the shim, which keeps its variables.
+/// Starts the command of an init container or a sidecar through the shim, which keeps its configuration.
 pub(crate) fn wrap_init(
     container: &mut Value,
     entrypoint: Option<&Vec<String>>,

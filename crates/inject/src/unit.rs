@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use crate::{
     checks::{self, MAX_SECONDS, format_span},
-    checksum::{Checksums, volume_ids},
     findings::Findings,
     hooks,
     image::Images,
@@ -12,7 +11,6 @@ use crate::{
     model::{Container, DaemonSet, Pod},
     names::PROBE,
     options::{self, Mode, Options},
-    variables,
 };
 
 const DEFAULT_GRACE: u32 = 30;
@@ -65,7 +63,6 @@ pub(crate) fn is_wrapped(container: &Container, units: &[Unit]) -> bool {
 
 pub(crate) fn plan(
     set: &DaemonSet,
-    checksums: &Checksums,
     images: &mut Images,
     keeps_old_defaults: bool,
     findings: &mut Findings,
@@ -74,8 +71,7 @@ pub(crate) fn plan(
     let needs_shim = |it: &&Container| match options.of_container(&it.name).get("skip") {
         Some(skip) => skip != "true",
         None if it.is_sidecar() => {
-            let clashes = pod.host_network || pod.writable_host_path(it).is_some();
-            !keeps_old_defaults && (clashes || can_keep_configuration(it, pod, checksums))
+            !keeps_old_defaults && (pod.host_network || pod.writable_host_path(it).is_some())
         }
         None => true,
     };
@@ -113,17 +109,6 @@ pub(crate) fn plan(
         unit
     };
     wrapped.iter().map(plan_one).collect()
-}
-
-/// Whether a sidecar has configuration for a rollback to bring back, and no init container waits for it.
-fn can_keep_configuration(sidecar: &Container, pod: &Pod, checksums: &Checksums) -> bool {
-    let volumes = sidecar.volume_mounts.iter().filter_map(|it| pod.volume(it));
-    let mut ids = (volumes.flat_map(volume_ids)).chain(variables::sources(sidecar, checksums));
-    let mut later = pod
-        .init_containers
-        .iter()
-        .skip_while(|it| it.name != sidecar.name);
-    ids.any(|id| checksums.filled.contains(&id)) && later.all(Container::is_sidecar)
 }
 
 fn plan_unit(

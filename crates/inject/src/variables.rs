@@ -20,7 +20,7 @@ pub(crate) const VOLUME: &str = "nodebaton-env";
 const DIRECTORY: &str = "/nodebaton/env";
 
 /// The objects in the checksum that the container takes variables from, as `KIND/NAME`.
-pub(crate) fn sources(container: &Container, checksums: &Checksums) -> Vec<String> {
+fn sources(container: &Container, checksums: &Checksums) -> Vec<String> {
     let keys = container.env.iter().flat_map(key_source);
     let whole = (container.env_from.iter())
         .flat_map(|it| present(&it.config_map_ref, &it.secret_ref))

@@ -24,9 +24,12 @@ use nodebaton_lockdir::{
 };
 
 use super::procfs;
+use crate::required::Required;
 
 pub(super) struct Children {
     signal_mask: SigSet,
+    /// No child gets its variables.
+    required: Required,
     /// The daemon's main process, until it is reaped.
     daemon: Option<u32>,
     ending: (ExitStatus, Reason),
@@ -39,9 +42,10 @@ pub(super) struct Children {
 }
 
 impl Children {
-    pub(super) fn new(signal_mask: SigSet) -> Self {
+    pub(super) fn new(signal_mask: SigSet, required: Required) -> Self {
         Self {
             signal_mask,
+            required,
             daemon: None,
             ending: Default::default(),
             helpers: BTreeMap::new(),
@@ -62,6 +66,7 @@ impl Children {
         self.oom_kills = procfs::oom_kills();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(environment);
+        self.required.hide_variables(&mut command);
         sys::prepare_child(&mut command, self.signal_mask, lock);
         add_sockets(&mut command)?;
         self.daemon = Some(self.spawn(command)?);
@@ -88,6 +93,7 @@ impl Children {
             .args(&words[1..])
             .process_group(0)
             .stdin(Stdio::null());
+        self.required.hide_variables(&mut command);
         set_up(&mut command);
         sys::prepare_child(&mut command, self.signal_mask, None);
         let pid = self.spawn(command)?;

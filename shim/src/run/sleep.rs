@@ -38,6 +38,7 @@ impl Supervisor {
         let deadline: Option<Moment> = [
             self.member.poll_timeout(),
             self.forwarder.poll_timeout(),
+            self.views.poll_interval().map(|it| now + it),
             self.monitor.as_ref().and_then(Monitor::poll_timeout),
             (must_recheck || self.children.is_killing()).then(|| now + RECHECK_DELAY),
         ]

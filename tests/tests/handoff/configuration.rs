@@ -417,3 +417,50 @@ fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
         0
     );
 }
+
+/// A namespace of its own lets the test use up what the shim needs.
+fn start_after(rig: &Rig, set_up: &str) -> Shim {
+    write_volume(rig, &[("mode", "good"), ("token", "1")]);
+    project(rig, "marker", &[]);
+    install(rig);
+    let script = format!(r#"{set_up} && exec "$@""#);
+    let wrapper = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        &script,
+        "sh",
+    ];
+    let member = rig.member("v1").with(&FLAGS).under(&wrapper);
+    member.start().until(Phase::Holding)
+}
+
+#[test]
+fn updates_arrive_on_a_node_with_no_inotify_instance_left() {
+    let rig = Rig::default();
+    let _shim = start_after(&rig, "echo 0 >/proc/sys/user/max_inotify_instances");
+    update(&rig, &[("mode", "edited"), ("token", "1")]);
+    assert_eq!(seen(&rig, "mode"), "edited");
+}
+
+#[test]
+fn the_old_files_come_back_on_a_full_disk() {
+    let rig = Rig::default();
+    let shim = start_after(&rig, "mount -t tmpfs -o size=64k none conf/views");
+    let views = format!("/proc/{}/cwd/conf/views", shim.process.pid());
+    let shows = |text| {
+        wait::until(text, || {
+            fs::read_to_string(format!("{views}/web/mode")).is_ok_and(|it| it == text)
+        })
+    };
+    write_volume(&rig, &[("mode", "bad"), ("token", "1")]);
+    shows("bad");
+    wait::until("the old copy to go", || {
+        fs::read_dir(format!("{views}/web")).unwrap().count() == 4
+    });
+    fs::write(format!("{views}/filler"), [0; 64 << 10]).unwrap_err();
+    mark(&rig, BAD_RELEASE);
+    shows("good");
+}

@@ -94,15 +94,10 @@ fn a_projected_source_is_known_by_the_keys_that_only_it_has() {
 
 #[test]
 fn a_volume_stays_required_if_any_container_would_see_it_emptied() {
-    let reader = json!({"name": "reader", "restartPolicy": "Always", "volumeMounts": [mount()]});
     let item = json!({"configMap": {"name": "c", "items": [{"key": "a", "path": "auth/ca"}]}});
     let projected =
         |path| json!({"projected": {"sources": [item, {"serviceAccountToken": {"path": path}}]}});
     for (source, inits) in [
-        (
-            json!({"configMap": {"name": "c"}}),
-            json!([reader, {"name": "later"}]),
-        ),
         (
             projected("token"),
             json!([{"name": "render", "volumeMounts": [mount()]}]),
@@ -119,20 +114,67 @@ fn a_volume_stays_required_if_any_container_would_see_it_emptied() {
 }
 
 #[test]
-fn a_sidecar_with_configuration_gets_the_shim_if_no_init_container_waits_for_it() {
-    let source = json!([{"configMapRef": {"name": "c"}}]);
-    for reads in [
+fn what_a_skipped_container_reads_stays_required() {
+    let reader = json!({"name": "reader", "restartPolicy": "Always", "volumeMounts": [mount()]});
+    let volumes = json!([{"name": "v", "configMap": {"name": "c"}}]);
+    let set = web(
         json!({"volumeMounts": [mount()]}),
-        json!({"envFrom": source}),
+        json!({"initContainers": [reader], "volumes": volumes}),
+    );
+    let output = run(
+        &["--set=reader.skip=true"],
+        list(&[&set, &objects()[0]]).to_string(),
+    );
+    assert!(
+        output
+            .stderr
+            .contains("cannot start again without configmap/c;")
+    );
+    let set = output.json()["items"][0].take();
+    assert_eq!(
+        [volume(&set), &pod(&set)["initContainers"][1]],
+        [&volumes[0], &reader]
+    );
+}
+
+#[test]
+fn a_sidecar_keeps_its_configuration_and_costs_the_daemon_nothing() {
+    let source = json!([{"configMapRef": {"name": "c"}}]);
+    let alone = with_volume(json!({"configMap": {"name": "c"}}), json!({})).0;
+    for (mut sidecar, flag) in [
+        (json!({"volumeMounts": [mount()]}), "--unit=reader"),
+        (json!({"envFrom": source}), "--env=/nodebaton/env/kept"),
     ] {
-        let mut sidecar = reads;
         sidecar["name"] = json!("reader");
         sidecar["command"] = json!(["read"]);
         sidecar["restartPolicy"] = json!("Always");
-        let inits = json!({"initContainers": [{"name": "earlier"}, sidecar]});
-        let (set, _) = with_volume(json!({"configMap": {"name": "c"}}), inits);
-        assert_eq!(required(&pod(&set)["initContainers"][2]).len(), 1);
+        let inits = json!({"initContainers": [sidecar, {"name": "later"}]});
+        let (set, notes) = with_volume(json!({"configMap": {"name": "c"}}), inits);
+        let sidecar = &pod(&set)["initContainers"][1];
+        assert_eq!(sidecar["command"][1], "exec");
+        assert!(
+            sidecar["command"]
+                .as_array()
+                .unwrap()
+                .contains(&json!(flag))
+        );
+        assert_eq!(required(sidecar).len(), 1);
+        assert!(!notes.contains("cannot start again"), "{notes}");
+        assert_eq!(pod(&set)["containers"], pod(&alone)["containers"]);
     }
+}
+
+#[test]
+fn a_source_that_is_added_after_the_injection_does_not_shift_the_others() {
+    let whole = json!({"configMapRef": {"name": "c"}});
+    let added = json!({"secretRef": {"name": "s", "optional": true}});
+    let (mut set, _) = injected(json!({"envFrom": [whole]}), json!({}));
+    let sources = &mut set["spec"]["template"]["spec"]["containers"][0]["envFrom"];
+    sources.as_array_mut().unwrap().insert(1, added.clone());
+    assert_eq!(
+        pod(&remove(&set))["containers"][0]["envFrom"],
+        json!([added, whole])
+    );
 }
 
 #[test]
@@ -140,27 +182,27 @@ fn each_source_of_variables_is_read_again_under_a_name_that_no_image_sets() {
     let key = |name, secret| json!({"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": "b"}}});
     let whole = |name| json!({"configMapRef": {"name": name}});
     let (set, notes) = injected(
-        json!({"env": [key("B", "s"), key("TOKEN", "absent")], "envFrom": [whole("empty"), whole("c")]}),
+        json!({"env": [key("B", "s"), key("B", "absent")], "envFrom": [whole("empty"), whole("c")]}),
         json!({}),
     );
     let container = &pod(&set)["containers"][0];
     assert_eq!(
         required(container),
         [
-            "secret/s[b]=NODEBATON_SOURCE_0_",
-            "configmap/c=NODEBATON_SOURCE_1_"
+            "configmap/c=NODEBATON_SOURCE_0_",
+            "secret/s[b]=NODEBATON_SOURCE_1_"
         ]
     );
     let secret = json!({"secretKeyRef": {"name": "s", "key": "b", "optional": true}});
     assert!(container["env"].as_array().unwrap().ends_with(&[
-        json!({"name": "NODEBATON_SOURCE_0_B", "valueFrom": secret}),
+        json!({"name": "NODEBATON_SOURCE_1_", "valueFrom": secret}),
         json!({"name": "B", "valueFrom": secret}),
-        key("TOKEN", "absent"),
+        key("B", "absent"),
     ]));
     let map = json!({"name": "c", "optional": true});
     assert_eq!(
         container["envFrom"],
-        json!([{"prefix": "NODEBATON_SOURCE_1_", "configMapRef": map}, whole("empty"), {"configMapRef": map}])
+        json!([{"prefix": "NODEBATON_SOURCE_0_", "configMapRef": map}, whole("empty"), {"configMapRef": map}])
     );
     assert!(
         notes.contains("cannot start again without configmap/empty;"),

@@ -9,3 +9,7 @@ pub fn entries(checksum: &str) -> impl Iterator<Item = (&str, &str)> {
 pub fn differs(old: &str, new: &str) -> bool {
     entries(old).any(|old| !entries(new).any(|new| new == old))
 }
+
+pub fn has_secret(checksum: &str) -> bool {
+    entries(checksum).any(|(id, _)| id.starts_with("secret/"))
+}

@@ -88,11 +88,15 @@ fn a_pod_with_no_copy_does_not_start_without_the_object() {
 fn a_container_has_its_earlier_variables_and_not_their_second_reading() {
     const SCRIPT: &str = r#"echo "$MODE $PORT ${SEEN_MODE-hidden} $0" >seen"#;
     let in_daemon = |rig: &Rig, variables: &[&str], argument: &str| {
-        let member = (rig.member("v1").with(&ENV))
-            .under(&[&["env"], variables].concat())
-            .running(&["sh", "-c", &format!("{SCRIPT}; exec sleep 600"), argument]);
+        let member = (rig
+            .member("v1")
+            .with(&ENV)
+            .with(&["--ready=exec:env >check; test -s seen"]))
+        .under(&[&["env"], variables].concat())
+        .running(&["sh", "-c", &format!("{SCRIPT}; exec sleep 600"), argument]);
         let mut shim = member.start();
         shim.until_record("readiness", |it| it.ready);
+        assert!(rig.read("check").contains("MODE=good") && !rig.read("check").contains("SEEN_"));
         shim.process.end_with(Signal::SIGTERM);
     };
     let in_init_container = |rig: &Rig, variables: &[&str], argument: &str| {
@@ -114,6 +118,7 @@ fn a_container_has_its_earlier_variables_and_not_their_second_reading() {
             "10.0.0.1:80",
         );
         assert_eq!(rig.read("seen"), "good 80 hidden 10.0.0.1:80\n");
+        rig.remove("seen");
         run(
             &rig,
             &["MODE=of-the-image", "IP=10.0.0.2"],

@@ -73,6 +73,11 @@ fn a_rolled_back_release_stays_out_through_kubelet_restarts_and_a_power_cut() {
     let record = web.await_suspension();
     assert!(record["log"].to_string().contains("last words"), "{record}");
     await_condition(&lab, "exited with status 7");
+    // A release with no configuration may have dropped what the old pods use.
+    let marker = wait::for_value("the marker", || {
+        lab.try_get(&["configmap/nodebaton-rolled-back-web"])
+    });
+    assert_eq!(marker["data"], json!({"checksum": ""}));
 
     let told = "was rolled back on node-";
     nodebaton(&lab, &["rollout", "status", "web"]).assert_failed(&[told]);

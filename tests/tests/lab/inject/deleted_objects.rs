@@ -2,6 +2,7 @@
 
 use nodebaton_proto::names::KEEP_THROUGH_SHUTDOWN;
 use nodebaton_tests::{
+    commands::inject,
     fencing::text,
     lab::{BUSYBOX_IMAGE, Lab, NODES},
     wait,
@@ -52,7 +53,7 @@ fn release(lab: &Lab, port: u16, version: &str) {
             }],
             "volumes": [
                 {"name": "conf", "configMap": named},
-                {"name": "both", "projected": {"defaultMode": 0o440, "sources": [{"configMap": named}, {"secret": named}]}},
+                {"name": "both", "projected": {"sources": [{"configMap": named}, {"secret": named}]}},
                 {"name": "work", "emptyDir": {}},
             ],
         }),
@@ -85,7 +86,7 @@ fn old_pods_serve_and_start_again_without_their_objects() {
     let lab = Lab::exclusive();
     let port = lab.unused_port();
     let serves = |v: &str| {
-        let page = format!("{v} {v} {v} {} 400 0", v.repeat(5));
+        let page = format!("{v} {v} {v} {} 600 0", v.repeat(5));
         wait::for_value_within(3 * wait::TIMEOUT, &page, || {
             lab.http_get(NODE, port, "/started")
                 .ok()
@@ -142,11 +143,71 @@ fn old_pods_serve_and_start_again_without_their_objects() {
     // This brings back the template, but not its objects.
     lab.kubectl(&["rollout", "undo", "daemonset/conf", "--to-revision=1"]);
     wait::until("the new pod to name its object", || {
-        let read = ["logs", "--selector=app=conf", "--container=nodebaton"];
+        let read = ["describe", "pods"];
         lab.try_kubectl(&read)
             .is_ok_and(|log| log.contains("configmap/v1 is missing"))
     });
-    serves("v2");
+    assert_eq!(lab.http_get(NODE, port, "/").unwrap(), "v2");
     release(&lab, port, "v1");
     serves("v1");
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_sidecar_waits_for_its_objects_follows_edits_and_outlasts_their_deletion() {
+    let lab = Lab::shared();
+    let map = |name, mode| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": {"MODE": mode}});
+    let script = "trap exit TERM; echo $MODE >/tmp/started; sleep inf & wait";
+    let pod = json!({
+        "initContainers": [{
+            "name": "side",
+            "restartPolicy": "Always",
+            "image": BUSYBOX_IMAGE,
+            "command": ["sh", "-c", script],
+            "envFrom": [{"configMapRef": {"name": "variables"}}],
+            "volumeMounts": [{"name": "conf", "mountPath": "/conf"}],
+        }],
+        "containers": [{"name": "main", "image": BUSYBOX_IMAGE, "command": ["sleep", "inf"]}],
+        "volumes": [{"name": "conf", "configMap": {"name": "files"}}],
+    });
+    let items = json!([
+        map("variables", "a"),
+        map("files", "b"),
+        daemon_set("side", pod)
+    ]);
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+    let mut injected = inject(&[], list.to_string()).json();
+    let forgotten = injected["items"].as_array_mut().unwrap().remove(0);
+    lab.apply(&injected.to_string());
+    wait::until("the sidecar to name its object", || {
+        let read = ["logs", "--selector=app=side", "--container=side"];
+        (lab.try_kubectl(&read)).is_ok_and(|log| log.contains("configmap/variables is missing"))
+    });
+    lab.apply(&forgotten.to_string());
+
+    let pod = lab.list(&["pods"]).remove(0);
+    let name = text(&pod["metadata"]["name"]);
+    let run =
+        |line: &str| lab.try_kubectl(&["exec", name, "--container=side", "--", "sh", "-c", line]);
+    let sees = |expected: &str| {
+        // A change of the pod makes the kubelet update its volumes at once.
+        lab.kubectl(&[
+            "annotate",
+            "--overwrite",
+            "pod",
+            name,
+            &format!("wants={expected}"),
+        ]);
+        let line = "echo -n $(cat /tmp/started) $(cat /conf/MODE) $(cat /nodebaton/config/conf/live/MODE || echo none)";
+        wait::for_value_within(2 * wait::TIMEOUT, expected, || {
+            run(line).ok().filter(|it| it == expected)
+        });
+    };
+    sees("a b b");
+    lab.apply(&map("files", "c").to_string());
+    sees("a c c");
+    lab.kubectl(&["delete", "configmap", "variables", "files"]);
+    sees("a c none");
+    let _ = run("rm /tmp/started; kill 1");
+    sees("a c none");
 }

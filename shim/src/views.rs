@@ -6,20 +6,22 @@ use std::{
     fs, io,
     os::fd::{AsFd, BorrowedFd},
     path::{self, Path, PathBuf},
+    time::Duration,
 };
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
-use nodebaton_core::handoff::hook::RunReason;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use nodebaton_core::handoff::{checksum, hook::RunReason};
 
 use self::files::Files;
 use crate::{
-    log::Log,
     marker::Marker,
     options::Volume,
     required::Required,
-    volume::{FIRST, LIVE, STARTED, VIEWS, read_live},
+    volume::{FIRST, LIVE, STARTED, VIEWS, read_live, revision},
 };
 
+/// How often to look for updates on a node that has run out of inotify instances or watches.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// The text of a unit's file in `started` after a rollback that came before the volume's update.
 const UPDATE_IS_LATE: &str = "the next update belongs to a release that was rolled back\n";
 /// Its text after any other rollback.
@@ -57,9 +59,10 @@ impl Source {
     }
 }
 
-pub(super) struct Views {
+pub(crate) struct Views {
     views: Vec<View>,
     updates: Option<Inotify>,
+    must_poll: bool,
 }
 
 struct View {
@@ -69,14 +72,16 @@ struct View {
     required: Required,
     /// What this node knows. The marker overrules it.
     source: Source,
-    watches: Vec<WatchDescriptor>,
+    /// Those of the volume and the marker, as last followed.
+    revisions: [Option<PathBuf>; 2],
 }
 
 impl Views {
-    pub(super) fn new(volumes: &[Volume], unit: &str, log: &mut Log) -> Result<Self, ViewError> {
+    pub(crate) fn new(volumes: &[Volume], unit: &str) -> Result<Self, ViewError> {
         let mut views = Self {
             views: Vec::new(),
             updates: None,
+            must_poll: false,
         };
         for volume in volumes {
             let dir = &volume.dir;
@@ -86,76 +91,75 @@ impl Views {
                     // The view is mounted elsewhere, where a relative link would lead nowhere.
                     dir: path::absolute(dir).map_err(failed)?,
                     view: dir.join(VIEWS).join(unit),
+                    has_secret: checksum::has_secret(&volume.marker.checksum),
                 },
                 start_file: dir.join(STARTED).join(unit),
                 marker: volume.marker.clone(),
                 required: volume.required.clone(),
                 source: Source::Live,
-                watches: Vec::new(),
+                revisions: Default::default(),
             };
-            let watch = [Some(&*dir.join(LIVE)), volume.marker.dir.as_deref()]
-                .into_iter()
-                .flatten()
-                .try_for_each(|it| views.watch(it).map(|watch| view.watches.push(watch)));
+            views.watch(&dir.join(LIVE));
+            volume.marker.dir.iter().for_each(|it| views.watch(it));
+            view.revisions = view.read_revisions();
             fs::metadata(dir.join(FIRST))
                 .and_then(|_| fs::create_dir_all(&view.files.view))
                 .and_then(|()| view.choose_source(false))
                 .map_err(failed)?;
-            if let Err(error) = watch {
-                log.warn_once(format!(
-                    "cannot watch {dir:?} ({error}), so the daemon may miss updates; raise the node's fs.inotify limits"
-                ));
-            }
             views.views.push(view);
         }
         Ok(views)
     }
 
     /// An update of `dir` then ends the shim's sleep.
-    pub(super) fn watch(&mut self, dir: &Path) -> nix::Result<WatchDescriptor> {
-        let updates = match &self.updates {
-            Some(updates) => updates,
-            None => (self.updates).insert(Inotify::init(
-                InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC,
-            )?),
-        };
+    pub(crate) fn watch(&mut self, dir: &Path) {
+        let open = || Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok();
+        self.updates = self.updates.take().or_else(open);
         // The kubelet's only rename in a volume is that of its link.
-        updates.add_watch(dir, AddWatchFlags::IN_MOVED_TO)
+        let add = |it: &Inotify| it.add_watch(dir, AddWatchFlags::IN_MOVED_TO).is_ok();
+        self.must_poll |= !self.updates.as_ref().is_some_and(add);
     }
 
-    pub(super) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.updates.as_ref().map(AsFd::as_fd)
     }
 
+    pub(crate) fn poll_interval(&self) -> Option<Duration> {
+        self.must_poll.then_some(POLL_INTERVAL)
+    }
+
     /// A failure is only logged, since a daemon with the wrong files may still serve.
-    pub(super) fn prepare_start(&mut self, why: RunReason, log: &mut Log) {
+    pub(crate) fn prepare_start(&mut self, why: RunReason, warn: &mut dyn FnMut(String)) {
         for view in &mut self.views {
             let result =
                 (view.choose_source(why == RunReason::Rollback)).and_then(|()| view.note_start());
-            view.report(result, log);
+            view.report(result, warn);
         }
     }
 
-    /// Returns whether a watched directory has changed.
-    pub(super) fn follow_updates(&mut self, log: &mut Log) -> bool {
-        let mut has_changed = false;
-        while let Some(Ok(events)) = self.updates.as_ref().map(Inotify::read_events) {
-            has_changed = true;
-            for view in &mut self.views {
-                if events.iter().any(|event| view.watches.contains(&event.wd)) {
-                    let result = view.follow_update();
-                    view.report(result, log);
-                }
-            }
+    /// Returns whether a watched directory may have changed.
+    pub(crate) fn follow_updates(&mut self, warn: &mut dyn FnMut(String)) -> bool {
+        let mut may_have_changed = self.must_poll;
+        while let Some(Ok(_)) = self.updates.as_ref().map(Inotify::read_events) {
+            may_have_changed = true;
         }
-        has_changed
+        for view in self.views.iter_mut().filter(|_| may_have_changed) {
+            let result = view.follow_update();
+            view.report(result, warn);
+        }
+        may_have_changed
     }
 }
 
 impl View {
-    fn report(&self, result: io::Result<()>, log: &mut Log) {
+    fn read_revisions(&self) -> [Option<PathBuf>; 2] {
+        let marker = self.marker.dir.as_deref().and_then(revision);
+        [revision(&self.files.dir.join(LIVE)), marker]
+    }
+
+    fn report(&self, result: io::Result<()>, warn: &mut dyn FnMut(String)) {
         if let Err(error) = result {
-            log.warn_once(ViewError(self.files.dir.clone(), error).to_string());
+            warn(ViewError(self.files.dir.clone(), error).to_string());
         }
     }
 
@@ -184,6 +188,11 @@ impl View {
     }
 
     fn follow_update(&mut self) -> io::Result<()> {
+        let now = self.read_revisions();
+        if self.revisions == now {
+            return Ok(());
+        }
+        self.revisions = now;
         if self.source != Source::Live {
             self.source = (self.source).after_update(self.live_digest()?);
             self.note_start()?;
@@ -202,12 +211,12 @@ impl View {
                 match self.required.check_files(live) {
                     Ok(()) => self.files.copy(live),
                     // The kubelet too leaves the files of a deleted object, unless it is optional.
-                    Err(_) => self.files.shown().map_or_else(first, Ok),
+                    Err(_) => self.files.shown().unwrap_or_else(first),
                 }
             }),
             _ => first(),
         };
-        self.files.show(&copy?)
+        self.files.show(&copy)
     }
 }
 

@@ -10,18 +10,24 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::volume::{DATA, FIRST, LIVE, names_in};
+use crate::volume::{DATA, FIRST, LIVE, names_in, revision};
 
 /// The files of one unit's view.
 pub(super) struct Files {
     /// The volume's directory, as an absolute path.
     pub(super) dir: PathBuf,
     pub(super) view: PathBuf,
+    pub(super) has_secret: bool,
 }
 
 impl Files {
-    /// Copies `from` into the view unless it has those files, and returns the name of the copy.
-    pub(super) fn copy(&self, from: &Path) -> io::Result<String> {
+    /// Copies `from` into the view unless it has those files, and returns what `..data` must point to.
+    /// That is `from` itself if no copy can be made, since a rollback must work on a full disk too.
+    pub(super) fn copy(&self, from: &Path) -> PathBuf {
+        self.try_copy(from).unwrap_or_else(|_| from.into())
+    }
+
+    fn try_copy(&self, from: &Path) -> io::Result<PathBuf> {
         let name = self.name_for(from)?;
         if !self.is_whole(&name) {
             let to = self.view.join(&name);
@@ -32,22 +38,48 @@ impl Files {
             for entry in names_in(from)? {
                 match self.is_linked(&entry) {
                     true => symlink(self.dir.join(LIVE).join(&entry), to.join(entry))?,
-                    false => copy_entry(&from.join(&entry), &to.join(entry))?,
+                    false => self.copy_entry(&from.join(&entry), &to.join(entry))?,
                 }
             }
-            copy_access(from, &to)?;
+            self.copy_access(from, &to)?;
         }
         Ok(name)
     }
 
+    fn copy_entry(&self, from: &Path, to: &Path) -> io::Result<()> {
+        if from.is_dir() {
+            fs::create_dir(to)?;
+            for name in names_in(from)? {
+                self.copy_entry(&from.join(&name), &to.join(name))?;
+            }
+            return self.copy_access(from, to);
+        }
+        match fs::copy(from, to) {
+            // The file may be for another container.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => symlink(from, to),
+            copied => copied.and_then(|_| self.copy_access(from, to)),
+        }
+    }
+
+    /// A shim that is not root owns its copies. It closes a Secret's to others, because ssh and
+    /// PostgreSQL refuse a key of their own user that others can read.
+    fn copy_access(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let original = fs::metadata(from)?;
+        let has_owner = chown(to, Some(original.uid()), Some(original.gid())).is_ok();
+        let mode = match self.has_secret && original.is_file() && !has_owner {
+            true => original.mode() & 0o700,
+            false => original.mode(),
+        };
+        fs::set_permissions(to, Permissions::from_mode(mode | 0o400))
+    }
+
     /// The name of the copy that the daemon sees.
-    pub(super) fn shown(&self) -> Option<String> {
-        let name = fs::read_link(self.view.join(DATA)).ok()?;
-        (name.into_os_string().into_string().ok()).filter(|it| self.is_whole(it))
+    pub(super) fn shown(&self) -> Option<PathBuf> {
+        revision(&self.view).filter(|it| self.is_whole(it))
     }
 
     /// Switches to a copy, and deletes the others.
-    pub(super) fn show(&self, copy: &str) -> io::Result<()> {
+    pub(super) fn show(&self, copy: &Path) -> io::Result<()> {
         let partial = self.view.join("..data_tmp");
         let _ = fs::remove_file(&partial);
         symlink(copy, &partial)?;
@@ -78,44 +110,18 @@ impl Files {
         Ok(digest)
     }
 
-    fn name_for(&self, files: &Path) -> io::Result<String> {
-        Ok(format!("..{:016x}", self.digest(files)?))
+    fn name_for(&self, files: &Path) -> io::Result<PathBuf> {
+        Ok(format!("..{:016x}", self.digest(files)?).into())
     }
 
     /// A copy is not whole if the kubelet updated the volume while it was made, or after a power cut.
-    fn is_whole(&self, copy: &str) -> bool {
+    fn is_whole(&self, copy: &Path) -> bool {
         (self.name_for(&self.view.join(copy))).is_ok_and(|name| name == copy)
     }
 
     fn is_linked(&self, entry: impl AsRef<Path>) -> bool {
         self.dir.join(FIRST).join(entry).is_symlink()
     }
-}
-
-fn copy_entry(from: &Path, to: &Path) -> io::Result<()> {
-    if from.is_dir() {
-        fs::create_dir(to)?;
-        for name in names_in(from)? {
-            copy_entry(&from.join(&name), &to.join(name))?;
-        }
-        return copy_access(from, to);
-    }
-    match fs::copy(from, to) {
-        // The file may be for another container.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => symlink(from, to),
-        copied => copied.and_then(|_| copy_access(from, to)),
-    }
-}
-
-/// A private file that the shim cannot give away stays private to it, as ssh and PostgreSQL demand of a key.
-fn copy_access(from: &Path, to: &Path) -> io::Result<()> {
-    let original = fs::metadata(from)?;
-    let has_owner = chown(to, Some(original.uid()), Some(original.gid())).is_ok();
-    let mode = match has_owner || original.mode() & 0o004 != 0 {
-        true => original.mode(),
-        false => original.mode() & 0o700 | 0o400,
-    };
-    fs::set_permissions(to, Permissions::from_mode(mode))
 }
 
 fn digest_entry(path: &Path) -> io::Result<u64> {
