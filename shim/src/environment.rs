@@ -40,26 +40,10 @@ pub(crate) struct Launch {
 /// Does not return if the kept variables must replace the present ones. Returns those that are
 /// worth keeping once the daemon is ready.
 pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, EnvironmentError> {
-    // Container runtimes pass only UTF-8.
-    let text = |it: OsString| it.to_string_lossy().into_owned();
-    let now = Launch {
-        arguments: env::args_os().skip(1).map(text).collect(),
-        variables: env::vars_os().map(|it| (text(it.0), text(it.1))).collect(),
-    };
-    let kept = (fs::read(&options.file).ok())
-        .or_else(|| {
-            encrypted::read(
-                &options.file.with_file_name(DISK),
-                &options.key.as_ref()?.read()?,
-            )
-        })
-        .and_then(|it| serde_json::from_slice::<Launch>(&it).ok());
-    let sources = options.required.check_variables();
-    let Some(kept) = kept.filter(|_| sources.is_err() || options.marker.is_set()) else {
-        sources?;
+    let now = Launch::current();
+    let Some(wanted) = replacement(options, &now)? else {
         return Ok(Some(now));
     };
-    let wanted = kept.updated(&now, &options.live);
     if wanted == now {
         return Ok(None);
     }
@@ -69,6 +53,31 @@ pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, Envi
         Err(again.envs(wanted.variables).exec())
     });
     failure.map_err(|error| EnvironmentError::File(options.file.clone(), error))
+}
+
+/// Gives a probe or a hook of the container the variables that [`restore`] would give its command.
+pub(crate) fn restore_in(command: &mut Command, options: &SavedEnvironment) -> Result<(), Missing> {
+    if let Some(wanted) = replacement(options, &Launch::current())? {
+        let shown =
+            (wanted.variables.into_iter()).filter(|(name, _)| !options.required.hides(name));
+        command.env_clear().envs(shown);
+    }
+    Ok(())
+}
+
+fn replacement(options: &SavedEnvironment, now: &Launch) -> Result<Option<Launch>, Missing> {
+    let sources = options.required.check_variables();
+    match kept(options).filter(|_| sources.is_err() || options.marker.is_set()) {
+        Some(kept) => Ok(Some(kept.updated(now, &options.live))),
+        None => sources.map(|()| None),
+    }
+}
+
+pub(crate) fn kept(options: &SavedEnvironment) -> Option<Launch> {
+    let disk = options.file.with_file_name(DISK);
+    let bytes = (fs::read(&options.file).ok())
+        .or_else(|| encrypted::read(&disk, &options.key.as_ref()?.read()?));
+    serde_json::from_slice(&bytes?).ok()
 }
 
 /// Writes an encrypted copy of the kept variables to the node's disk. Does nothing without variables or a key.
@@ -86,6 +95,15 @@ pub(crate) fn copy_to_disk(options: &SavedEnvironment) -> Result<(), Environment
 }
 
 impl Launch {
+    fn current() -> Self {
+        // Container runtimes pass only UTF-8.
+        let text = |it: OsString| it.to_string_lossy().into_owned();
+        Self {
+            arguments: env::args_os().skip(1).map(text).collect(),
+            variables: env::vars_os().map(|it| (text(it.0), text(it.1))).collect(),
+        }
+    }
+
     pub(crate) fn save(&self, options: &SavedEnvironment) -> Result<(), EnvironmentError> {
         let partial = options.file.with_extension("partial");
         let mut file = OpenOptions::new();

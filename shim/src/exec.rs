@@ -7,18 +7,25 @@ use std::{
     io::{self, Write},
     os::unix::process::CommandExt,
     process::{Command, Stdio},
+    thread,
+    time::Duration,
 };
 
 use nix::{
     poll::{PollFd, PollFlags, ppoll},
-    sys::signal::SigSet,
+    sys::signal::{SigSet, SigmaskHow},
 };
+use nodebaton_core::handoff::hook::RunReason;
 
 use crate::{
     environment::{self, EnvironmentError},
     options::Exec,
+    procfs,
     views::{ViewError, Views},
+    volume::STARTED,
 };
+
+const RECHECK_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum ExecError {
@@ -33,36 +40,61 @@ pub(crate) enum ExecError {
 /// Becomes the command, so that the container's first process and its signals are as without the shim.
 pub(crate) fn exec(options: &Exec) -> Result<Infallible, ExecError> {
     let mut command = Command::new(&options.command[0]);
-    if let Some(saved) = &options.environment {
-        if let Some(launch) = environment::restore(saved)? {
-            launch.save(saved)?;
-        }
-        if let Err(error) = environment::copy_to_disk(saved) {
-            warn(error.to_string());
-        }
-        saved.required.hide_variables(&mut command);
+    match options.is_helper {
+        true => prepare_helper(options, &mut command)?,
+        false => prepare_container(options)?,
     }
-    if !options.volumes.is_empty() {
-        Views::new(&options.volumes, &options.unit)?;
-        start_follower()
-            .map_err(|error| ExecError::Start("nodebaton-shim follow".into(), error))?;
+    if let Some(saved) = &options.environment {
+        saved.required.hide_variables(&mut command);
     }
     let error = command.args(&options.command[1..]).exec();
     Err(ExecError::Start(options.command[0].clone(), error))
 }
 
-/// The process ends with its container.
+fn prepare_container(options: &Exec) -> Result<(), ExecError> {
+    if let Some(saved) = &options.environment {
+        // Nothing shows that a later start is good, and it may have a bad release's values before the marker is there.
+        let first = environment::restore(saved)?.filter(|_| environment::kept(saved).is_none());
+        let stored = first.map_or(Ok(()), |it| it.save(saved));
+        if let Err(error) = stored.and_then(|()| environment::copy_to_disk(saved)) {
+            warn(error.to_string());
+        }
+    }
+    if !options.volumes.is_empty() {
+        Views::new(&options.volumes, &options.unit)?.prepare_start(RunReason::ColdStart, &mut warn);
+        start_follower()
+            .map_err(|error| ExecError::Start("nodebaton-shim follow".into(), error))?;
+    }
+    Ok(())
+}
+
+fn prepare_helper(options: &Exec, command: &mut Command) -> Result<(), EnvironmentError> {
+    // A postStart hook runs beside the container's command, perhaps before that has filled the views.
+    for volume in &options.volumes {
+        while !volume.dir.join(STARTED).join(&options.unit).exists() {
+            thread::sleep(RECHECK_DELAY);
+        }
+    }
+    if let Some(saved) = &options.environment {
+        environment::restore_in(command, saved)?;
+    }
+    Ok(())
+}
+
+/// The process ends with its container. It blocks all signals, since one to the command's group is not meant for it.
 fn start_follower() -> io::Result<()> {
     let flags = env::args_os().skip(2).take_while(|it| it != "--");
     let mut follower = Command::new(env::current_exe()?);
     follower.arg("follow").args(flags).env_clear();
-    follower.stdin(Stdio::null()).spawn().map(drop)
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    follower.stdin(Stdio::null()).spawn()?;
+    Ok(mask.thread_set_mask()?)
 }
 
 /// `nodebaton-shim follow`, which keeps the views up to date.
 pub(crate) fn follow(options: &Exec) -> Result<Infallible, ExecError> {
-    // A signal to the command's group, or from `pkill -f`, is not meant for this process.
-    let _ = SigSet::all().thread_block();
+    // A probe's `pgrep -f` must not take this process for the command. The views work either way.
+    let _ = procfs::hide_arguments("follow");
     let mut views = Views::new(&options.volumes, &options.unit)?;
     loop {
         let sources = views

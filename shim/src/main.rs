@@ -10,6 +10,7 @@ mod marker;
 mod options;
 mod pod_key;
 mod probe;
+mod procfs;
 mod required;
 mod run;
 mod sock_diag;

@@ -102,6 +102,8 @@ impl Run {
 pub(crate) struct Exec {
     /// The name of the views, if there are volumes.
     pub(crate) unit: String,
+    /// The command is a probe or a hook of the container.
+    pub(crate) is_helper: bool,
     pub(crate) volumes: Vec<Volume>,
     pub(crate) environment: Option<SavedEnvironment>,
     pub(crate) command: Vec<OsString>,
@@ -205,6 +207,7 @@ fn exec(args: &mut Args) -> Result<Exec, UsageError> {
             true => String::new(),
             false => args.required("unit", name)?,
         },
+        is_helper: args.switch("helper")?,
         volumes,
         environment,
         command: std::mem::take(&mut args.command),

@@ -26,12 +26,16 @@ impl Required {
 
     /// An entry is how the name of a variable begins.
     pub(crate) fn check_variables(&self) -> Result<(), Missing> {
-        self.check(|prefix| variables_with(prefix).next().is_some())
+        self.check(|prefix| variable_names().any(|name| name.starts_with(prefix)))
     }
 
-    /// Those variables repeat values that the command would not know to protect under these names.
+    /// Those variables repeat values that a command would not know to protect under these names.
+    pub(crate) fn hides(&self, variable: &str) -> bool {
+        self.0.values().flatten().any(|it| variable.starts_with(it))
+    }
+
     pub(crate) fn hide_variables(&self, command: &mut Command) {
-        for name in self.0.values().flatten().flat_map(|it| variables_with(it)) {
+        for name in variable_names().filter(|it| self.hides(it)) {
             command.env_remove(name);
         }
     }
@@ -45,7 +49,6 @@ impl Required {
     }
 }
 
-fn variables_with(prefix: &str) -> impl Iterator<Item = String> {
-    (env::vars_os().filter_map(|(name, _)| name.into_string().ok()))
-        .filter(move |name| name.starts_with(prefix))
+fn variable_names() -> impl Iterator<Item = String> {
+    env::vars_os().filter_map(|(name, _)| name.into_string().ok())
 }

@@ -5,7 +5,6 @@ mod forward;
 mod hooks;
 mod membership;
 mod monitor;
-mod procfs;
 mod signals;
 mod sleep;
 
@@ -46,6 +45,7 @@ use crate::{
     log::Log,
     options::Run,
     pod_key::PodKey,
+    procfs,
     sockets::Sockets,
     views::{ViewError, Views},
 };
@@ -120,7 +120,7 @@ impl Supervisor {
             ));
         });
         if !options.hooks.is_empty()
-            && let Err(error) = procfs::hide_arguments()
+            && let Err(error) = procfs::hide_arguments("run")
         {
             log.warn_once(format!("cannot hide the shim's arguments ({error}), so a hook's `pkill -f` may find the shim"));
         }

@@ -32,6 +32,13 @@ const VOLUMES: [&str; 8] = [
 const HOST_ROOT: &str = "/run/nodebaton";
 const BIN: &str = "/nodebaton/bin";
 const RUN: &str = "/nodebaton/run";
+const EXEC_HANDLERS: [&str; 5] = [
+    "startupProbe.exec",
+    "readinessProbe.exec",
+    "livenessProbe.exec",
+    "lifecycle.postStart.exec",
+    "lifecycle.preStop.exec",
+];
 
 /// Three failures, a second apart, make a pod unready.
 pub(crate) const READINESS_LAG: u64 = 3;
@@ -228,9 +235,23 @@ pub(crate) fn wrap_init(
         replaced.set(container, "command", json!(entrypoint));
     }
     prepend(container, "env", pod_identity(choices));
-    let flags = config.flags.iter().map(String::as_str);
-    let words = [SHIM, "exec"].into_iter().chain(flags).chain(["--"]);
-    prepend(container, "command", words.map(Value::from).collect());
+    let words = |last: &[&str]| {
+        let flags = config.flags.iter().map(String::as_str);
+        let words = [SHIM, "exec"]
+            .into_iter()
+            .chain(flags)
+            .chain(last.iter().copied());
+        Vec::from_iter(words.map(Value::from))
+    };
+    prepend(container, "command", words(&["--"]));
+    // The kubelet gives these the container's present variables.
+    for path in EXEC_HANDLERS {
+        let mut exec = json_path::get(container, &Vec::from_iter(path.split('.'))).clone();
+        if exec["command"][0].is_string() {
+            prepend(&mut exec, "command", words(&["--helper", "--"]));
+            replaced.set(container, path, exec);
+        }
+    }
     prepend(
         container,
         "volumeMounts",
@@ -260,7 +281,8 @@ pub(crate) fn unwrap(container: &mut Value) -> bool {
     remove_named(container, "env", &VARIABLES);
     remove_named(container, "volumeMounts", &VOLUMES);
     for probe in ["readinessProbe", "livenessProbe"] {
-        if container[probe]["exec"]["command"][0] == SHIM {
+        let command = &container[probe]["exec"]["command"];
+        if command[0] == SHIM && command[1] == "probe" {
             json_path::take(container, &[probe]);
         }
     }

@@ -8,11 +8,12 @@ use nodebaton_proto::text::one_line;
 use crate::usage_error::{UsageError, invalid};
 
 /// The flags that take no value.
-const SWITCHES: [&str; 4] = [
+const SWITCHES: [&str; 5] = [
     "drain-may-fail",
     "keep-sockets",
     "own-address",
     "with-probe",
+    "helper",
 ];
 
 /// The command line, split into words and flags that are not parsed yet.

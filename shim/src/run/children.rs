@@ -23,8 +23,7 @@ use nodebaton_lockdir::{
     sys::{self, Reaped},
 };
 
-use super::procfs;
-use crate::required::Required;
+use crate::{procfs, required::Required};
 
 pub(super) struct Children {
     signal_mask: SigSet,

@@ -16,7 +16,7 @@ use nix::{
 };
 use nodebaton_lockdir::sys;
 
-use super::procfs;
+use crate::procfs;
 
 pub(super) struct Signals {
     source: SignalFd,

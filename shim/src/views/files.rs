@@ -3,6 +3,7 @@
 //! The view has files of its own, because the kubelet empties an optional volume whose object is deleted.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, Permissions},
     hash::{DefaultHasher, Hash, Hasher},
     io::{self, ErrorKind},
@@ -111,7 +112,10 @@ impl Files {
     }
 
     fn name_for(&self, files: &Path) -> io::Result<PathBuf> {
-        Ok(format!("..{:016x}", self.digest(files)?).into())
+        // A linked entry may come and go, as that of an optional source does.
+        let (mut hasher, names) = (DefaultHasher::new(), BTreeSet::from_iter(names_in(files)?));
+        (self.digest(files)?, names).hash(&mut hasher);
+        Ok(format!("..{:016x}", hasher.finish()).into())
     }
 
     /// A copy is not whole if the kubelet updated the volume while it was made, or after a power cut.

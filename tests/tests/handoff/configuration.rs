@@ -1,6 +1,7 @@
 //! The configuration that a daemon sees when it is started again.
 
 mod deleted;
+mod sidecar;
 
 use std::{
     fs::{self, Permissions},
@@ -372,7 +373,8 @@ fn under_the_marker_an_init_container_has_its_earlier_variables() {
     let rig = Rig::default();
     fs::create_dir(rig.path("env")).unwrap();
     let run = |mode| run_init_container(&rig, mode, &[]);
-    assert_eq!([run("typo"), run("good")], ["typo typo\n", "good good\n"]);
+    // A start before the marker is there must not cost the kept ones.
+    assert_eq!([run("good"), run("bad")], ["good good\n", "bad bad\n"]);
     mark(&rig, BAD_RELEASE);
     assert_eq!(run("bad"), "good good\n");
 }
@@ -433,8 +435,11 @@ fn start_after(rig: &Rig, set_up: &str) -> Shim {
         &script,
         "sh",
     ];
-    let member = rig.member("v1").with(&FLAGS).under(&wrapper);
-    member.start().until(Phase::Holding)
+    // With no check, nothing else wakes the shim.
+    let member = rig.member("v1").with(&FLAGS).running(&["sleep", "600"]);
+    let shim = member.under(&wrapper).start();
+    shim.until_record("readiness", |it| it.ready);
+    shim
 }
 
 #[test]
@@ -463,4 +468,19 @@ fn the_old_files_come_back_on_a_full_disk() {
     fs::write(format!("{views}/filler"), [0; 64 << 10]).unwrap_err();
     mark(&rig, BAD_RELEASE);
     shows("good");
+}
+
+#[test]
+fn a_live_entry_comes_and_goes_in_the_view() {
+    let rig = Rig::default();
+    write_volume(&rig, &[("mode", "good")]);
+    project(&rig, "marker", &[]);
+    install(&rig);
+    let _shim = start(&rig);
+    write_volume(&rig, &[("mode", "good"), ("token", "1")]);
+    wait::until("the entry", || seen(&rig, "token") == "1");
+    write_volume(&rig, &[("mode", "good")]);
+    wait::until("the entry to go", || {
+        !rig.path("conf/views/web/token").is_symlink()
+    });
 }

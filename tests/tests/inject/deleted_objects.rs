@@ -148,6 +148,8 @@ fn a_sidecar_keeps_its_configuration_and_costs_the_daemon_nothing() {
         sidecar["name"] = json!("reader");
         sidecar["command"] = json!(["read"]);
         sidecar["restartPolicy"] = json!("Always");
+        sidecar["readinessProbe"] = json!({"exec": {"command": ["check"]}});
+        sidecar["lifecycle"] = json!({"postStart": {"exec": {"command": ["check"]}}});
         let inits = json!({"initContainers": [sidecar, {"name": "later"}]});
         let (set, notes) = with_volume(json!({"configMap": {"name": "c"}}), inits);
         let sidecar = &pod(&set)["initContainers"][1];
@@ -159,6 +161,14 @@ fn a_sidecar_keeps_its_configuration_and_costs_the_daemon_nothing() {
                 .contains(&json!(flag))
         );
         assert_eq!(required(sidecar).len(), 1);
+        for handler in [
+            &sidecar["readinessProbe"],
+            &sidecar["lifecycle"]["postStart"],
+        ] {
+            let words = handler["exec"]["command"].as_array().unwrap();
+            assert!(words.contains(&json!(flag)));
+            assert_eq!(words[words.len() - 3..], ["--helper", "--", "check"]);
+        }
         assert!(!notes.contains("cannot start again"), "{notes}");
         assert_eq!(pod(&set)["containers"], pod(&alone)["containers"]);
     }

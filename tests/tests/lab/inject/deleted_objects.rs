@@ -164,6 +164,7 @@ fn a_sidecar_waits_for_its_objects_follows_edits_and_outlasts_their_deletion() {
             "restartPolicy": "Always",
             "image": BUSYBOX_IMAGE,
             "command": ["sh", "-c", script],
+            "startupProbe": {"exec": {"command": ["sh", "-c", "test $MODE = a && touch /tmp/probed"]}, "periodSeconds": 1},
             "envFrom": [{"configMapRef": {"name": "variables"}}],
             "volumeMounts": [{"name": "conf", "mountPath": "/conf"}],
         }],
@@ -198,7 +199,7 @@ fn a_sidecar_waits_for_its_objects_follows_edits_and_outlasts_their_deletion() {
             name,
             &format!("wants={expected}"),
         ]);
-        let line = "echo -n $(cat /tmp/started) $(cat /conf/MODE) $(cat /nodebaton/config/conf/live/MODE || echo none)";
+        let line = "test -e /tmp/probed && echo -n $(cat /tmp/started) $(cat /conf/MODE) $(cat /nodebaton/config/conf/live/MODE || echo none)";
         wait::for_value_within(2 * wait::TIMEOUT, expected, || {
             run(line).ok().filter(|it| it == expected)
         });

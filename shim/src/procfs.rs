@@ -1,4 +1,4 @@
-//! What the supervisor reads from the kernel's files about itself and its container, and writes there.
+//! What the shim reads from the kernel's files about itself and its container, and writes there.
 
 use std::{
     fs::{self, File},
@@ -22,13 +22,13 @@ fn stat_field(process: &str, number: usize) -> Option<u64> {
     fields.nth(number - 3)?.parse().ok()
 }
 
-/// Takes the daemon's command out of the shim's, where a hook's `pkill -f` would find it.
-pub(super) fn hide_arguments() -> io::Result<()> {
+/// Leaves only the `verb` of the shim's arguments, among which a hook's `pkill -f` would find the daemon's name.
+pub(crate) fn hide_arguments(verb: &str) -> io::Result<()> {
     let (start, end) = stat_field("self", ARGUMENTS_START)
         .zip(stat_field("self", ARGUMENTS_END))
         .filter(|(start, end)| start < end)
         .ok_or(io::ErrorKind::Unsupported)?;
-    let mut arguments = b"nodebaton-shim\0run\0".to_vec();
+    let mut arguments = format!("nodebaton-shim\0{verb}\0").into_bytes();
     arguments.resize(usize::try_from(end - start).map_err(io::Error::other)?, 0);
     File::options()
         .write(true)
@@ -36,7 +36,7 @@ pub(super) fn hide_arguments() -> io::Result<()> {
         .write_all_at(&arguments, start)
 }
 
-pub(super) fn is_descendant_or_gone(pid: u32) -> bool {
+pub(crate) fn is_descendant_or_gone(pid: u32) -> bool {
     let mut pid = u64::from(pid);
     for _ in 0..MAX_ANCESTORS {
         match stat_field(&pid.to_string(), PARENT) {
@@ -49,7 +49,7 @@ pub(super) fn is_descendant_or_gone(pid: u32) -> bool {
 }
 
 /// How many processes of this cgroup the kernel has killed for memory.
-pub(super) fn oom_kills() -> Option<u64> {
+pub(crate) fn oom_kills() -> Option<u64> {
     let cgroups = fs::read_to_string("/proc/self/cgroup").ok()?;
     let path_in = |controller| {
         cgroups.lines().find_map(|line| {

@@ -1,0 +1,67 @@
+//! A sidecar that is not handed over, and its probes and hooks.
+
+use std::process::{Command, Stdio};
+
+use nodebaton_tests::rig::Process;
+
+use super::*;
+
+const MORE: [&str; 4] = [
+    "--unit=web",
+    "--env=kept",
+    "--checksum=kept=configmap/c=1",
+    "--requires=kept=configmap/c=SEEN_",
+];
+
+/// `script` runs in a PID namespace of its own, which ends the follower as a container would.
+fn exec(rig: &Rig, mode: &str, more: &[&str], script: &str) -> Command {
+    let mut command = Command::new("unshare");
+    command.args([
+        "--map-current-user",
+        "--pid",
+        "--mount-proc",
+        "--kill-child",
+        "setsid",
+    ]);
+    command
+        .arg(programs::shim().get_program())
+        .arg("exec")
+        .args(FLAGS)
+        .args(MORE)
+        .args(more);
+    command
+        .args(["--", "sh", "-c", script])
+        .current_dir(rig.path(""));
+    command.envs([("MODE", mode), ("SEEN_MODE", mode)]);
+    command
+}
+
+#[test]
+fn it_follows_edits_and_the_marker_whatever_it_signals_and_so_do_its_hooks() {
+    let rig = Rig::default();
+    write_volume(&rig, &[("mode", "good")]);
+    project(&rig, "marker", &[]);
+    install(&rig);
+    let hook = |mode| {
+        let script = "echo -n $MODE $SEEN_MODE $(cat conf/views/web/mode)";
+        let hook = exec(&rig, mode, &["--helper"], script)
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        move || String::from_utf8(hook.wait_with_output().unwrap().stdout).unwrap()
+    };
+    let post_start = hook("good");
+    let script = "trap '' HUP; kill -HUP 0; until ! pgrep -f 'unit=[w]eb'; do :; done; touch started; exec sleep 600";
+    let _sidecar = Process::start(exec(&rig, "good", &[], script), rig.path("sidecar.log"));
+    assert_eq!(post_start(), "good good");
+    wait::until("the follower to hide its arguments", || {
+        rig.path("started").exists()
+    });
+
+    write_volume(&rig, &[("mode", "bad")]);
+    wait::until("the edit", || seen(&rig, "mode") == "bad");
+    assert_eq!(hook("bad")(), "bad bad");
+    mark(&rig, BAD_RELEASE);
+    wait::until("the copy", || seen(&rig, "mode") == "good");
+    assert_eq!(hook("bad")(), "good good");
+}
