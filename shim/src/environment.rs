@@ -1,4 +1,4 @@
-//! Keeps the variables of the last start that became ready.
+//! Keeps a container's variables: those of a daemon's last start that became ready, or of any other command's first start.
 //!
 //! The kubelet reads ConfigMaps and Secrets anew whenever it starts a container, and expands them in
 //! its arguments too. So while the marker is set, or one of those objects is missing, the shim starts
@@ -18,7 +18,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    encrypted, options::SavedEnvironment, pod_key::PodKey, required::Missing, volume::DISK,
+    encrypted, options::SavedEnvironment, pod_key::PodKey, required_objects::Missing, volume::DISK,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +67,8 @@ pub(crate) fn restore_in(command: &mut Command, options: &SavedEnvironment) -> R
 
 fn replacement(options: &SavedEnvironment, now: &Launch) -> Result<Option<Launch>, Missing> {
     let sources = options.required.check_variables();
-    match kept(options).filter(|_| sources.is_err() || options.marker.is_set()) {
+    let needs_kept = sources.is_err() || options.marker.is_set();
+    match needs_kept.then(|| kept(options)).flatten() {
         Some(kept) => Ok(Some(kept.updated(now, &options.live))),
         None => sources.map(|()| None),
     }

@@ -11,7 +11,7 @@ mod options;
 mod pod_key;
 mod probe;
 mod procfs;
-mod required;
+mod required_objects;
 mod run;
 mod sock_diag;
 mod sockets;

@@ -31,7 +31,7 @@ use crate::{
     log,
     marker::Marker,
     pod_key::PodKey,
-    required::Required,
+    required_objects::Required,
     sockets::listen::Listen,
     usage_error::{UsageError, invalid},
 };

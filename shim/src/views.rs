@@ -16,7 +16,7 @@ use self::files::Files;
 use crate::{
     marker::Marker,
     options::Volume,
-    required::Required,
+    required_objects::Required,
     volume::{FIRST, LIVE, STARTED, VIEWS, read_live, revision},
 };
 

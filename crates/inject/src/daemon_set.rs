@@ -277,24 +277,22 @@ fn write_template(
         ));
     }
     let pod = json_path::place(template, &["spec"]);
-    for list in ["containers", "initContainers"] {
-        for container in json_path::items_mut(pod, list) {
-            let name = container["name"].as_str().unwrap_or_default().to_owned();
-            let unit = units.iter().find(|unit| unit.name == name);
-            let Some(config) = config_copies::redirect(container, copies) else {
-                continue;
-            };
-            if let Some(unit) = unit {
-                let replaced = pod_patch::wrap(container, unit, set, choices, &config);
-                record.containers.insert(name.clone(), replaced);
-            } else if !config.flags.is_empty() {
-                let entrypoint = copies.entrypoints.get(&name);
-                let replaced = pod_patch::wrap_init(container, entrypoint, choices, &config);
-                record.containers.insert(name.clone(), replaced);
-            }
-            if !config.read_only.is_empty() {
-                record.read_only.insert(name, config.read_only);
-            }
+    for container in json_path::containers_mut(pod) {
+        let name = container["name"].as_str().unwrap_or_default().to_owned();
+        let unit = units.iter().find(|unit| unit.name == name);
+        let Some(config) = config_copies::redirect(container, copies) else {
+            continue;
+        };
+        if let Some(unit) = unit {
+            let replaced = pod_patch::wrap(container, unit, set, choices, &config);
+            record.containers.insert(name.clone(), replaced);
+        } else if !config.flags.is_empty() {
+            let entrypoint = copies.entrypoints.get(&name);
+            let replaced = pod_patch::wrap_init(container, entrypoint, choices, &config);
+            record.containers.insert(name.clone(), replaced);
+        }
+        if !config.read_only.is_empty() {
+            record.read_only.insert(name, config.read_only);
         }
     }
     pod_patch::add_installer(pod, &set.metadata, choices, units, copies);

@@ -43,6 +43,13 @@ pub(crate) fn items_mut<'a>(parent: &'a mut Value, key: &str) -> &'a mut [Value]
     (parent.get_mut(key).and_then(Value::as_array_mut)).map_or(&mut [], Vec::as_mut_slice)
 }
 
+/// The containers and init containers of a pod's spec.
+pub(crate) fn containers_mut(pod: &mut Value) -> impl Iterator<Item = &mut Value> {
+    let fields = pod.as_object_mut().into_iter().flatten();
+    let lists = fields.filter(|(key, _)| matches!(key.as_str(), "containers" | "initContainers"));
+    lists.filter_map(|(_, list)| list.as_array_mut()).flatten()
+}
+
 /// Ours go first, so that what a user appends later does not change their order.
 pub(crate) fn prepend(parent: &mut Value, key: &str, mut items: Vec<Value>) {
     items.extend(items_mut(parent, key).iter_mut().map(Value::take));

@@ -21,7 +21,7 @@ mod mode;
 mod model;
 mod names;
 mod network;
-mod optional;
+mod optional_references;
 mod options;
 mod overrides;
 mod pod_patch;

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::{
     config_copies,
     image::ImageConfigs,
-    json_path, optional,
+    json_path, optional_references,
     pod_patch::{self, Choices},
     replaced::{Change, Replaced},
     strategy,
@@ -43,7 +43,7 @@ pub(crate) struct PodRecord {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub read_only: BTreeMap<String, Vec<Value>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub optional: optional::Record,
+    pub optional: optional_references::Record,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub images: ImageConfigs,
     /// False if a release that chose no mode injected it first. The first release did not write it.
@@ -69,7 +69,7 @@ pub(crate) fn write_record(object: &mut Value, fields: Replaced, pod: PodRecord)
 pub(crate) struct PreviousInjection {
     pub choices: Choices,
     pub checksum: String,
-    pub optional: optional::Record,
+    pub optional: optional_references::Record,
     pub images: ImageConfigs,
     /// Its mode is exclusive unless an option says otherwise, and its sidecars have no shim.
     pub keeps_old_defaults: bool,
@@ -102,25 +102,23 @@ pub(crate) fn restore(set: &mut Value) -> Result<Option<PreviousInjection>> {
     record.fields.undo(template);
     let checksum = json_path::take(template, &["metadata", "annotations", CHECKSUM]);
     let pod = json_path::place(template, &["spec"]);
-    for list in ["containers", "initContainers"] {
-        for container in json_path::items_mut(pod, list) {
-            let name = container["name"].as_str().unwrap_or_default().to_owned();
-            if let Some(read_only) = record.pod.read_only.remove(&name) {
-                config_copies::restore(container, read_only);
-            }
-            let replaced = record.pod.containers.remove(&name);
-            match (pod_patch::unwrap(container), replaced) {
-                (true, Some(replaced)) => replaced.undo(container),
-                (false, None) => {}
-                _ => {
-                    bail!(
-                        "container {name}: its name or the shim's command was changed after it was injected; undo that, and make the change before injecting"
-                    );
-                }
+    for container in json_path::containers_mut(pod) {
+        let name = container["name"].as_str().unwrap_or_default().to_owned();
+        if let Some(read_only) = record.pod.read_only.remove(&name) {
+            config_copies::restore(container, read_only);
+        }
+        let replaced = record.pod.containers.remove(&name);
+        match (pod_patch::unwrap(container), replaced) {
+            (true, Some(replaced)) => replaced.undo(container),
+            (false, None) => {}
+            _ => {
+                bail!(
+                    "container {name}: its name or the shim's command was changed after it was injected; undo that, and make the change before injecting"
+                );
             }
         }
     }
-    optional::restore(pod, &record.pod.optional);
+    optional_references::restore(pod, &record.pod.optional);
     Ok(Some(PreviousInjection {
         optional: record.pod.optional,
         choices: pod_patch::remove_installer(pod),

@@ -12,7 +12,7 @@ use crate::{
     host_disk::HostDisk,
     model::{Container, Pod, Variable},
     names::POD_IP_VARIABLE,
-    optional::References,
+    optional_references::References,
     options::Options,
 };
 

@@ -12,7 +12,7 @@ use super::open_to_all;
 use crate::{
     encrypted,
     options::Volume,
-    required::Missing,
+    required_objects::Missing,
     volume::{BOOT, FIRST, LIVE, STARTED, VIEWS, names_in, read_live},
 };
 

@@ -23,7 +23,7 @@ use nodebaton_lockdir::{
     sys::{self, Reaped},
 };
 
-use crate::{procfs, required::Required};
+use crate::{procfs, required_objects::Required};
 
 pub(super) struct Children {
     signal_mask: SigSet,

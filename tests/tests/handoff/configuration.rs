@@ -82,10 +82,14 @@ fn start(rig: &Rig) -> Shim {
     rig.member("v1").with(&FLAGS).start().until(Phase::Holding)
 }
 
-fn serving(rig: &Rig) -> Shim {
-    write_volume(rig, &[("mode", "good"), ("token", "1")]);
+fn create_pod(rig: &Rig, files: &[(&str, &str)]) {
+    write_volume(rig, files);
     project(rig, "marker", &[]);
     install(rig);
+}
+
+fn serving(rig: &Rig) -> Shim {
+    create_pod(rig, &[("mode", "good"), ("token", "1")]);
     start(rig)
 }
 
@@ -405,9 +409,7 @@ fn a_file_is_replaced_only_when_the_volume_s_content_changes() {
 #[test]
 fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
     let rig = Rig::default();
-    write_volume(&rig, &[("mode", "good")]);
-    project(&rig, "marker", &[]);
-    install(&rig);
+    create_pod(&rig, &[("mode", "good")]);
     write_volume(&rig, &[("mode", "edited"), ("key", "private")]);
     fs::set_permissions(rig.path("conf/live/key"), Permissions::from_mode(0o000)).unwrap();
     let member =
@@ -422,9 +424,7 @@ fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
 
 /// A namespace of its own lets the test use up what the shim needs.
 fn start_after(rig: &Rig, set_up: &str) -> Shim {
-    write_volume(rig, &[("mode", "good"), ("token", "1")]);
-    project(rig, "marker", &[]);
-    install(rig);
+    create_pod(rig, &[("mode", "good"), ("token", "1")]);
     let script = format!(r#"{set_up} && exec "$@""#);
     let wrapper = [
         "unshare",
@@ -473,9 +473,7 @@ fn the_old_files_come_back_on_a_full_disk() {
 #[test]
 fn a_live_entry_comes_and_goes_in_the_view() {
     let rig = Rig::default();
-    write_volume(&rig, &[("mode", "good")]);
-    project(&rig, "marker", &[]);
-    install(&rig);
+    create_pod(&rig, &[("mode", "good")]);
     let _shim = start(&rig);
     write_volume(&rig, &[("mode", "good"), ("token", "1")]);
     wait::until("the entry", || seen(&rig, "token") == "1");

@@ -39,9 +39,7 @@ fn exec(rig: &Rig, mode: &str, more: &[&str], script: &str) -> Command {
 #[test]
 fn it_follows_edits_and_the_marker_whatever_it_signals_and_so_do_its_hooks() {
     let rig = Rig::default();
-    write_volume(&rig, &[("mode", "good")]);
-    project(&rig, "marker", &[]);
-    install(&rig);
+    create_pod(&rig, &[("mode", "good")]);
     let hook = |mode| {
         let script = "echo -n $MODE $SEEN_MODE $(cat conf/views/web/mode)";
         let hook = exec(&rig, mode, &["--helper"], script)

@@ -18,12 +18,12 @@ const NODE: &str = NODES[2];
 fn release(lab: &Lab, port: u16, version: &str) {
     let script = format!(
         "test $MODE != bad && mkdir -p /tmp/w && ln -sf /conf/MODE /tmp/w/index.html && \
-        echo -n $MODE $KEY $(KEY) $(cat /etc/mode /both/MODE /both/key /work/rendered) $(stat -Lc %a /both/key) $(env | grep -c SOURCE) >/tmp/w/started && \
+        echo -n $MODE $KEY $(KEY) $(cat /etc/mode /both/MODE /both/key /out/rendered) $(stat -Lc %a /both/key) $(env | grep -c SOURCE) >/tmp/w/started && \
         exec httpd -f -p {port} -h /tmp/w"
     );
-    let (named, work) = (
+    let (named, out) = (
         json!({"name": version}),
-        json!({"name": "work", "mountPath": "/work"}),
+        json!({"name": "out", "mountPath": "/out"}),
     );
     let set = daemon_set(
         "conf",
@@ -33,9 +33,9 @@ fn release(lab: &Lab, port: u16, version: &str) {
             "initContainers": [{
                 "name": "render",
                 "image": BUSYBOX_IMAGE,
-                "command": ["sh", "-c", "echo -n $MODE | cat - /conf/MODE >/work/rendered"],
+                "command": ["sh", "-c", "echo -n $MODE | cat - /conf/MODE >/out/rendered"],
                 "envFrom": [{"configMapRef": named}],
-                "volumeMounts": [{"name": "conf", "mountPath": "/conf"}, work],
+                "volumeMounts": [{"name": "conf", "mountPath": "/conf"}, out],
             }],
             "containers": [{
                 "name": "main",
@@ -48,13 +48,13 @@ fn release(lab: &Lab, port: u16, version: &str) {
                     {"name": "conf", "mountPath": "/conf"},
                     {"name": "conf", "mountPath": "/etc/mode", "subPath": "MODE"},
                     {"name": "both", "mountPath": "/both"},
-                    work,
+                    out,
                 ],
             }],
             "volumes": [
                 {"name": "conf", "configMap": named},
                 {"name": "both", "projected": {"sources": [{"configMap": named}, {"secret": named}]}},
-                {"name": "work", "emptyDir": {}},
+                {"name": "out", "emptyDir": {}},
             ],
         }),
     );

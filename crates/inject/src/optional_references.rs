@@ -13,7 +13,7 @@ use crate::{
     checksum::{Checksums, present, sources},
     expansion::escape,
     findings::Findings,
-    json_path::{self, items_mut},
+    json_path::{self, containers_mut, items_mut},
     model::{Container, Volume, top_level},
 };
 
@@ -163,13 +163,13 @@ impl References {
         covered: &BTreeSet<String>,
         findings: &mut Findings,
     ) -> Record {
-        each_container(pod, |container| {
+        for container in containers_mut(pod) {
             for (name, list, entry) in self.additions.iter().rev() {
                 if container["name"] == *name {
                     json_path::prepend(container, list, vec![entry.clone()]);
                 }
             }
-        });
+        }
         let (mut record, mut required) = (self.record.clone(), BTreeSet::new());
         visit(
             pod,
@@ -200,11 +200,11 @@ pub(crate) fn restore(pod: &mut Value, record: &Record) {
             json_path::set(reference, &["optional"], former.optional.clone());
         }
     });
-    each_container(pod, |container| {
+    for container in containers_mut(pod) {
         for list in [ENV, ENV_FROM] {
             json_path::remove_items(container, list, |it| own_prefix(it).is_some());
         }
-    });
+    }
 }
 
 /// If the entry of `env` or `envFrom` is a second reading.
@@ -225,12 +225,6 @@ fn field(kind: &str, suffix: &str) -> String {
     format!("{}{suffix}", kind.replace("configmap", "configMap"))
 }
 
-fn each_container(pod: &mut Value, mut act: impl FnMut(&mut Value)) {
-    for list in ["containers", "initContainers"] {
-        items_mut(pod, list).iter_mut().for_each(&mut act);
-    }
-}
-
 /// Gives `act` the place, the object's `KIND/NAME` and the fields of each of the pod's own references.
 fn visit(pod: &mut Value, act: &mut dyn FnMut(String, String, &mut Value)) {
     for volume in items_mut(pod, "volumes") {
@@ -246,7 +240,7 @@ fn visit(pod: &mut Value, act: &mut dyn FnMut(String, String, &mut Value)) {
         }
     }
     // A source of variables is known by its second reading, and so keeps its place when others are added.
-    each_container(pod, |container| {
+    for container in containers_mut(pod) {
         let name = container["name"].as_str().unwrap_or_default().to_owned();
         for list in [ENV, ENV_FROM] {
             let (mut places, mut own) = (BTreeMap::new(), Vec::new());
@@ -268,7 +262,7 @@ fn visit(pod: &mut Value, act: &mut dyn FnMut(String, String, &mut Value)) {
                 );
             }
         }
-    });
+    }
 }
 
 /// The `KIND/NAME` and the fields of the reference in a volume, a projected source, or an entry of `env` or `envFrom`.
