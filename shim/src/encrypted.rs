@@ -31,7 +31,7 @@ pub(crate) fn save_volume(dir: &Path, key: &[u8]) -> io::Result<()> {
     write(&disk, key, archive.into_inner()?)
 }
 
-/// Unpacks the copy, without its links, into the new directory `to`. False if there is none that the key opens.
+/// Unpacks the copy into the new directory `to`. False if there is none that the key opens.
 pub(crate) fn restore_volume(dir: &Path, key: &[u8], to: &Path) -> io::Result<bool> {
     let Some(bytes) = read(&dir.join(DISK), key) else {
         return Ok(false);

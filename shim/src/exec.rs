@@ -60,8 +60,9 @@ fn prepare_container(options: &Exec) -> Result<(), ExecError> {
             warn(error.to_string());
         }
     }
-    if !options.volumes.is_empty() {
-        Views::new(&options.volumes, &options.unit)?.prepare_start(RunReason::ColdStart, &mut warn);
+    if !options.volumes.copied.is_empty() {
+        Views::new(&options.volumes, &options.unit, None)?
+            .prepare_start(RunReason::ColdStart, &mut warn);
         start_follower()
             .map_err(|error| ExecError::Start("nodebaton-shim follow".into(), error))?;
     }
@@ -70,7 +71,7 @@ fn prepare_container(options: &Exec) -> Result<(), ExecError> {
 
 fn prepare_helper(options: &Exec, command: &mut Command) -> Result<(), EnvironmentError> {
     // A postStart hook runs beside the container's command, perhaps before that has filled the views.
-    for volume in &options.volumes {
+    for volume in &options.volumes.copied {
         while !volume.dir.join(STARTED).join(&options.unit).exists() {
             thread::sleep(RECHECK_DELAY);
         }
@@ -95,7 +96,7 @@ fn start_follower() -> io::Result<()> {
 pub(crate) fn follow(options: &Exec) -> Result<Infallible, ExecError> {
     // A probe's `pgrep -f` must not take this process for the command. The views work either way.
     let _ = procfs::hide_arguments("follow");
-    let mut views = Views::new(&options.volumes, &options.unit)?;
+    let mut views = Views::new(&options.volumes, &options.unit, None)?;
     loop {
         let sources = views
             .descriptor()

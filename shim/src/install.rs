@@ -12,7 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{check::PROBE_PROGRAM, options::Install, pod_key::PodKey};
+use crate::{check::PROBE_PROGRAM, marker, options::Install, pod_key::PodKey, volume::BOOT};
 
 /// Not sticky: a pod with one user id removes the files that a pod with another has left.
 const OPEN_TO_ALL: u32 = 0o777;
@@ -51,9 +51,14 @@ pub(crate) fn install(options: &Install) -> Result<(), InstallError> {
         eprintln!("nodebaton-shim: {error}");
     }
     let key = options.key.as_ref().and_then(PodKey::read);
-    for (volume, linked) in &options.volumes {
-        config::prepare(volume, linked, key.as_deref())
+    let volumes = &options.volumes;
+    for volume in &volumes.copied {
+        config::prepare(volume, key.as_deref())
             .map_err(|error| InstallError::Config(volume.dir.clone(), error))?;
+    }
+    for (dir, parts) in &volumes.merged {
+        config::merge(dir, &volumes.files_of(parts, Path::new(BOOT)))
+            .map_err(|error| InstallError::Config(dir.clone(), error))?;
     }
     let key_disk = options.key.as_ref().map(PodKey::disk);
     for dir in options
@@ -63,6 +68,11 @@ pub(crate) fn install(options: &Install) -> Result<(), InstallError> {
         .chain(&options.dir)
     {
         open_to_all(dir).map_err(|error| InstallError::Dir(dir.clone(), error))?;
+    }
+    if let Some(dir) = options.dir.as_ref().filter(|_| !volumes.copied.is_empty())
+        && let Err(error) = marker::announce(dir, volumes.copied.iter().map(|it| &it.marker))
+    {
+        eprintln!("nodebaton-shim: cannot write the pod's checksum to {dir:?}: {error}");
     }
     if let Some(((copies, id), dir)) = options.copies.as_ref().zip(options.dir.as_ref())
         && let Err(error) = copy_cleanup::delete_copies(copies, id, dir)

@@ -4,6 +4,7 @@ mod check;
 mod encrypted;
 mod environment;
 mod exec;
+mod file_tree;
 mod install;
 mod log;
 mod marker;

@@ -1,11 +1,16 @@
-//! Reads what the leader publishes for a DaemonSet's pods, in ConfigMaps that each of them mounts.
+//! Tells a pod what another release has changed.
 //!
 //! A pod cannot tell a bad release's ConfigMap or Secret from an edit by hand. So while a rollout is
-//! suspended, the leader publishes that release's checksum.
+//! suspended, the leader publishes that release's checksum in a ConfigMap that each pod mounts. Each new pod
+//! also leaves its own in the lock directory, for a rollback, which comes before the suspension.
 
-use std::{fs, path::PathBuf};
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use nodebaton_core::handoff::checksum;
+use nodebaton_lockdir::directory::{Directory, entry::Entry};
 
 use crate::volume::DATA;
 
@@ -23,6 +28,17 @@ impl Marker {
         (self.read("checksum")).is_some_and(|bad| checksum::differs(&self.checksum, &bad))
     }
 
+    /// As [`Self::is_set`], but not for sources that the release has only dropped.
+    pub(crate) fn names_other_content(&self) -> bool {
+        (self.read("checksum")).is_some_and(|bad| checksum::changes(&self.checksum, &bad))
+    }
+
+    /// Whether the release of the node's newest pod has other content in the sources.
+    pub(crate) fn is_changed_by_newest_pod(&self, lock_dir: &Path) -> bool {
+        let newest = Directory::open(lock_dir).and_then(|it| it.read(&Entry::Checksum));
+        newest.is_ok_and(|it| checksum::changes(&self.checksum, &String::from_utf8_lossy(&it)))
+    }
+
     /// The DaemonSet's key, under which its pods store their own.
     pub(crate) fn key(&self) -> Option<Vec<u8>> {
         self.read("key").map(String::into_bytes)
@@ -32,4 +48,14 @@ impl Marker {
         // The kubelet makes a new file's own link only after it has announced the update.
         fs::read_to_string(self.dir.as_ref()?.join(DATA).join(name)).ok()
     }
+}
+
+/// Writes what [`Marker::is_changed_by_newest_pod`] reads.
+pub(crate) fn announce<'a>(
+    lock_dir: &Path,
+    all: impl Iterator<Item = &'a Marker>,
+) -> io::Result<()> {
+    let text = Vec::from_iter(all.map(|it| &*it.checksum)).join(",");
+    let scratch = Entry::Scratch(nodebaton_lockdir::new_token());
+    Directory::open(lock_dir)?.replace(&Entry::Checksum, &scratch, text.as_bytes())
 }

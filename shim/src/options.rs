@@ -1,17 +1,13 @@
 //! Parses the command line into each command's options.
 
 mod args;
+mod configuration;
 #[cfg(test)]
 mod fuzzing;
 mod values;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    env,
-    ffi::OsString,
-    net::IpAddr,
-    path::PathBuf,
-    str::FromStr,
+    collections::BTreeMap, env, ffi::OsString, net::IpAddr, path::PathBuf, str::FromStr,
     time::Duration,
 };
 
@@ -19,19 +15,18 @@ use lexopt::Parser;
 use nodebaton_core::handoff::{check::Schedule, format::Mode, hook::Hook};
 use nodebaton_proto::{duration, text::one_line};
 
-pub(crate) use self::values::Owner;
 use self::{
     args::Args,
-    values::{
-        count, header, hook, mode, name, names, owner, path, period, port, requirement, signal,
-    },
+    values::{count, header, hook, mode, name, names, owner, path, period, port, signal},
+};
+pub(crate) use self::{
+    configuration::{SavedEnvironment, Volume, Volumes},
+    values::Owner,
 };
 use crate::{
     check::Check,
     log,
-    marker::Marker,
     pod_key::PodKey,
-    required_objects::Required,
     sockets::listen::Listen,
     usage_error::{UsageError, invalid},
 };
@@ -47,7 +42,7 @@ pub(crate) enum Command {
     /// The command is not empty.
     Exec(Box<Exec>),
     Follow(Box<Exec>),
-    Install(Install),
+    Install(Box<Install>),
     Sleep(Duration),
     Print(String),
 }
@@ -80,7 +75,7 @@ pub(crate) struct Run {
     pub(crate) forward: Vec<u16>,
     /// It is there if `forward` has a port.
     pub(crate) pod_ip: Option<IpAddr>,
-    pub(crate) volumes: Vec<Volume>,
+    pub(crate) volumes: Volumes,
     pub(crate) environment: Option<SavedEnvironment>,
     pub(crate) key: Option<PodKey>,
     pub(crate) log_format: log::Format,
@@ -104,25 +99,9 @@ pub(crate) struct Exec {
     pub(crate) unit: String,
     /// The command is a probe or a hook of the container.
     pub(crate) is_helper: bool,
-    pub(crate) volumes: Vec<Volume>,
+    pub(crate) volumes: Volumes,
     pub(crate) environment: Option<SavedEnvironment>,
     pub(crate) command: Vec<OsString>,
-}
-
-/// The directory of a configuration volume and its copy.
-pub(crate) struct Volume {
-    pub(crate) dir: PathBuf,
-    pub(crate) marker: Marker,
-    pub(crate) required: Required,
-}
-
-pub(crate) struct SavedEnvironment {
-    pub(crate) file: PathBuf,
-    /// The variables that are never taken from the file.
-    pub(crate) live: Vec<String>,
-    pub(crate) marker: Marker,
-    pub(crate) required: Required,
-    pub(crate) key: Option<PodKey>,
 }
 
 pub(crate) struct TimedCheck {
@@ -146,8 +125,7 @@ pub(crate) struct Install {
     pub(crate) dir: Option<PathBuf>,
     pub(crate) with_probe: bool,
     pub(crate) owner: Option<Owner>,
-    /// Each with the entries that are linked and not copied.
-    pub(crate) volumes: Vec<(Volume, Vec<OsString>)>,
+    pub(crate) volumes: Volumes,
     /// Where the pod's other containers will put the encrypted copies of their variables.
     pub(crate) env_disks: Vec<PathBuf>,
     pub(crate) key: Option<PodKey>,
@@ -178,7 +156,7 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, UsageError> {
         ["exec"] if args.command.is_empty() => return Err("put the command after --".into()),
         ["exec"] => Command::Exec(Box::new(exec(&mut args)?)),
         ["follow"] => Command::Follow(Box::new(exec(&mut args)?)),
-        ["install"] => Command::Install(install(&mut args)?),
+        ["install"] => Command::Install(Box::new(install(&mut args)?)),
         ["sleep", time] => {
             Command::Sleep(duration::parse(time).map_err(|error| invalid!("sleep: {error}"))?)
         }
@@ -201,9 +179,9 @@ pub(crate) fn parse(parser: Parser) -> Result<Command, UsageError> {
 
 fn exec(args: &mut Args) -> Result<Exec, UsageError> {
     let env_file = args.optional("env", path)?;
-    let (volumes, environment, _) = configuration(args, env_file)?;
+    let (volumes, environment, _) = configuration::parse(args, env_file)?;
     Ok(Exec {
-        unit: match volumes.is_empty() {
+        unit: match volumes.copied.is_empty() {
             true => String::new(),
             false => args.required("unit", name)?,
         },
@@ -216,16 +194,7 @@ fn exec(args: &mut Args) -> Result<Exec, UsageError> {
 
 fn install(args: &mut Args) -> Result<Install, UsageError> {
     let to = args.required("to", path)?;
-    let (volumes, _, key) = configuration(args, None)?;
-    let mut volumes = Vec::from_iter(volumes.into_iter().map(|it| (it, Vec::new())));
-    for entry in args.every("config-live", path)? {
-        let ((_, linked), name) = (volumes
-            .iter_mut()
-            .find(|it| entry.parent() == Some(&it.0.dir)))
-        .zip(entry.file_name())
-        .ok_or("--config-live: write DIR/NAME, where DIR is also given as --config")?;
-        linked.push(name.into());
-    }
+    let (volumes, _, key) = configuration::parse(args, None)?;
     let copies = match args.optional("copies", path)? {
         Some(dir) => {
             let id = args.or_from_env("id", "NODEBATON_ID", name)?;
@@ -278,7 +247,7 @@ fn run(args: &mut Args) -> Result<Run, UsageError> {
     }
     let (forward, pod_ip) = forward(args)?;
     let env_file = args.optional("env", path)?;
-    let (volumes, environment, key) = configuration(args, env_file)?;
+    let (volumes, environment, key) = configuration::parse(args, env_file)?;
 
     Ok(Run {
         target,
@@ -322,51 +291,6 @@ fn forward(args: &mut Args) -> Result<(Vec<u16>, Option<IpAddr>), UsageError> {
         _ => Err(
             "--forward needs the pod's address; set NODEBATON_POD_IP from the field status.podIP"
                 .into(),
-        ),
-    }
-}
-
-type Configuration = (Vec<Volume>, Option<SavedEnvironment>, Option<PodKey>);
-
-fn configuration(args: &mut Args, env_file: Option<PathBuf>) -> Result<Configuration, UsageError> {
-    let marker_dir = args.optional("marker", path)?;
-    let mut checksums = BTreeMap::from_iter(args.every("checksum", |text| {
-        let (place, entries) = text.split_once('=').ok_or("write PATH=KIND/NAME=DIGEST")?;
-        Ok((path(place)?, entries.to_owned()))
-    })?);
-    let mut marker = |place: &PathBuf| Marker {
-        dir: marker_dir.clone(),
-        checksum: checksums.remove(place).unwrap_or_default(),
-    };
-    let mut required = BTreeMap::<_, Required>::new();
-    for (place, object, entry) in args.every("requires", requirement)? {
-        let objects = &mut required.entry(place).or_default().0;
-        objects.entry(object).or_default().push(entry);
-    }
-    let key = args.optional("key", path)?.map(|dir| PodKey {
-        marker: marker(&dir),
-        dir,
-    });
-    let dirs = BTreeSet::from_iter(args.every("config", path)?);
-    let volumes = Vec::from_iter(dirs.into_iter().map(|dir| Volume {
-        marker: marker(&dir),
-        required: required.remove(&dir).unwrap_or_default(),
-        dir,
-    }));
-    let environment = match env_file {
-        Some(file) => Some(SavedEnvironment {
-            live: args.every("env-live", |name| Ok(name.into()))?,
-            marker: marker(&file),
-            required: required.remove(&file).unwrap_or_default(),
-            key: key.clone(),
-            file,
-        }),
-        None => None,
-    };
-    match checksums.is_empty() && required.is_empty() {
-        true => Ok((volumes, environment, key)),
-        false => Err(
-            "the PATH of --checksum and --requires must also be given as --config or --env".into(),
         ),
     }
 }

@@ -11,17 +11,31 @@ use std::{collections::BTreeMap, env, path::Path, process::Command};
 )]
 pub(crate) struct Missing(String);
 
-/// For each object, entries of which it provides at least one.
 #[derive(Clone, Default)]
-pub(crate) struct Required(pub(crate) BTreeMap<String, Vec<String>>);
+pub(crate) struct Required(BTreeMap<String, Object>);
+
+#[derive(Clone, Default)]
+struct Object {
+    /// It provides at least one of these, unless it is empty.
+    entries: Vec<String>,
+    /// It is empty in the release, so a pod may start without it.
+    may_be_empty: bool,
+}
 
 impl Required {
-    /// An entry is a path below `files`. An empty one stands for any file.
+    pub(crate) fn add(&mut self, object: String, entry: String, may_be_empty: bool) {
+        let object = self.0.entry(object).or_default();
+        object.entries.push(entry);
+        object.may_be_empty = may_be_empty;
+    }
+
     pub(crate) fn check_files(&self, files: &Path) -> Result<(), Missing> {
-        self.check(|entry| match entry {
-            "" => files.read_dir().is_ok_and(|mut it| it.next().is_some()),
-            _ => files.join(entry).exists(),
-        })
+        self.check(|entry| has_file(files, entry))
+    }
+
+    /// Stricter than [`Self::check_files`], since a controller may have filled an object that was empty.
+    pub(crate) fn has_all_files(&self, files: &Path) -> bool {
+        (self.0.values()).all(|it| it.entries.iter().any(|entry| has_file(files, entry)))
     }
 
     /// An entry is how the name of a variable begins.
@@ -31,7 +45,10 @@ impl Required {
 
     /// Those variables repeat values that a command would not know to protect under these names.
     pub(crate) fn hides(&self, variable: &str) -> bool {
-        self.0.values().flatten().any(|it| variable.starts_with(it))
+        self.0
+            .values()
+            .flat_map(|it| &it.entries)
+            .any(|it| variable.starts_with(it))
     }
 
     pub(crate) fn hide_variables(&self, command: &mut Command) {
@@ -41,11 +58,19 @@ impl Required {
     }
 
     fn check(&self, is_present: impl Fn(&str) -> bool) -> Result<(), Missing> {
-        let mut objects = self.0.iter();
-        match objects.find(|(_, entries)| !entries.iter().any(|it| is_present(it))) {
+        let mut objects = self.0.iter().filter(|(_, it)| !it.may_be_empty);
+        match objects.find(|(_, object)| !object.entries.iter().any(|it| is_present(it))) {
             Some((object, _)) => Err(Missing(object.clone())),
             None => Ok(()),
         }
+    }
+}
+
+/// An entry is a path below `files`. An empty one stands for any file.
+pub(crate) fn has_file(files: &Path, entry: &str) -> bool {
+    match entry {
+        "" => files.read_dir().is_ok_and(|mut it| it.next().is_some()),
+        _ => files.join(entry).exists(),
     }
 }
 

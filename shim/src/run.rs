@@ -151,7 +151,7 @@ impl Supervisor {
             units: options.units.clone(),
         };
         let (mut membership, earlier) = Membership::join(&options.target.dir, holder)?;
-        let mut views = Views::new(&options.volumes, &who.unit)?;
+        let mut views = Views::new(&options.volumes, &who.unit, Some(&options.target.dir))?;
         if let Some(dir) = options.key.as_ref().and_then(|it| it.marker.dir.as_ref()) {
             views.watch(dir);
         }

@@ -1,31 +1,27 @@
-//! What the daemon sees of each configuration volume: the live files, or those of the pod's start.
+//! Keeps up to date what a container sees of its configuration volumes.
 
 mod files;
+mod merged;
+mod view;
 
 use std::{
-    fs, io,
+    io,
     os::fd::{AsFd, BorrowedFd},
-    path::{self, Path, PathBuf},
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use nodebaton_core::handoff::{checksum, hook::RunReason};
+use nodebaton_core::handoff::hook::RunReason;
 
-use self::files::Files;
+use self::{merged::Merged, view::View};
 use crate::{
-    marker::Marker,
-    options::Volume,
-    required_objects::Required,
-    volume::{FIRST, LIVE, STARTED, VIEWS, read_live, revision},
+    options::Volumes,
+    volume::{LIVE, VIEWS},
 };
 
 /// How often to look for updates on a node that has run out of inotify instances or watches.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
-/// The text of a unit's file in `started` after a rollback that came before the volume's update.
-const UPDATE_IS_LATE: &str = "the next update belongs to a release that was rolled back\n";
-/// Its text after any other rollback.
-const ROLLED_BACK: &str = "the volume belongs to a release that was rolled back\n";
 
 #[derive(Debug, thiserror::Error)]
 #[error(
@@ -33,80 +29,37 @@ const ROLLED_BACK: &str = "the volume belongs to a release that was rolled back\
 )]
 pub(crate) struct ViewError(PathBuf, io::Error);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Source {
-    Live,
-    /// `live` is the digest of the live files when they were last read.
-    First {
-        live: u64,
-        skips_update: bool,
-    },
-}
-
-impl Source {
-    /// An update that leaves the copied entries as they were, such as a new token, is no change.
-    fn after_update(self, now: u64) -> Self {
-        match self {
-            Self::First { live, .. } if live == now => self,
-            Self::First {
-                skips_update: true, ..
-            } => Self::First {
-                live: now,
-                skips_update: false,
-            },
-            _ => Self::Live,
-        }
-    }
-}
-
 pub(crate) struct Views {
     views: Vec<View>,
+    merged: Vec<Merged>,
     updates: Option<Inotify>,
     must_poll: bool,
 }
 
-struct View {
-    files: Files,
-    start_file: PathBuf,
-    marker: Marker,
-    required: Required,
-    /// What this node knows. The marker overrules it.
-    source: Source,
-    /// Those of the volume and the marker, as last followed.
-    revisions: [Option<PathBuf>; 2],
-}
-
 impl Views {
-    pub(crate) fn new(volumes: &[Volume], unit: &str) -> Result<Self, ViewError> {
+    /// A container that is not handed over has no `lock_dir`.
+    pub(crate) fn new(
+        volumes: &Volumes,
+        unit: &str,
+        lock_dir: Option<&Path>,
+    ) -> Result<Self, ViewError> {
         let mut views = Self {
             views: Vec::new(),
+            merged: Vec::new(),
             updates: None,
             must_poll: false,
         };
-        for volume in volumes {
-            let dir = &volume.dir;
-            let failed = |error| ViewError(dir.clone(), error);
-            let mut view = View {
-                files: Files {
-                    // The view is mounted elsewhere, where a relative link would lead nowhere.
-                    dir: path::absolute(dir).map_err(failed)?,
-                    view: dir.join(VIEWS).join(unit),
-                    has_secret: checksum::has_secret(&volume.marker.checksum),
-                },
-                start_file: dir.join(STARTED).join(unit),
-                marker: volume.marker.clone(),
-                required: volume.required.clone(),
-                source: Source::Live,
-                revisions: Default::default(),
-            };
-            views.watch(&dir.join(LIVE));
+        for volume in &volumes.copied {
+            views.watch(&volume.dir.join(LIVE));
             volume.marker.dir.iter().for_each(|it| views.watch(it));
-            view.revisions = view.read_revisions();
-            fs::metadata(dir.join(FIRST))
-                .and_then(|_| fs::create_dir_all(&view.files.view))
-                .and_then(|()| view.choose_source(false))
-                .map_err(failed)?;
-            views.views.push(view);
+            views.views.push(View::new(volume, unit, lock_dir)?);
+        }
+        let view = Path::new(VIEWS).join(unit);
+        for (dir, parts) in &volumes.merged {
+            parts.iter().for_each(|it| views.watch(&it.join(LIVE)));
+            let mut merged = Merged::new(dir.join(&view), volumes.files_of(parts, &view));
+            merged.follow_parts()?;
+            views.merged.push(merged);
         }
         Ok(views)
     }
@@ -128,13 +81,8 @@ impl Views {
         self.must_poll.then_some(POLL_INTERVAL)
     }
 
-    /// A failure is only logged, since a daemon with the wrong files may still serve.
     pub(crate) fn prepare_start(&mut self, why: RunReason, warn: &mut dyn FnMut(String)) {
-        for view in &mut self.views {
-            let result =
-                (view.choose_source(why == RunReason::Rollback)).and_then(|()| view.note_start());
-            view.report(result, warn);
-        }
+        self.update(|view| view.prepare_start(why == RunReason::Rollback), warn);
     }
 
     /// Returns whether a watched directory may have changed.
@@ -143,93 +91,21 @@ impl Views {
         while let Some(Ok(_)) = self.updates.as_ref().map(Inotify::read_events) {
             may_have_changed = true;
         }
-        for view in self.views.iter_mut().filter(|_| may_have_changed) {
-            let result = view.follow_update();
-            view.report(result, warn);
+        if may_have_changed {
+            self.update(View::follow_update, warn);
         }
         may_have_changed
     }
-}
 
-impl View {
-    fn read_revisions(&self) -> [Option<PathBuf>; 2] {
-        let marker = self.marker.dir.as_deref().and_then(revision);
-        [revision(&self.files.dir.join(LIVE)), marker]
-    }
-
-    fn report(&self, result: io::Result<()>, warn: &mut dyn FnMut(String)) {
-        if let Err(error) = result {
-            warn(ViewError(self.files.dir.clone(), error).to_string());
+    /// A failure is only logged, since a daemon with the wrong files may still serve.
+    fn update(
+        &mut self,
+        change: impl Fn(&mut View) -> Result<(), ViewError>,
+        warn: &mut dyn FnMut(String),
+    ) {
+        let merges = self.merged.iter_mut().map(Merged::follow_parts);
+        for result in self.views.iter_mut().map(change).chain(merges) {
+            result.unwrap_or_else(|error| warn(error.to_string()));
         }
-    }
-
-    fn choose_source(&mut self, is_rollback: bool) -> io::Result<()> {
-        self.source = match fs::read(&self.start_file) {
-            Ok(note) if is_rollback || !note.is_empty() => {
-                let live = self.live_digest()?;
-                let skips_update = (is_rollback || note == UPDATE_IS_LATE.as_bytes())
-                    && live == self.files.digest(&self.files.dir.join(FIRST))?;
-                Source::First { live, skips_update }
-            }
-            _ => Source::Live,
-        };
-        self.update_files()
-    }
-
-    fn note_start(&self) -> io::Result<()> {
-        let note = match self.source {
-            Source::First {
-                skips_update: true, ..
-            } => UPDATE_IS_LATE,
-            Source::First { .. } => ROLLED_BACK,
-            Source::Live => "",
-        };
-        fs::write(&self.start_file, note)
-    }
-
-    fn follow_update(&mut self) -> io::Result<()> {
-        let now = self.read_revisions();
-        if self.revisions == now {
-            return Ok(());
-        }
-        self.revisions = now;
-        if self.source != Source::Live {
-            self.source = (self.source).after_update(self.live_digest()?);
-            self.note_start()?;
-        }
-        self.update_files()
-    }
-
-    fn live_digest(&self) -> io::Result<u64> {
-        read_live(&self.files.dir, |live| self.files.digest(live))
-    }
-
-    fn update_files(&self) -> io::Result<()> {
-        let first = || self.files.copy(&self.files.dir.join(FIRST));
-        let copy = match self.source {
-            Source::Live if !self.marker.is_set() => read_live(&self.files.dir, |live| {
-                match self.required.check_files(live) {
-                    Ok(()) => self.files.copy(live),
-                    // The kubelet too leaves the files of a deleted object, unless it is optional.
-                    Err(_) => self.files.shown().unwrap_or_else(first),
-                }
-            }),
-            _ => first(),
-        };
-        self.files.show(&copy)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_change_that_is_not_the_late_one_ends_a_rollback() {
-        let first = |live, skips_update| Source::First { live, skips_update };
-        assert_eq!(first(1, true).after_update(1), first(1, true));
-        assert_eq!(first(1, true).after_update(2), first(2, false));
-        assert_eq!(first(2, false).after_update(2), first(2, false));
-        assert_eq!(first(2, false).after_update(3), Source::Live);
     }
 }

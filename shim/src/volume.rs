@@ -13,10 +13,12 @@
 //! - `started/UNIT`, the note of a rollback in this pod. The view then stays on the copy until the
 //!   volume next changes. The kubelet can take a minute to deliver the bad configuration, so one change
 //!   is skipped if the volume still equals the copy.
+//!
+//! A projected volume has a numbered subdirectory for each source. That is laid out as above if the source
+//! belongs to the release, and has only `live` if not. The volume's own `boot` and `views` merge those parts.
 
 use std::{
-    ffi::OsString,
-    fs, io,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -40,20 +42,27 @@ pub(crate) fn revision(volume: &Path) -> Option<PathBuf> {
     fs::read_link(volume.join(DATA)).ok()
 }
 
-/// Calls `read` with the directory that has the live volume's files, and again if an update may have mixed two versions.
-pub(crate) fn read_live<T>(dir: &Path, read: impl Fn(&Path) -> T) -> T {
-    let (live, data) = (dir.join(LIVE), dir.join(LIVE).join(DATA));
+/// Calls `read` with the directories that have the volumes' files, and again if an update may have mixed two versions.
+pub(crate) fn read_stable<T>(volumes: &[PathBuf], read: impl Fn(&[PathBuf]) -> T) -> T {
+    let revisions = || Vec::from_iter(volumes.iter().map(|it| revision(it)));
     loop {
-        let before = revision(&live);
-        let result = read(if before.is_some() { &data } else { &live });
-        if revision(&live) == before {
+        let before = revisions();
+        let files = (volumes.iter().zip(&before))
+            .map(|(volume, revision)| volume.join(revision.as_ref().map_or("", |_| DATA)));
+        let result = read(&Vec::from_iter(files));
+        if revisions() == before {
             return result;
         }
     }
 }
 
-pub(crate) fn names_in(dir: &Path) -> io::Result<Vec<OsString>> {
-    fs::read_dir(dir)?
-        .map(|entry| Ok(entry?.file_name()))
-        .collect()
+/// [`read_stable`] for the kubelet's volume in `dir`.
+pub(crate) fn read_live<T>(dir: &Path, read: impl Fn(&Path) -> T) -> T {
+    read_stable(&[dir.join(LIVE)], |live| read(&live[0]))
+}
+
+/// The note of any unit that is in a rollback.
+pub(crate) fn rollback_note(dir: &Path) -> Option<Vec<u8>> {
+    let notes = fs::read_dir(dir.join(STARTED)).ok()?.flatten();
+    (notes.filter_map(|it| fs::read(it.path()).ok())).find(|it| !it.is_empty())
 }

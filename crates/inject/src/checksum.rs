@@ -18,6 +18,7 @@ use ring::{digest, pbkdf2};
 use serde_json::Value;
 
 use crate::{
+    expansion::escape,
     findings::Findings,
     model::{DaemonSet, Files, Pod, Volume, may_share_namespace},
     options::Options,
@@ -81,13 +82,23 @@ pub(crate) struct Checksums {
     pub text: String,
     /// The objects that have a digest in it, as `KIND/NAME`.
     pub covered: BTreeSet<String>,
-    /// Those of them that are not empty. An empty one is there for a controller to fill.
+    /// Those of them that are not empty. An empty one may be there for a controller to fill.
     pub filled: BTreeSet<String>,
-    /// The keys that the pod reads, of those objects that are in the input.
+    /// The keys that the pod reads, of those objects that are in the input and not empty.
     pub keys: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Checksums {
+    /// Whether the source of a volume belongs to the release.
+    pub(crate) fn covers(&self, source: &Volume) -> bool {
+        sources(source).any(|(id, _)| self.covered.contains(&id))
+    }
+
+    /// What tells the shim that an object of the release is empty.
+    pub(crate) fn empty_flag(&self, id: &str) -> Option<String> {
+        (!self.filled.contains(id)).then(|| escape(&format!("--empty={id}")))
+    }
+
     /// The part of the annotation's value that is about these objects.
     pub(crate) fn entries(&self, ids: &[String]) -> String {
         let wanted = checksum::entries(&self.text).filter(|(id, _)| ids.iter().any(|it| it == id));
@@ -119,9 +130,9 @@ pub(crate) fn compute(
                 entries.push(format!("{id}={digest}"));
                 if !contents.is_empty() {
                     checksums.filled.insert(id.clone());
+                    let keys = contents.into_keys().map(String::from);
+                    checksums.keys.insert(id.clone(), keys.collect());
                 }
-                let keys = contents.into_keys().map(String::from);
-                checksums.keys.insert(id.clone(), keys.collect());
                 checksums.covered.insert(id);
             }
             Ok(None) => {
@@ -154,6 +165,10 @@ pub(crate) fn sources(volume: &Volume) -> impl Iterator<Item = (String, &Files)>
         .map(|(kind, it)| (format!("{kind}/{}", it.name), it))
 }
 
+pub(crate) fn is_secret(id: &str) -> bool {
+    id.starts_with(SECRET)
+}
+
 pub(crate) fn reads_any(pod: &Pod) -> bool {
     !uses(pod).is_empty()
 }
@@ -169,8 +184,7 @@ fn uses(pod: &Pod) -> BTreeMap<String, Keys<'_>> {
             _ => *entry = None,
         }
     };
-    let projected = pod.volumes.iter().flat_map(|it| &it.projected.sources);
-    for volume in pod.volumes.iter().chain(projected) {
+    for volume in pod.volumes.iter().flat_map(Volume::sources) {
         for (kind, files) in present(&volume.config_map, &volume.secret) {
             let keys = files.items.iter().map(|item| &*item.key);
             add(kind, &files.name, keys.collect());
@@ -205,7 +219,7 @@ fn contents<'a>(
     objects: &[&'a Value],
     keys: &Keys,
 ) -> Result<BTreeMap<&'a str, Vec<u8>>> {
-    let (encoded, plain) = match id.starts_with(SECRET) {
+    let (encoded, plain) = match is_secret(id) {
         true => ("data", "stringData"),
         false => ("binaryData", "data"),
     };
@@ -236,7 +250,7 @@ fn contents<'a>(
 fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &[u8]) -> String {
     let plain = hash((contents.iter()).flat_map(|(key, value)| [key.as_bytes(), value]));
     let mut short = [0; DIGEST_BYTES];
-    if id.starts_with(SECRET) {
+    if is_secret(id) {
         // The namespace is left out, since a manifest may lack it and the live object does not.
         let salt = hash([owner.as_bytes(), id.as_bytes(), key]);
         pbkdf2::derive(

@@ -2,6 +2,7 @@
 //! configuration although the kubelet has updated the volume.
 
 mod mounts;
+pub(crate) mod parts;
 mod snapshot;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,16 +11,15 @@ use nodebaton_core::names::{COPIES_VOLUME, copy_key_name, marker_name};
 use serde_json::{Value, json};
 
 pub(crate) use self::mounts::{Redirected, redirect, restore};
-use self::snapshot::Snapshot;
+use self::{parts::Split, snapshot::Snapshot};
 use crate::{
     checksum::Checksums,
-    expansion::escape,
     findings::Findings,
     host_disk::HostDisk,
     image::Images,
     json_path,
-    model::{Container, DaemonSet, Mount, top_level},
-    optional_references::{self, References},
+    model::{Container, DaemonSet, Mount},
+    optional_references::References,
     options::Options,
     unit::{self, Unit},
     variables,
@@ -69,7 +69,7 @@ pub(crate) fn plan(
     set: &DaemonSet,
     units: &[Unit],
     checksums: &Checksums,
-    earlier: &optional_references::Record,
+    earlier: &parts::Record,
     disk: HostDisk,
     images: &mut Images,
     findings: &mut Findings,
@@ -84,30 +84,23 @@ pub(crate) fn plan(
         pod.all_containers()
             .filter_map(|it| Some((it.name.clone(), reader(it)?))),
     );
-    let (mut snapshots, mut optional) = (Vec::new(), References::default());
+    let (mut snapshots, mut optional) = (Vec::new(), References::new(checksums));
     for volume in &pod.volumes {
         let mounts = Vec::from_iter(pod.all_containers().flat_map(|container| {
             let (own, reader) = (container.volume_mounts.iter(), readers.get(&container.name));
             own.filter(|it| it.name == volume.name)
                 .map(move |it| (it, reader))
         }));
-        if mounts.iter().all(|(_, reader)| reader.is_none()) {
+        let has_copy = volume.sources().iter().any(|it| checksums.covers(it));
+        if !has_copy || mounts.iter().all(|(_, reader)| reader.is_none()) {
             continue;
         }
-        let Some(mut snapshot) = Snapshot::of(volume, checksums, findings) else {
-            continue;
-        };
-        // The kubelet empties an optional volume whose object is deleted, so nothing may read its files from there.
-        let is_safe = |(mount, reader): (&Mount, Option<&Reader>)| {
-            let (below, is_expression) = (&mount.sub_path, !mount.sub_path_expr.is_empty());
-            snapshot.live.contains(top_level(below))
-                || reader.is_some_and(|it| !snapshot.excludes(below, is_expression, *it))
-        };
-        if mounts.into_iter().all(is_safe) {
-            let (directory, live) = (snapshot.directory(), &snapshot.live);
-            snapshot.required = optional.add_volume(volume, &directory, live, checksums, earlier);
-        }
-        snapshots.push(snapshot);
+        let sub_paths = mounts.iter().map(|(mount, _)| &*mount.sub_path);
+        let sub_paths = sub_paths.filter(|it| !it.is_empty()).collect();
+        let split = Split::of(volume, snapshots.len(), sub_paths, checksums, earlier);
+        let is_unshared = split.is_some() || mounts.iter().all(|(_, reader)| reader.is_some());
+        let optional = is_unshared.then_some(&mut optional);
+        snapshots.push(Snapshot::new(volume, split, checksums, optional));
     }
     let long_running = pod
         .long_running()
@@ -150,14 +143,10 @@ pub(crate) fn plan(
 
 impl Copies {
     pub(crate) fn volumes(&self) -> Vec<Value> {
-        let has_secret = self.snapshots.iter().any(|it| it.has_secret);
-        let mut volumes = Vec::new();
-        if self.snapshots.iter().any(|it| !it.has_secret) {
-            volumes.push(json!({"name": ON_DISK, "emptyDir": {}}));
-        }
-        if has_secret {
-            volumes.push(json!({"name": IN_MEMORY, "emptyDir": {"medium": "Memory"}}));
-        }
+        let mut volumes = Vec::from_iter(self.stores().map(|store| match store {
+            IN_MEMORY => json!({"name": store, "emptyDir": {"medium": "Memory"}}),
+            _ => json!({"name": store, "emptyDir": {}}),
+        }));
         if !self.variables.is_empty() {
             volumes.push(json!({"name": variables::VOLUME, "emptyDir": {}}));
         }
@@ -179,20 +168,29 @@ impl Copies {
 
     /// Whether the container is no unit, but needs the shim for its variables or its views.
     pub(crate) fn needs_exec(&self, container: &Container) -> bool {
+        let Some(&reader) = self.readers.get(&container.name) else {
+            return false;
+        };
         let has_view = |mount: &Mount| {
             mount.sub_path.is_empty()
                 && mount.sub_path_expr.is_empty()
-                && self.snapshots.iter().any(|it| it.volume == mount.name)
+                && (self.snapshots.iter())
+                    .any(|it| it.volume == mount.name && it.has_view_for(reader))
         };
-        match self.readers.get(&container.name) {
-            None | Some(Reader::Unit) => false,
-            Some(Reader::Sidecar) if container.volume_mounts.iter().any(has_view) => true,
-            Some(_) => self.variables.contains_key(&container.name),
-        }
+        reader != Reader::Unit
+            && (self.variables.contains_key(&container.name)
+                || container.volume_mounts.iter().any(has_view))
+    }
+
+    pub(crate) fn splits(&self) -> parts::Record {
+        let snapshots = self.snapshots.iter();
+        snapshots
+            .filter_map(|it| Some((it.volume.clone(), it.split.clone()?)))
+            .collect()
     }
 
     fn stores(&self) -> impl Iterator<Item = &'static str> {
-        BTreeSet::from_iter(self.snapshots.iter().map(Snapshot::store)).into_iter()
+        BTreeSet::from_iter(self.snapshots.iter().map(|it| it.store)).into_iter()
     }
 
     /// What the init container needs to make the copies.
@@ -204,12 +202,12 @@ impl Copies {
         let mount = |store| json!({"name": store, "mountPath": mount_path(store)});
         needs.mounts.extend(self.stores().map(mount));
         for snapshot in &self.snapshots {
-            let directory = snapshot.directory();
-            let live = (snapshot.live.iter())
-                .map(|it| format!("--config-live={directory}/{}", escape(it)));
-            needs.flags.extend(snapshot.flags().chain(live));
-            let disk = (self.disk).mount(&snapshot.volume, &format!("{directory}/disk"));
-            needs.mounts.extend([snapshot.live_mount(), disk]);
+            needs.flags.extend(snapshot.flags());
+            needs.mounts.extend(
+                snapshot
+                    .live_mounts()
+                    .chain(snapshot.disk_mounts(&self.disk)),
+            );
         }
         for container in self.variables.keys() {
             let (flag, mount) = variables::for_installer(container, &self.disk);

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::{
     checksum::{self, Store},
-    config_copies::{self, Copies},
+    config_copies::{self, Copies, parts},
     findings::Findings,
     host_disk::HostDisk,
     image::Images,
@@ -134,7 +134,7 @@ fn inject(
         set,
         &units,
         &checksums,
-        &earlier.optional,
+        &earlier.splits,
         disk,
         &mut images,
         findings,
@@ -172,7 +172,7 @@ fn inject(
         checksum.into(),
     );
     let record = PodRecord {
-        optional: (copies.optional).apply(&mut template["spec"], &checksums.covered, findings),
+        splits: copies.splits(),
         images: images.used,
         chooses_mode: Some(!earlier.keeps_old_defaults),
         ..PodRecord::default()
@@ -295,6 +295,8 @@ fn write_template(
             record.read_only.insert(name, config.read_only);
         }
     }
+    parts::split(pod, &record.splits);
+    record.optional = copies.optional.apply(pod, findings);
     pod_patch::add_installer(pod, &set.metadata, choices, units, copies);
     undo::write_record(template, replaced, record)
 }

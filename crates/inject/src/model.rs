@@ -224,9 +224,14 @@ impl Port {
     }
 }
 
-/// The entry of a volume that has the file at `path`.
-pub(crate) fn top_level(path: &str) -> &str {
-    (path.split('/').find(|it| !matches!(*it, "" | "."))).unwrap_or_default()
+impl Volume {
+    /// Those of a projected volume. Any other is its own source.
+    pub(crate) fn sources(&self) -> &[Self] {
+        match &self.projected.sources[..] {
+            [] => std::slice::from_ref(self),
+            sources => sources,
+        }
+    }
 }
 
 /// Whether two objects may end up in one namespace.

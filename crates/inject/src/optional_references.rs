@@ -6,15 +6,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    checksum::{Checksums, present, sources},
+    checksum::{Checksums, is_secret, present},
     expansion::escape,
     findings::Findings,
     json_path::{self, containers_mut, items_mut},
-    model::{Container, Volume, top_level},
+    model::{Container, Files},
 };
 
 /// A missing object sets no variable, but the image may set one of the same name. So each source is read
@@ -22,87 +21,54 @@ use crate::{
 const PREFIX: &str = "NODEBATON_SOURCE_";
 const ENV: &str = "env";
 const ENV_FROM: &str = "envFrom";
-/// One key that is still there shows that its object is, and the record of an injection has a limit.
-const MAX_KEYS: usize = 8;
 
-/// What the record of an injection has on each reference, by its place in the pod.
+/// By their place in the pod, the `optional` that the references had. A container may read one source twice.
 ///
 /// A place does not name the object, which kustomize renames after the injection.
-pub(crate) type Record = BTreeMap<String, Former>;
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Former {
-    #[serde(skip_serializing_if = "Value::is_null")]
-    optional: Value,
-    /// For a later injection whose input lacks the object.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    keys: Vec<String>,
-}
+pub(crate) type Record = BTreeMap<String, Vec<Value>>;
 
 /// The references of one pod that become optional.
-#[derive(Default)]
 pub(crate) struct References {
+    /// The objects of the release.
+    covered: BTreeSet<String>,
     record: Record,
     /// The second readings: a container's name, the name of its list, and the entry.
     additions: Vec<(String, &'static str, Value)>,
 }
 
 impl References {
-    /// Returns the shim's flags for the volume that it has at `directory`. The `live` entries are not copied.
+    pub(crate) fn new(checksums: &Checksums) -> Self {
+        Self {
+            covered: checksums.covered.clone(),
+            record: Record::new(),
+            additions: Vec::new(),
+        }
+    }
+
+    /// Returns the shim's flags for the `volume` that has the object `id` alone, and that it has at `directory`.
     pub(crate) fn add_volume(
         &mut self,
-        volume: &Volume,
+        volume: &str,
         directory: &str,
-        live: &BTreeSet<String>,
+        id: &str,
+        files: &Files,
         checksums: &Checksums,
-        earlier: &Record,
     ) -> Vec<String> {
-        let parts = match &volume.projected.sources[..] {
-            [] => std::slice::from_ref(volume),
-            parts => parts,
-        };
-        let all = (parts.iter().enumerate()).filter_map(|(at, it)| Some((at, sources(it).next()?)));
-        let paths = BTreeMap::from_iter(all.clone().map(|(at, (id, files))| {
-            let paths = match files.items.is_empty() {
-                true => checksums.keys.get(&id).cloned().unwrap_or_default(),
-                false => files.items.iter().map(|it| it.path.clone()).collect(),
-            };
-            (at, paths)
-        }));
-        let mut flags = Vec::new();
-        for (at, (id, files)) in all {
-            let is_linked = |path: &String| live.contains(top_level(path));
-            if files.optional || !checksums.filled.contains(&id) || paths[&at].iter().any(is_linked)
-            {
-                continue;
-            }
-            let (place, mut former) = (format!("volumes/{}/{at}", volume.name), Former::default());
-            let required = if !files.items.is_empty() {
-                let items = files.items.iter();
-                Vec::from_iter(items.map(|it| flag(directory, &key_of(&id, &it.key), &it.path)))
-            } else if parts.len() == 1 {
-                vec![flag(directory, &id, "")]
-            } else {
-                let is_own =
-                    |key: &&String| paths.iter().all(|it| *it.0 == at || !it.1.contains(*key));
-                former.keys = match earlier.get(&place) {
-                    Some(earlier) if !checksums.keys.contains_key(&id) => earlier.keys.clone(),
-                    _ => paths[&at]
-                        .iter()
-                        .filter(is_own)
-                        .take(MAX_KEYS)
-                        .cloned()
-                        .collect(),
-                };
-                Vec::from_iter(former.keys.iter().map(|key| flag(directory, &id, key)))
-            };
-            if !required.is_empty() {
-                self.record.insert(place, former);
-                flags.extend(required);
-            }
+        if files.optional {
+            return Vec::new();
         }
-        flags
+        self.record
+            .insert(format!("volumes/{volume}/0"), Vec::new());
+        let items = files.items.iter();
+        match files.items.is_empty() {
+            false => {
+                Vec::from_iter(items.map(|it| flag(directory, &key_of(id, &it.key), &it.path)))
+            }
+            // A deleted object looks like an emptied one. An empty ConfigMap is more often a place for edits,
+            // which must go when they are taken back, and an empty Secret one for a controller's certificate.
+            true if checksums.filled.contains(id) || is_secret(id) => vec![flag(directory, id, "")],
+            true => Vec::new(),
+        }
     }
 
     /// Returns the shim's flags for the container whose variables it keeps in `file`.
@@ -120,18 +86,15 @@ impl References {
         let whole = (container.env_from.iter())
             .flat_map(|it| present(&it.config_map_ref, &it.secret_ref))
             .map(|(kind, it)| ((kind, &it.name, None), it.optional));
-        let mut is_optional = BTreeMap::new();
-        for (source, optional) in keys.chain(whole) {
-            *is_optional.entry(source).or_insert(false) |= optional;
-        }
+        let required = keys.chain(whole).filter(|(_, optional)| !optional);
         let mut flags = Vec::new();
-        for ((kind, name, key), _) in is_optional.into_iter().filter(|it| !it.1) {
-            let (id, prefix) = (
-                format!("{kind}/{name}"),
-                format!("{PREFIX}{}_", flags.len()),
-            );
+        let sources = BTreeSet::from_iter(required.map(|(source, _)| source));
+        let sources = (sources.into_iter())
+            .filter(|(kind, name, _)| checksums.covered.contains(&format!("{kind}/{name}")));
+        for (at, (kind, name, key)) in sources.enumerate() {
+            let (id, prefix) = (format!("{kind}/{name}"), format!("{PREFIX}{at}_"));
             let (object, list, entry) = match key {
-                Some(key) if checksums.covered.contains(&id) => {
+                Some(key) => {
                     let from = json!({field(kind, "KeyRef"): {"name": name, "key": key, "optional": true}});
                     (
                         key_of(&id, key),
@@ -139,7 +102,8 @@ impl References {
                         json!({"name": prefix, "valueFrom": from}),
                     )
                 }
-                None if checksums.filled.contains(&id) => {
+                None => {
+                    flags.extend(checksums.empty_flag(&id));
                     let from = json!({"name": name, "optional": true});
                     (
                         id,
@@ -147,22 +111,16 @@ impl References {
                         json!({"prefix": prefix, field(kind, "Ref"): from}),
                     )
                 }
-                _ => continue,
             };
             flags.push(flag(file, &object, &prefix));
-            (self.record).insert(format!("{}/{prefix}", container.name), Former::default());
+            (self.record).insert(format!("{}/{prefix}", container.name), Vec::new());
             self.additions.push((container.name.clone(), list, entry));
         }
         flags
     }
 
     /// Also notes the objects of the release that the kubelet still insists on.
-    pub(crate) fn apply(
-        &self,
-        pod: &mut Value,
-        covered: &BTreeSet<String>,
-        findings: &mut Findings,
-    ) -> Record {
+    pub(crate) fn apply(&self, pod: &mut Value, findings: &mut Findings) -> Record {
         for container in containers_mut(pod) {
             for (name, list, entry) in self.additions.iter().rev() {
                 if container["name"] == *name {
@@ -174,10 +132,8 @@ impl References {
         visit(
             pod,
             &mut |place, id, reference| match record.get_mut(&place) {
-                Some(former) => {
-                    former.optional = json_path::set(reference, &["optional"], true.into())
-                }
-                None if reference["optional"] != true && covered.contains(&id) => {
+                Some(former) => former.push(json_path::set(reference, &["optional"], true.into())),
+                None if reference["optional"] != true && self.covered.contains(&id) => {
                     required.insert(id);
                 }
                 None => {}
@@ -194,10 +150,10 @@ impl References {
 }
 
 /// The reverse of [`References::apply`].
-pub(crate) fn restore(pod: &mut Value, record: &Record) {
+pub(crate) fn restore(pod: &mut Value, mut record: Record) {
     visit(pod, &mut |place, _, reference| {
-        if let Some(former) = record.get(&place) {
-            json_path::set(reference, &["optional"], former.optional.clone());
+        if let Some(former) = record.get_mut(&place).filter(|it| !it.is_empty()) {
+            json_path::set(reference, &["optional"], former.remove(0));
         }
     });
     for container in containers_mut(pod) {

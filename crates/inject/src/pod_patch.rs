@@ -4,7 +4,7 @@ use nodebaton_core::names::NAMESPACE_VARIABLE;
 use serde_json::{Value, json};
 
 use crate::{
-    config_copies::{self, Copies},
+    config_copies::{self, Copies, parts},
     json_path::{self, items_mut, prepend, remove_named},
     model::{Container, DaemonSet, Metadata, Pod},
     names::{ID_VARIABLE, POD_IP_VARIABLE, SHIM},
@@ -78,7 +78,8 @@ pub(crate) fn conflicts(set: &DaemonSet, units: &[Unit], copies: &Copies) -> Vec
             taken.extend(ours.map(|path| format!("container {name}: the mountPath {path}")));
         }
     }
-    let volumes = pod.volumes.iter().filter(|it| VOLUMES.contains(&&*it.name));
+    let is_ours = |name: &str| VOLUMES.contains(&name) || name.starts_with(parts::PREFIX);
+    let volumes = pod.volumes.iter().filter(|it| is_ours(&it.name));
     taken.extend(volumes.map(|volume| format!("the volume name {}", volume.name)));
     let explain = |what| format!("{what} is needed for the shim; choose another");
     taken.into_iter().map(explain).collect()

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    config_copies,
+    config_copies::{self, parts},
     image::ImageConfigs,
     json_path, optional_references,
     pod_patch::{self, Choices},
@@ -45,6 +45,8 @@ pub(crate) struct PodRecord {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub optional: optional_references::Record,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub splits: parts::Record,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub images: ImageConfigs,
     /// False if a release that chose no mode injected it first. The first release did not write it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -69,7 +71,7 @@ pub(crate) fn write_record(object: &mut Value, fields: Replaced, pod: PodRecord)
 pub(crate) struct PreviousInjection {
     pub choices: Choices,
     pub checksum: String,
-    pub optional: optional_references::Record,
+    pub splits: parts::Record,
     pub images: ImageConfigs,
     /// Its mode is exclusive unless an option says otherwise, and its sidecars have no shim.
     pub keeps_old_defaults: bool,
@@ -118,9 +120,10 @@ pub(crate) fn restore(set: &mut Value) -> Result<Option<PreviousInjection>> {
             }
         }
     }
-    optional_references::restore(pod, &record.pod.optional);
+    optional_references::restore(pod, record.pod.optional);
+    parts::join(pod, &record.pod.splits);
     Ok(Some(PreviousInjection {
-        optional: record.pod.optional,
+        splits: record.pod.splits,
         choices: pod_patch::remove_installer(pod),
         images: record.pod.images,
         keeps_old_defaults: record.pod.chooses_mode != Some(true),

@@ -3,61 +3,43 @@
 //! The view has files of its own, because the kubelet empties an optional volume whose object is deleted.
 
 use std::{
-    collections::BTreeSet,
+    ffi::OsString,
     fs::{self, Permissions},
     hash::{DefaultHasher, Hash, Hasher},
     io::{self, ErrorKind},
     os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink},
-    path::{Path, PathBuf},
+    path::{self, Path, PathBuf},
 };
 
-use crate::volume::{DATA, FIRST, LIVE, names_in, revision};
+use crate::{
+    file_tree::FileTree,
+    volume::{DATA, revision},
+};
 
-/// The files of one unit's view.
+/// The files of one container's view.
 pub(super) struct Files {
-    /// The volume's directory, as an absolute path.
-    pub(super) dir: PathBuf,
     pub(super) view: PathBuf,
     pub(super) has_secret: bool,
 }
 
 impl Files {
-    /// Copies `from` into the view unless it has those files, and returns what `..data` must point to.
-    /// That is `from` itself if no copy can be made, since a rollback must work on a full disk too.
-    pub(super) fn copy(&self, from: &Path) -> PathBuf {
-        self.try_copy(from).unwrap_or_else(|_| from.into())
-    }
-
-    fn try_copy(&self, from: &Path) -> io::Result<PathBuf> {
-        let name = self.name_for(from)?;
+    /// Copies the directories into the view unless it has those files, and returns what `..data` must point to.
+    pub(super) fn copy(&self, from: &[impl AsRef<Path>]) -> io::Result<PathBuf> {
+        let tree = FileTree::list(from)?;
+        let name = name_for(digest(&tree)?);
         if !self.is_whole(&name) {
-            let to = self.view.join(&name);
-            if to.exists() {
-                fs::remove_dir_all(&to)?;
-            }
-            fs::create_dir(&to)?;
-            for entry in names_in(from)? {
-                match self.is_linked(&entry) {
-                    true => symlink(self.dir.join(LIVE).join(&entry), to.join(entry))?,
-                    false => self.copy_entry(&from.join(&entry), &to.join(entry))?,
-                }
-            }
-            self.copy_access(from, &to)?;
+            fs::create_dir_all(&self.view)?;
+            tree.copy(&self.view.join(&name), |from, to| self.copy_entry(from, to))?;
         }
         Ok(name)
     }
 
     fn copy_entry(&self, from: &Path, to: &Path) -> io::Result<()> {
-        if from.is_dir() {
-            fs::create_dir(to)?;
-            for name in names_in(from)? {
-                self.copy_entry(&from.join(&name), &to.join(name))?;
-            }
-            return self.copy_access(from, to);
-        }
-        match fs::copy(from, to) {
+        match (!from.is_dir()).then(|| fs::copy(from, to)).transpose() {
             // The file may be for another container.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => symlink(from, to),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                symlink(path::absolute(from)?, to)
+            }
             copied => copied.and_then(|_| self.copy_access(from, to)),
         }
     }
@@ -102,46 +84,34 @@ impl Files {
         Ok(())
     }
 
-    /// Of the entries that are copied. Those that are linked are the same in every copy.
-    pub(super) fn digest(&self, files: &Path) -> io::Result<u64> {
-        let mut digest = 0;
-        for name in names_in(files)?.iter().filter(|it| !self.is_linked(it)) {
-            digest ^= digest_entry(&files.join(name))?;
-        }
-        Ok(digest)
-    }
-
-    fn name_for(&self, files: &Path) -> io::Result<PathBuf> {
-        // A linked entry may come and go, as that of an optional source does.
-        let (mut hasher, names) = (DefaultHasher::new(), BTreeSet::from_iter(names_in(files)?));
-        (self.digest(files)?, names).hash(&mut hasher);
-        Ok(format!("..{:016x}", hasher.finish()).into())
-    }
-
     /// A copy is not whole if the kubelet updated the volume while it was made, or after a power cut.
     fn is_whole(&self, copy: &Path) -> bool {
-        (self.name_for(&self.view.join(copy))).is_ok_and(|name| name == copy)
-    }
-
-    fn is_linked(&self, entry: impl AsRef<Path>) -> bool {
-        self.dir.join(FIRST).join(entry).is_symlink()
+        digest_of(&self.view.join(copy)).is_ok_and(|it| name_for(it) == copy)
     }
 }
 
-fn digest_entry(path: &Path) -> io::Result<u64> {
+pub(super) fn digest_of(dir: &Path) -> io::Result<u64> {
+    digest(&FileTree::list(&[dir])?)
+}
+
+fn digest(tree: &FileTree) -> io::Result<u64> {
     let mut hasher = DefaultHasher::new();
-    path.file_name().hash(&mut hasher);
-    if path.is_dir() {
-        let mut entries = 0;
-        for name in names_in(path)? {
-            entries ^= digest_entry(&path.join(name))?;
-        }
-        entries.hash(&mut hasher);
-    } else {
-        match fs::read(path) {
+    for (name, place) in &tree.0 {
+        name.hash(&mut hasher);
+        match (!place.is_dir()).then(|| fs::read(place)).transpose() {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
             read => read?.hash(&mut hasher),
         }
     }
     Ok(hasher.finish())
+}
+
+fn name_for(digest: u64) -> PathBuf {
+    format!("..{digest:016x}").into()
+}
+
+fn names_in(dir: &Path) -> io::Result<Vec<OsString>> {
+    fs::read_dir(dir)?
+        .map(|entry| Ok(entry?.file_name()))
+        .collect()
 }

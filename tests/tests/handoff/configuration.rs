@@ -1,6 +1,8 @@
 //! The configuration that a daemon sees when it is started again.
 
 mod deleted;
+mod empty;
+mod projected;
 mod sidecar;
 
 use std::{
@@ -72,7 +74,7 @@ fn install_with(rig: &Rig, more: &[&str]) {
     let mut install = programs::shim();
     install
         .current_dir(rig.path(""))
-        .args(["install", "--to=bin", "--config-live=conf/token"])
+        .args(["install", "--to=bin"])
         .args(FLAGS)
         .args(more);
     assert!(install.status().unwrap().success());
@@ -89,7 +91,7 @@ fn create_pod(rig: &Rig, files: &[(&str, &str)]) {
 }
 
 fn serving(rig: &Rig) -> Shim {
-    create_pod(rig, &[("mode", "good"), ("token", "1")]);
+    create_pod(rig, &[("mode", "good")]);
     start(rig)
 }
 
@@ -113,15 +115,12 @@ fn seen(rig: &Rig, name: &str) -> String {
 }
 
 #[test]
-fn the_copy_keeps_modes_and_its_tokens_stay_live() {
+fn the_copy_keeps_directories_and_modes() {
     let rig = Rig::default();
-    write_volume(&rig, &[("a/b", "old"), ("token", "1")]);
+    write_volume(&rig, &[("a/b", "old")]);
     install(&rig);
-    write_volume(&rig, &[("a/b", "new"), ("token", "2")]);
-    assert_eq!(
-        [rig.read("conf/first/a/b"), rig.read("conf/first/token")],
-        ["old", "2"]
-    );
+    write_volume(&rig, &[("a/b", "new")]);
+    assert_eq!(rig.read("conf/first/a/b"), "old");
     assert_eq!(
         fs::metadata(rig.path("conf/first/a/b")).unwrap().mode() & 0o777,
         0o440
@@ -132,16 +131,16 @@ fn the_copy_keeps_modes_and_its_tokens_stay_live() {
 fn a_rollback_gets_the_first_files_until_the_next_change() {
     let rig = Rig::default();
     let old = serving(&rig);
-    update(&rig, &[("mode", "bad"), ("added", "x"), ("token", "1")]);
+    update(&rig, &[("mode", "bad"), ("added", "x")]);
     wait::until("the new entry", || seen(&rig, "added") == "x");
     assert_eq!(seen(&rig, "mode"), "bad");
 
     let _new = roll_back(&rig, &old);
     assert_eq!(seen(&rig, "mode"), "good");
     assert!(!rig.path("conf/views/web/added").is_symlink());
-    update(&rig, &[("mode", "bad"), ("added", "x"), ("token", "2")]);
-    assert_eq!([seen(&rig, "mode"), seen(&rig, "token")], ["good", "2"]);
-    update(&rig, &[("mode", "mended"), ("token", "2")]);
+    update(&rig, &[("mode", "bad"), ("added", "x")]);
+    assert_eq!(seen(&rig, "mode"), "good");
+    update(&rig, &[("mode", "mended")]);
     assert_eq!(seen(&rig, "mode"), "mended");
 }
 
@@ -150,9 +149,9 @@ fn a_late_update_does_not_undo_a_rollback() {
     let rig = Rig::default();
     let old = serving(&rig);
     let _new = roll_back(&rig, &old);
-    update(&rig, &[("mode", "bad"), ("token", "1")]);
+    update(&rig, &[("mode", "bad")]);
     assert_eq!(seen(&rig, "mode"), "good");
-    update(&rig, &[("mode", "mended"), ("token", "1")]);
+    update(&rig, &[("mode", "mended")]);
     assert_eq!(seen(&rig, "mode"), "mended");
 }
 
@@ -160,7 +159,7 @@ fn a_late_update_does_not_undo_a_rollback() {
 fn an_edit_by_hand_outlasts_a_restart_and_a_rollback_of_something_else() {
     let rig = Rig::default();
     let mut shim = serving(&rig);
-    update(&rig, &[("mode", "edited"), ("token", "1")]);
+    update(&rig, &[("mode", "edited")]);
     mark(&rig, "configmap/a=0,configmap/c=1");
     assert_eq!(restart(&rig, &mut shim), ["edited", "edited"]);
 }
@@ -169,13 +168,13 @@ fn an_edit_by_hand_outlasts_a_restart_and_a_rollback_of_something_else() {
 fn a_release_that_was_rolled_back_elsewhere_is_taken_out_of_view_until_the_marker_goes() {
     let rig = Rig::default();
     let mut shim = serving(&rig);
-    update(&rig, &[("mode", "bad"), ("token", "1")]);
+    update(&rig, &[("mode", "bad")]);
     // A reboot before the marker is there must not cost the copy.
     assert_eq!(restart(&rig, &mut shim), ["bad", "bad"]);
     mark(&rig, BAD_RELEASE);
     wait::until("the copy", || seen(&rig, "mode") == "good");
     assert_eq!(restart(&rig, &mut shim), ["good", "good"]);
-    update(&rig, &[("mode", "mended"), ("token", "1")]);
+    update(&rig, &[("mode", "mended")]);
     project(&rig, "marker", &[]);
     wait::until("the live files", || seen(&rig, "mode") == "mended");
 }
@@ -184,12 +183,12 @@ fn a_release_that_was_rolled_back_elsewhere_is_taken_out_of_view_until_the_marke
 fn a_release_that_was_rolled_back_here_stays_out_with_no_marker() {
     let rig = Rig::default();
     let mut shim = serving(&rig);
-    update(&rig, &[("mode", "bad"), ("token", "1")]);
+    update(&rig, &[("mode", "bad")]);
     roll_back(&rig, &shim).process.end_with(Signal::SIGTERM);
     for _ in 0..2 {
         assert_eq!(restart(&rig, &mut shim), ["good", "good"]);
     }
-    update(&rig, &[("mode", "mended"), ("token", "1")]);
+    update(&rig, &[("mode", "mended")]);
     wait::until("the update", || seen(&rig, "mode") == "mended");
     assert_eq!(restart(&rig, &mut shim), ["mended", "mended"]);
 }
@@ -289,7 +288,7 @@ fn assert_hidden(rig: &Rig, dir: &str, secret: &[u8]) {
 #[test]
 fn copies_from_before_the_daemon_set_had_a_key_outlast_the_pod_s_volumes_in_encrypted_form() {
     let rig = Rig::default();
-    write_volume(&rig, &[("mode", "good"), ("token", "1")]);
+    write_volume(&rig, &[("mode", "good")]);
     project(&rig, "marker", &[]);
     boot(&rig);
     run_init_container(&rig, "good", &[KEY]);
@@ -299,7 +298,7 @@ fn copies_from_before_the_daemon_set_had_a_key_outlast_the_pod_s_volumes_in_encr
     assert_hidden(&rig, "env", b"good");
     assert_hidden(&rig, "key", &fs::read(rig.path("key/memory/key")).unwrap());
 
-    write_volume(&rig, &[("mode", "bad"), ("token", "2")]);
+    write_volume(&rig, &[("mode", "bad")]);
     for (key, expected) in [("k", "good"), ("another", "bad")] {
         project(&rig, "marker", &[("key", key), ("checksum", BAD_RELEASE)]);
         boot(&rig);
@@ -308,12 +307,9 @@ fn copies_from_before_the_daemon_set_had_a_key_outlast_the_pod_s_volumes_in_encr
             format!("{expected} {expected}\n")
         );
         let mut shim = start(&rig);
-        assert_eq!([seen(&rig, "mode"), seen(&rig, "token")], [expected, "2"]);
+        assert_eq!(seen(&rig, "mode"), expected);
         shim.process.end_with(Signal::SIGTERM);
-        assert_eq!(
-            [rig.read("conf/boot/mode"), rig.read("conf/boot/token")],
-            [expected, "2"]
-        );
+        assert_eq!(rig.read("conf/boot/mode"), expected);
         assert_eq!(
             fs::metadata(rig.path("conf/boot/mode")).unwrap().mode() & 0o777,
             0o440
@@ -344,7 +340,7 @@ fn a_daemon_s_variables_outlast_the_pod_s_volumes() {
         shim.process.end_with(Signal::SIGTERM);
         rig.read("seen")
     };
-    write_volume(&rig, &[("token", "1")]);
+    write_volume(&rig, &[]);
     project(&rig, "marker", &[("key", "k")]);
     assert_eq!(launch("good"), "good\n");
     project(&rig, "marker", &[("key", "k"), ("checksum", BAD_RELEASE)]);
@@ -398,11 +394,11 @@ fn a_file_is_replaced_only_when_the_volume_s_content_changes() {
     let _shim = serving(&rig);
     let watched = fs::File::open(rig.path("conf/views/web/mode")).unwrap();
     let is_deleted = || watched.metadata().unwrap().nlink() == 0;
-    for token in ["2", "3"] {
-        update(&rig, &[("mode", "good"), ("token", token)]);
+    for _ in 0..2 {
+        update(&rig, &[("mode", "good")]);
     }
     assert!(!is_deleted());
-    update(&rig, &[("mode", "edited"), ("token", "3")]);
+    update(&rig, &[("mode", "edited")]);
     wait::until("the old file to go", is_deleted);
 }
 
@@ -424,7 +420,7 @@ fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
 
 /// A namespace of its own lets the test use up what the shim needs.
 fn start_after(rig: &Rig, set_up: &str) -> Shim {
-    create_pod(rig, &[("mode", "good"), ("token", "1")]);
+    create_pod(rig, &[("mode", "good")]);
     let script = format!(r#"{set_up} && exec "$@""#);
     let wrapper = [
         "unshare",
@@ -446,7 +442,7 @@ fn start_after(rig: &Rig, set_up: &str) -> Shim {
 fn updates_arrive_on_a_node_with_no_inotify_instance_left() {
     let rig = Rig::default();
     let _shim = start_after(&rig, "echo 0 >/proc/sys/user/max_inotify_instances");
-    update(&rig, &[("mode", "edited"), ("token", "1")]);
+    update(&rig, &[("mode", "edited")]);
     assert_eq!(seen(&rig, "mode"), "edited");
 }
 
@@ -460,25 +456,12 @@ fn the_old_files_come_back_on_a_full_disk() {
             fs::read_to_string(format!("{views}/web/mode")).is_ok_and(|it| it == text)
         })
     };
-    write_volume(&rig, &[("mode", "bad"), ("token", "1")]);
+    write_volume(&rig, &[("mode", "bad")]);
     shows("bad");
     wait::until("the old copy to go", || {
-        fs::read_dir(format!("{views}/web")).unwrap().count() == 4
+        fs::read_dir(format!("{views}/web")).unwrap().count() == 3
     });
     fs::write(format!("{views}/filler"), [0; 64 << 10]).unwrap_err();
     mark(&rig, BAD_RELEASE);
     shows("good");
-}
-
-#[test]
-fn a_live_entry_comes_and_goes_in_the_view() {
-    let rig = Rig::default();
-    create_pod(&rig, &[("mode", "good")]);
-    let _shim = start(&rig);
-    write_volume(&rig, &[("mode", "good"), ("token", "1")]);
-    wait::until("the entry", || seen(&rig, "token") == "1");
-    write_volume(&rig, &[("mode", "good")]);
-    wait::until("the entry to go", || {
-        !rig.path("conf/views/web/token").is_symlink()
-    });
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// Injects with the ConfigMaps `c` and `empty` and the Secret `s`, and checks the way back.
+/// Injects with the ConfigMap `c` and the Secret `s`, and checks the way back.
 fn mounted(volume: Value, mounts: Value, annotations: &[(&str, &str)]) -> Value {
     let object = |kind, name, data: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "data": data});
     let original = annotated(
@@ -17,7 +17,6 @@ fn mounted(volume: Value, mounts: Value, annotations: &[(&str, &str)]) -> Value 
     let set = inject(&list(&[
         &original,
         &object("ConfigMap", "c", json!({"a": "1"})),
-        &object("ConfigMap", "empty", json!({})),
         &object("Secret", "s", json!({"b": "Mg=="})),
     ]))["items"][0]
         .take();
@@ -70,15 +69,9 @@ fn a_config_map_is_seen_through_a_view_and_a_sub_path_through_the_copy() {
 }
 
 #[test]
-fn a_secret_stays_in_memory_and_a_token_stays_live() {
-    let sources = json!([
-        {"secret": {"name": "s"}},
-        {"serviceAccountToken": {"path": "token"}},
-        {"downwardAPI": {"items": [{"path": "pod/name"}]}},
-        {"configMap": {"name": "absent", "items": [{"key": "a", "path": "ca"}]}},
-    ]);
+fn a_secret_stays_in_memory() {
     let set = mounted(
-        json!({"name": "v", "projected": {"sources": sources}}),
+        json!({"name": "v", "secret": {"secretName": "s"}}),
         json!([{"name": "v", "mountPath": "/v"}]),
         &[],
     );
@@ -87,15 +80,12 @@ fn a_secret_stays_in_memory_and_a_token_stays_live() {
         json!({"name": "nodebaton-secret", "emptyDir": {"medium": "Memory"}})
     );
     assert_flags(&set, &["--config=/nodebaton/secret/v"]);
-    let live =
-        ["ca", "pod", "token"].map(|name| format!("--config-live=/nodebaton/secret/v/{name}"));
-    assert_eq!(install_flags(&set)[4..7], live);
 }
 
 #[test]
 fn what_changes_with_no_rollout_is_mounted_as_it_was() {
     for volume in [
-        json!({"name": "v", "configMap": {"name": "empty"}}),
+        json!({"name": "v", "projected": {"sources": [{"secret": {"name": "s"}}, {"configMap": {"name": "absent"}}]}}),
         json!({"name": "v", "configMap": {"name": "absent"}}),
         json!({"name": "v", "secret": {"secretName": "s"}}),
     ] {

@@ -4,18 +4,18 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-fn objects() -> [Value; 4] {
+pub fn objects() -> [Value; 4] {
     let object = |kind, name, data: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "data": data});
     [
         object("ConfigMap", "c", json!({"a": "1", "both": "1"})),
-        object("ConfigMap", "overrides", json!({"both": "2"})),
+        object("Secret", "empty", json!({})),
         object("ConfigMap", "empty", json!({})),
         object("Secret", "s", json!({"b": "Mg=="})),
     ]
 }
 
 /// Returns the injected DaemonSet and the notes, and checks the way back.
-fn injected(container: Value, pod: Value) -> (Value, String) {
+pub fn injected(container: Value, pod: Value) -> (Value, String) {
     let (original, objects) = (web(container, pod), objects());
     let input = list(&Vec::from_iter([&original].into_iter().chain(&objects)));
     let output = run(&[], input.to_string());
@@ -43,7 +43,7 @@ fn volume(set: &Value) -> &Value {
 }
 
 /// The objects and entries that a container's `--requires` name.
-fn required(container: &Value) -> Vec<&str> {
+pub fn required(container: &Value) -> Vec<&str> {
     let words = container["command"].as_array().unwrap().iter();
     let flags = words.filter_map(|it| it.as_str()?.strip_prefix("--requires="));
     flags.map(|it| it.split_once('=').unwrap().1).collect()
@@ -70,47 +70,38 @@ fn the_shim_requires_a_volume_s_object_in_place_of_the_kubelet() {
 }
 
 #[test]
-fn a_projected_source_is_known_by_the_keys_that_only_it_has() {
-    let sources = json!([
-        {"serviceAccountToken": {"path": "token"}},
-        {"configMap": {"name": "c"}},
-        {"configMap": {"name": "overrides"}},
-        {"secret": {"name": "s"}},
-    ]);
-    let (set, notes) = with_volume(json!({"projected": {"sources": sources}}), json!({}));
-    assert_eq!(
-        required(&pod(&set)["containers"][0]),
-        ["configmap/c=a", "secret/s=b"]
-    );
-    let mut expected = sources;
-    expected[1]["configMap"]["optional"] = json!(true);
-    expected[3]["secret"]["optional"] = json!(true);
-    assert_eq!(volume(&set)["projected"]["sources"], expected);
-    assert!(
-        notes.contains("cannot start again without configmap/overrides;"),
-        "{notes}"
-    );
+fn an_empty_object_is_copied_and_an_init_container_can_wait_for_it_to_be_filled() {
+    let waiting = json!({"initContainers": [{"name": "wait", "command": ["wait"], "volumeMounts": [mount()]}]});
+    for (source, id, expected) in [
+        (
+            json!({"configMap": {"name": "empty"}}),
+            "configmap",
+            &[][..],
+        ),
+        (
+            json!({"secret": {"secretName": "empty"}}),
+            "secret",
+            &["secret/empty="],
+        ),
+    ] {
+        let (set, notes) = with_volume(source, waiting.clone());
+        assert_flags(&set, &[&format!("--empty={id}/empty")]);
+        assert_eq!(required(&pod(&set)["containers"][0]), expected);
+        assert!(!notes.contains("cannot start again"), "{notes}");
+        let mounts = pod(&set)["initContainers"][1]["volumeMounts"].as_array();
+        assert_eq!(mounts.unwrap().last().unwrap()["subPath"], "v/views/wait");
+    }
 }
 
 #[test]
-fn a_volume_stays_required_if_any_container_would_see_it_emptied() {
-    let item = json!({"configMap": {"name": "c", "items": [{"key": "a", "path": "auth/ca"}]}});
-    let projected =
-        |path| json!({"projected": {"sources": [item, {"serviceAccountToken": {"path": path}}]}});
-    for (source, inits) in [
-        (
-            projected("token"),
-            json!([{"name": "render", "volumeMounts": [mount()]}]),
-        ),
-        (projected("auth/token"), json!([{"name": "other"}])),
-    ] {
-        let (set, notes) = with_volume(source, json!({"initContainers": inits}));
-        assert!(!volume(&set).to_string().contains("optional"), "{set}");
-        assert!(
-            notes.contains("cannot start again without configmap/c;"),
-            "{notes}"
-        );
-    }
+fn a_source_that_is_read_both_as_optional_and_as_required_is_required_by_the_shim() {
+    let sources = json!([{"configMapRef": {"name": "c", "optional": true}}, {"prefix": "A_", "configMapRef": {"name": "c"}}]);
+    let (set, notes) = injected(json!({"envFrom": sources}), json!({}));
+    assert_eq!(
+        required(&pod(&set)["containers"][0]),
+        ["configmap/c=NODEBATON_SOURCE_0_"]
+    );
+    assert!(!notes.contains("cannot start again"), "{notes}");
 }
 
 #[test]
@@ -200,24 +191,31 @@ fn each_source_of_variables_is_read_again_under_a_name_that_no_image_sets() {
         required(container),
         [
             "configmap/c=NODEBATON_SOURCE_0_",
-            "secret/s[b]=NODEBATON_SOURCE_1_"
+            "configmap/empty=NODEBATON_SOURCE_1_",
+            "secret/s[b]=NODEBATON_SOURCE_2_"
         ]
     );
     let secret = json!({"secretKeyRef": {"name": "s", "key": "b", "optional": true}});
+    assert_eq!(
+        container["env"][0],
+        json!({"name": "NODEBATON_SOURCE_2_", "valueFrom": secret})
+    );
     assert!(container["env"].as_array().unwrap().ends_with(&[
-        json!({"name": "NODEBATON_SOURCE_1_", "valueFrom": secret}),
         json!({"name": "B", "valueFrom": secret}),
         key("B", "absent"),
     ]));
-    let map = json!({"name": "c", "optional": true});
+    let [map, empty] = ["c", "empty"].map(|name| json!({"name": name, "optional": true}));
     assert_eq!(
         container["envFrom"],
-        json!([{"prefix": "NODEBATON_SOURCE_0_", "configMapRef": map}, whole("empty"), {"configMapRef": map}])
+        json!([
+            {"prefix": "NODEBATON_SOURCE_0_", "configMapRef": map},
+            {"prefix": "NODEBATON_SOURCE_1_", "configMapRef": empty},
+            {"configMapRef": empty},
+            {"configMapRef": map},
+        ])
     );
-    assert!(
-        notes.contains("cannot start again without configmap/empty;"),
-        "{notes}"
-    );
+    assert_flags(&set, &["--empty=configmap/empty"]);
+    assert!(!notes.contains("cannot start again"), "{notes}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod deleted_objects;
 mod documents;
 mod probe_command;
 mod probes;
+mod projected;
 mod refusals;
 mod registry;
 mod rewriting;

@@ -10,6 +10,11 @@ pub fn differs(old: &str, new: &str) -> bool {
     entries(old).any(|old| !entries(new).any(|new| new == old))
 }
 
+/// Whether the `new` release has an object of the `old` one with other content.
+pub fn changes(old: &str, new: &str) -> bool {
+    entries(old).any(|old| entries(new).any(|new| new.0 == old.0 && new.1 != old.1))
+}
+
 pub fn has_secret(checksum: &str) -> bool {
     entries(checksum).any(|(id, _)| id.starts_with("secret/"))
 }

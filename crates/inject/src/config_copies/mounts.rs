@@ -33,18 +33,21 @@ pub(crate) fn redirect(container: &mut Value, copies: &Copies) -> Option<Redirec
         };
         let (volume, key) = (&snapshot.volume, sub_path_key(mount));
         let below = text(mount, key);
-        if snapshot.excludes(&below, key == "subPathExpr", reader) {
+        if let Some(split) = snapshot.split.as_ref().filter(|_| key == "subPath")
+            && let Some(&at) = split.live_paths.get(&below)
+        {
+            mount["name"] = json!(split.parts[at]);
             continue;
         }
-        mount[key] = match (&*below, reader) {
-            ("", Reader::Once) => format!("{volume}/boot").into(),
-            ("", _) => {
+        mount[key] = match &*below {
+            "" if snapshot.has_view_for(reader) => {
                 viewed.insert(volume);
                 format!("{volume}/views/{name}").into()
             }
+            "" => format!("{volume}/boot").into(),
             _ => format!("{volume}/boot/{below}").into(),
         };
-        mount["name"] = snapshot.store().into();
+        mount["name"] = snapshot.store.into();
         // The runtime must be able to make the mount point of a nested mount.
         let is_nested = |it: &String| it != path && Path::new(it).starts_with(path);
         let read_only = (!paths.iter().any(is_nested)).then_some(true);
@@ -54,10 +57,11 @@ pub(crate) fn redirect(container: &mut Value, copies: &Copies) -> Option<Redirec
     for snapshot in snapshots.iter().filter(|it| viewed.contains(&it.volume)) {
         redirected.flags.extend(snapshot.flags());
         // Only its own part of the store, which also has the copies of other containers' Secrets.
-        let own = json!({"name": snapshot.store(), "mountPath": snapshot.directory(), "subPath": snapshot.volume});
-        redirected.mounts.extend([own, snapshot.live_mount()]);
+        let own = json!({"name": snapshot.store, "mountPath": snapshot.directory(), "subPath": snapshot.volume});
+        redirected.mounts.push(own);
+        redirected.mounts.extend(snapshot.live_mounts());
     }
-    if reader == Reader::Sidecar && !viewed.is_empty() {
+    if reader != Reader::Unit && !viewed.is_empty() {
         redirected.flags.push(format!("--unit={name}"));
     }
     if let Some(flags) = copies.variables.get(name) {

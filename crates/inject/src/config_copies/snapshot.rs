@@ -1,107 +1,108 @@
 //! Decides what is copied of one volume, and where the copy lies.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Value, json};
 
-use super::{IN_MEMORY, ON_DISK, Reader, mount_path};
+use super::{IN_MEMORY, ON_DISK, Reader, mount_path, parts::Split};
 use crate::{
     checksum::{Checksums, sources},
     expansion::escape,
-    findings::Findings,
-    model::{Volume, top_level},
+    host_disk::HostDisk,
+    model::Volume,
+    optional_references::References,
 };
 
 /// A volume of which the init container makes a copy.
 pub(super) struct Snapshot {
     pub volume: String,
-    /// Its sources' part of the checksum.
-    checksum: String,
-    pub has_secret: bool,
-    /// Top-level entries that are linked and not copied, since they change with no rollout.
-    pub live: BTreeSet<String>,
-    /// The flags that name the objects which the kubelet no longer requires.
-    pub required: Vec<String>,
+    pub store: &'static str,
+    /// `None` if it has one source.
+    pub split: Option<Split>,
+    /// A source may change with no rollout, and an init container may be waiting for that.
+    changes_by_itself: bool,
+    parts: Vec<Part>,
+}
+
+/// One source.
+struct Part {
+    /// The pod's volume that has it.
+    volume: String,
+    directory: String,
+    /// The shim's flags for its copy. A source from outside the release has none.
+    flags: Vec<String>,
 }
 
 impl Snapshot {
-    pub(super) fn of(
+    /// `optional` is `None` if a skipped container reads the volume. The kubelet would empty an optional
+    /// volume under it when the object is deleted.
+    pub(super) fn new(
         volume: &Volume,
+        split: Option<Split>,
         checksums: &Checksums,
-        findings: &mut Findings,
-    ) -> Option<Self> {
-        let parts = || [volume].into_iter().chain(&volume.projected.sources);
-        let ids = Vec::from_iter(parts().flat_map(sources).map(|(id, _)| id));
-        ids.iter().find(|id| checksums.filled.contains(*id))?;
-        let live = volume
-            .projected
-            .sources
-            .iter()
-            .map(|it| live_paths(it, checksums));
-        let Some(live) = Option::<Vec<_>>::from_iter(live) else {
-            findings.note(format!(
-                "a rollback cannot undo a change of volume {}, since one of its sources is not in the checksum and names no files; give that source items",
-                volume.name
-            ));
-            return None;
-        };
-        Some(Self {
+        mut optional: Option<&mut References>,
+    ) -> Self {
+        // The kubelet too keeps a projected volume in memory.
+        let in_memory = split.is_some() || volume.sources().iter().any(|it| it.secret.is_some());
+        let is_filled = |it| sources(it).any(|(id, _)| checksums.filled.contains(&id));
+        let mut snapshot = Self {
             volume: volume.name.clone(),
-            checksum: checksums.entries(&ids),
-            has_secret: parts().any(|it| it.secret.is_some()),
-            live: live
-                .concat()
-                .iter()
-                .map(|it| top_level(it).into())
-                .collect(),
-            required: Vec::new(),
-        })
-    }
-
-    pub(super) fn store(&self) -> &'static str {
-        if self.has_secret { IN_MEMORY } else { ON_DISK }
+            store: if in_memory { IN_MEMORY } else { ON_DISK },
+            split,
+            changes_by_itself: !volume.sources().iter().all(is_filled),
+            parts: Vec::new(),
+        };
+        for (at, source) in volume.sources().iter().enumerate() {
+            let (name, directory) = match &snapshot.split {
+                Some(split) => (&split.parts[at], format!("{}/{at}", snapshot.directory())),
+                None => (&volume.name, snapshot.directory()),
+            };
+            let mut flags = Vec::new();
+            if let Some((id, files)) = sources(source).find(|it| checksums.covered.contains(&it.0))
+            {
+                let checksum = checksums.entries(std::slice::from_ref(&id));
+                flags.push(format!("--config={directory}"));
+                flags.push(format!("--checksum={directory}={}", escape(&checksum)));
+                flags.extend(checksums.empty_flag(&id));
+                if let Some(optional) = &mut optional {
+                    flags.extend(optional.add_volume(name, &directory, &id, files, checksums));
+                }
+            }
+            snapshot.parts.push(Part {
+                volume: name.clone(),
+                directory,
+                flags,
+            });
+        }
+        snapshot
     }
 
     pub(super) fn directory(&self) -> String {
-        format!("{}/{}", mount_path(self.store()), self.volume)
+        format!("{}/{}", mount_path(self.store), self.volume)
     }
 
-    /// Whether a mount cannot show the copy. The kubelet would resolve the link to a live entry on the
-    /// host, where it leads nowhere.
-    pub(super) fn excludes(&self, sub_path: &str, is_expression: bool, reader: Reader) -> bool {
-        self.live.contains(top_level(sub_path))
-            || ((is_expression || (reader == Reader::Once && sub_path.is_empty()))
-                && !self.live.is_empty())
+    /// Whether a mount of the whole volume needs a shim that keeps it up to date.
+    pub(super) fn has_view_for(&self, reader: Reader) -> bool {
+        reader != Reader::Once || self.changes_by_itself
     }
 
     pub(super) fn flags(&self) -> impl Iterator<Item = String> {
-        let (directory, checksum) = (self.directory(), escape(&self.checksum));
-        [
-            format!("--config={directory}"),
-            format!("--checksum={directory}={checksum}"),
-        ]
-        .into_iter()
-        .chain(self.required.clone())
+        self.parts.iter().flat_map(|part| {
+            let merge = self
+                .split
+                .as_ref()
+                .map(|_| format!("--part={}", part.directory));
+            part.flags.iter().cloned().chain(merge)
+        })
     }
 
-    pub(super) fn live_mount(&self) -> Value {
-        let at = format!("{}/live", self.directory());
-        json!({"name": self.volume, "mountPath": at, "readOnly": true})
+    pub(super) fn live_mounts(&self) -> impl Iterator<Item = Value> {
+        self.parts.iter().map(|part| {
+            let at = format!("{}/live", part.directory);
+            json!({"name": part.volume, "mountPath": at, "readOnly": true})
+        })
     }
-}
 
-/// The files of a projected source that must stay live. `None` if they cannot be named.
-fn live_paths<'a>(source: &'a Volume, checksums: &Checksums) -> Option<Vec<&'a str>> {
-    let mut paths = Vec::new();
-    for (_, files) in sources(source).filter(|(id, _)| !checksums.covered.contains(id)) {
-        files.items.first()?;
-        paths.extend(files.items.iter().map(|item| &*item.path));
+    pub(super) fn disk_mounts(&self, disk: &HostDisk) -> impl Iterator<Item = Value> {
+        let copied = self.parts.iter().filter(|it| !it.flags.is_empty());
+        copied.map(|part| disk.mount(&part.volume, &format!("{}/disk", part.directory)))
     }
-    for other in source.other.values() {
-        let items = other["items"].as_array();
-        for item in items.map_or(std::slice::from_ref(other), Vec::as_slice) {
-            paths.push(item["path"].as_str()?);
-        }
-    }
-    Some(paths)
 }

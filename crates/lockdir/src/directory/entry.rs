@@ -28,6 +28,8 @@ pub enum Entry {
     Saved(String, Token),
     /// `TOKEN.nodebaton-tmp`, which is about to be given its real name.
     Scratch(Token),
+    /// `nodebaton.checksum`, the digests of the ConfigMaps and Secrets that the newest pod mounts.
+    Checksum,
 }
 
 impl Entry {
@@ -46,6 +48,7 @@ impl Entry {
                 Self::Saved(unit.into(), id.parse().ok()?)
             }
             "nodebaton-tmp" => Self::Scratch(stem.parse().ok()?),
+            "checksum" => Self::Checksum,
             _ => return None,
         };
         (entry.to_string() == name).then_some(entry)
@@ -77,6 +80,7 @@ impl fmt::Display for Entry {
             Self::Saving(unit) => write!(out, "{unit}.nodebaton-saving"),
             Self::Saved(unit, id) => write!(out, "{unit}@{id}.saved"),
             Self::Scratch(token) => write!(out, "{token}.nodebaton-tmp"),
+            Self::Checksum => out.write_str("nodebaton.checksum"),
         }
     }
 }

@@ -26,18 +26,18 @@ fn assert_names_the_object(output: &Output, code: i32) {
 #[test]
 fn a_daemon_keeps_its_last_files_until_the_object_is_back() {
     let rig = Rig::default();
-    write_volume(&rig, &[("mode", "first"), ("token", "1")]);
+    write_volume(&rig, &[("mode", "first")]);
     project(&rig, "marker", &[]);
     let mut shim = start_requiring(&rig);
-    update(&rig, &[("mode", "edited"), ("token", "1")]);
+    update(&rig, &[("mode", "edited")]);
 
     // However late the shim learns of it, no read fails.
     shim.process.freeze();
-    write_volume(&rig, &[("token", "2")]);
-    assert_eq!([seen(&rig, "mode"), seen(&rig, "token")], ["edited", "2"]);
+    write_volume(&rig, &[]);
+    assert_eq!(seen(&rig, "mode"), "edited");
     shim.process.signal(Signal::SIGCONT);
-    update(&rig, &[("token", "3")]);
-    assert_eq!([seen(&rig, "mode"), seen(&rig, "token")], ["edited", "3"]);
+    update(&rig, &[]);
+    assert_eq!(seen(&rig, "mode"), "edited");
 
     shim.process.end_with(Signal::SIGTERM);
     let _shim = start_requiring(&rig);
@@ -45,7 +45,7 @@ fn a_daemon_keeps_its_last_files_until_the_object_is_back() {
         [seen(&rig, "mode"), rig.read("conf/boot/mode")],
         ["edited", "first"]
     );
-    update(&rig, &[("mode", "back"), ("token", "3")]);
+    update(&rig, &[("mode", "back")]);
     assert_eq!(seen(&rig, "mode"), "back");
 }
 
@@ -65,7 +65,7 @@ fn files_that_a_power_cut_has_emptied_are_not_shown() {
 #[test]
 fn a_pod_with_no_copy_does_not_start_without_the_object() {
     for (flag, others) in [
-        (REQUIRED, &[("token", "1")][..]),
+        (REQUIRED, &[("other", "1")][..]),
         ("--requires=conf=configmap/c=", &[]),
     ] {
         let rig = Rig::default();
@@ -132,7 +132,7 @@ fn a_container_has_its_earlier_variables_and_not_their_second_reading() {
 fn an_object_that_the_bad_release_has_dropped_comes_from_the_copy_although_it_is_optional() {
     let rig = Rig::default();
     let _shim = serving(&rig);
-    update(&rig, &[("token", "1")]);
+    update(&rig, &[]);
     wait::until("the file to go", || {
         !rig.path("conf/views/web/mode").is_symlink()
     });

@@ -14,11 +14,12 @@ use crate::rollout::apply_injected;
 
 const NODE: &str = NODES[2];
 
-/// The server reads its volume for each request. The page `started` has all that it read at its start.
+/// The server reads its volumes for each request. The page `started` has all that it read at its start.
+/// The bad release fills a ConfigMap that is empty in the others.
 fn release(lab: &Lab, port: u16, version: &str) {
     let script = format!(
-        "test $MODE != bad && mkdir -p /tmp/w && ln -sf /conf/MODE /tmp/w/index.html && \
-        echo -n $MODE $KEY $(KEY) $(cat /etc/mode /both/MODE /both/key /out/rendered) $(stat -Lc %a /both/key) $(env | grep -c SOURCE) >/tmp/w/started && \
+        "test ! -e /extra/bad -a -s /both/token && mkdir -p /tmp/w && ln -sf /conf/MODE /tmp/w/index.html && ln -sf /both/cert /tmp/w && \
+        echo -n $MODE $KEY $(KEY) $(cat /etc/mode /etc/chosen /both/MODE /both/key /out/rendered) $(stat -Lc %a /both/key) $(env | grep -c SOURCE) >/tmp/w/started && \
         exec httpd -f -p {port} -h /tmp/w"
     );
     let (named, out) = (
@@ -33,32 +34,42 @@ fn release(lab: &Lab, port: u16, version: &str) {
             "initContainers": [{
                 "name": "render",
                 "image": BUSYBOX_IMAGE,
-                "command": ["sh", "-c", "echo -n $MODE | cat - /conf/MODE >/out/rendered"],
+                "command": ["sh", "-c", "test -s /both/token && echo -n $MODE | cat - /conf/MODE /both/MODE >/out/rendered"],
                 "envFrom": [{"configMapRef": named}],
-                "volumeMounts": [{"name": "conf", "mountPath": "/conf"}, out],
+                "volumeMounts": [{"name": "conf", "mountPath": "/conf"}, {"name": "both", "mountPath": "/both"}, out],
             }],
             "containers": [{
                 "name": "main",
                 "image": BUSYBOX_IMAGE,
                 "command": ["sh", "-c", script],
-                "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": version, "key": "key"}}}],
+                "env": [{"name": "KEY", "valueFrom": {"secretKeyRef": {"name": version, "key": "key"}}}, {"name": "FILE", "value": "MODE"}],
                 "envFrom": [{"configMapRef": named}],
                 "readinessProbe": {"httpGet": {"path": "/", "port": port}, "periodSeconds": 1},
                 "volumeMounts": [
                     {"name": "conf", "mountPath": "/conf"},
                     {"name": "conf", "mountPath": "/etc/mode", "subPath": "MODE"},
                     {"name": "both", "mountPath": "/both"},
+                    {"name": "both", "mountPath": "/etc/chosen", "subPathExpr": "$(FILE)"},
+                    {"name": "extra", "mountPath": "/extra"},
                     out,
                 ],
             }],
             "volumes": [
                 {"name": "conf", "configMap": named},
-                {"name": "both", "projected": {"sources": [{"configMap": named}, {"secret": named}]}},
+                {"name": "both", "projected": {"sources": [
+                    {"configMap": named},
+                    {"secret": named},
+                    {"secret": {"name": "outside"}},
+                    {"serviceAccountToken": {"path": "token"}},
+                ]}},
+                {"name": "extra", "configMap": {"name": "extra"}},
                 {"name": "out", "emptyDir": {}},
             ],
         }),
     );
+    let extra = (version == "bad").then(|| json!({"bad": ""}));
     let items = json!([
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "extra"}, "data": extra},
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": named, "data": {"MODE": version}},
         {"apiVersion": "v1", "kind": "Secret", "metadata": named, "stringData": {"key": version}},
         set,
@@ -73,7 +84,8 @@ fn delete_objects(lab: &Lab, version: &str, pod: &Value) {
     lab.kubectl(&["delete", "configmap,secret", version]);
     // A change of the pod makes the kubelet update its volumes at once.
     lab.kubectl(&["annotate", "pod", name, "touched=true"]);
-    let live = "cat /nodebaton/config/conf/live/* /nodebaton/secret/both/live/* 2>/dev/null; true";
+    let live =
+        "cat /nodebaton/config/conf/live/* /nodebaton/secret/both/[01]/live/* 2>/dev/null; true";
     wait::for_value_within(2 * wait::TIMEOUT, "empty volumes", || {
         let read = ["exec", name, "--container=main", "--", "sh", "-c", live];
         lab.kubectl(&read).is_empty().then_some(())
@@ -86,7 +98,7 @@ fn old_pods_serve_and_start_again_without_their_objects() {
     let lab = Lab::exclusive();
     let port = lab.unused_port();
     let serves = |v: &str| {
-        let page = format!("{v} {v} {v} {} 600 0", v.repeat(5));
+        let page = format!("{v} {v} {v} {} 600 0", v.repeat(7));
         wait::for_value_within(3 * wait::TIMEOUT, &page, || {
             lab.http_get(NODE, port, "/started")
                 .ok()
@@ -101,6 +113,11 @@ fn old_pods_serve_and_start_again_without_their_objects() {
         })[0]
             .take()
     };
+    let renew = |cert| {
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "outside"}, "stringData": {"cert": cert}});
+        lab.apply(&secret.to_string());
+    };
+    renew("first");
     release(&lab, port, "v1");
     serves("v1");
     let old = only_pod();
@@ -128,6 +145,14 @@ fn old_pods_serve_and_start_again_without_their_objects() {
         "the good pod to be kept, and the bad one to go",
         || matches!(&lab.list(&["pods"])[..], [pod] if pod["metadata"]["annotations"][KEEP_THROUGH_SHUTDOWN] == "true"),
     );
+    renew("renewed");
+    // A change of the pod makes the kubelet update its volumes at once.
+    lab.kubectl(&["annotate", "pod", name, "renewed=true"]);
+    wait::for_value_within(2 * wait::TIMEOUT, "the outside Secret's new file", || {
+        lab.http_get(NODE, port, "/cert")
+            .ok()
+            .filter(|it| it == "renewed")
+    });
     lab.power_off(NODE);
     lab.power_on(NODE);
     serves("v2");
@@ -140,6 +165,10 @@ fn old_pods_serve_and_start_again_without_their_objects() {
         good["metadata"]["uid"]
     );
 
+    // Kubernetes would delete an old pod at once that has not yet been ready for minReadySeconds.
+    wait::until("the good pod to be available", || {
+        lab.get(&["daemonset/conf"])["status"]["numberAvailable"] == 1
+    });
     // This brings back the template, but not its objects.
     lab.kubectl(&["rollout", "undo", "daemonset/conf", "--to-revision=1"]);
     wait::until("the new pod to name its object", || {

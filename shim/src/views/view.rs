@@ -1,0 +1,203 @@
+//! Decides whether a container sees the live files of one ConfigMap or Secret, or those of the pod's start.
+
+use std::{
+    fs, io,
+    path::{self, Path, PathBuf},
+};
+
+use nodebaton_core::handoff::checksum;
+
+use super::{
+    ViewError,
+    files::{Files, digest_of},
+};
+use crate::{
+    options::Volume,
+    required_objects::has_file,
+    volume::{FIRST, LIVE, STARTED, VIEWS, read_live, revision, rollback_note},
+};
+
+/// The text of a unit's file in `started` after a rollback that came before the volume's update.
+const UPDATE_IS_LATE: &str = "the next update belongs to a release that was rolled back\n";
+/// Its text after any other rollback.
+const ROLLED_BACK: &str = "the volume belongs to a release that was rolled back\n";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Source {
+    Live,
+    /// `live` is the digest of the live files when they were last read.
+    First {
+        live: u64,
+        skips_update: bool,
+    },
+}
+
+impl Source {
+    /// An update that leaves the files as they were, such as one of the marker, is no change.
+    fn after_update(self, now: u64) -> Self {
+        match self {
+            Self::First { live, .. } if live == now => self,
+            Self::First {
+                skips_update: true, ..
+            } => Self::First {
+                live: now,
+                skips_update: false,
+            },
+            _ => Self::Live,
+        }
+    }
+}
+
+pub(super) struct View {
+    volume: Volume,
+    files: Files,
+    start_file: PathBuf,
+    /// `None` if the container is not handed over, and so learns of a rollback from the units' notes.
+    lock_dir: Option<PathBuf>,
+    /// What this node knows. The marker overrules it.
+    source: Source,
+    /// Those of the volume and the marker, as last followed.
+    revisions: [Option<PathBuf>; 2],
+}
+
+impl View {
+    pub(super) fn new(
+        volume: &Volume,
+        unit: &str,
+        lock_dir: Option<&Path>,
+    ) -> Result<Self, ViewError> {
+        let mut view = Self {
+            volume: volume.clone(),
+            files: Files {
+                view: volume.dir.join(VIEWS).join(unit),
+                has_secret: checksum::has_secret(&volume.marker.checksum),
+            },
+            start_file: volume.dir.join(STARTED).join(unit),
+            lock_dir: lock_dir.map(Into::into),
+            source: Source::Live,
+            revisions: Default::default(),
+        };
+        view.revisions = view.read_revisions();
+        fs::metadata(volume.dir.join(FIRST))
+            .and_then(|_| view.choose_source(false))
+            .map_err(|error| view.failed(error))?;
+        Ok(view)
+    }
+
+    pub(super) fn prepare_start(&mut self, is_rollback: bool) -> Result<(), ViewError> {
+        // The copy may be from before a controller filled the object, or renewed what it had put there.
+        let is_changed = |lock_dir| self.volume.marker.is_changed_by_newest_pod(lock_dir);
+        let reverts = is_rollback
+            && (!self.volume.may_be_filled || self.lock_dir.as_deref().is_some_and(is_changed));
+        (self.choose_source(reverts).and_then(|()| self.note_start()))
+            .map_err(|error| self.failed(error))
+    }
+
+    pub(super) fn follow_update(&mut self) -> Result<(), ViewError> {
+        let now = self.read_revisions();
+        if self.revisions == now {
+            return Ok(());
+        }
+        self.revisions = now;
+        (self.advance_source().and_then(|()| self.update_files()))
+            .map_err(|error| self.failed(error))
+    }
+
+    fn read_revisions(&self) -> [Option<PathBuf>; 2] {
+        let marker = self.volume.marker.dir.as_deref().and_then(revision);
+        [revision(&self.volume.dir.join(LIVE)), marker]
+    }
+
+    fn failed(&self, error: io::Error) -> ViewError {
+        ViewError(self.volume.dir.clone(), error)
+    }
+
+    fn choose_source(&mut self, is_rollback: bool) -> io::Result<()> {
+        let note = match self.lock_dir {
+            Some(_) => fs::read(&self.start_file).ok(),
+            None => rollback_note(&self.volume.dir),
+        };
+        self.source = match note {
+            Some(note) if is_rollback || !note.is_empty() => {
+                let live = self.live_digest()?;
+                let skips_update = (is_rollback || note == UPDATE_IS_LATE.as_bytes())
+                    && live == digest_of(&self.volume.dir.join(FIRST))?;
+                Source::First { live, skips_update }
+            }
+            _ => Source::Live,
+        };
+        self.update_files()
+    }
+
+    fn advance_source(&mut self) -> io::Result<()> {
+        if self.source == Source::Live {
+            return Ok(());
+        }
+        self.source = self.source.after_update(self.live_digest()?);
+        self.note_start()
+    }
+
+    fn note_start(&self) -> io::Result<()> {
+        let note = match self.source {
+            // An init container would not be there to take its note back.
+            _ if self.lock_dir.is_none() => "",
+            Source::First {
+                skips_update: true, ..
+            } => UPDATE_IS_LATE,
+            Source::First { .. } => ROLLED_BACK,
+            Source::Live => "",
+        };
+        fs::write(&self.start_file, note)
+    }
+
+    fn live_digest(&self) -> io::Result<u64> {
+        read_live(&self.volume.dir, digest_of)
+    }
+
+    fn update_files(&self) -> io::Result<()> {
+        let copy = read_live(&self.volume.dir, |live| self.choose_files(live))?;
+        self.files.show(&copy)
+    }
+
+    /// Returns what the view's `..data` must point to.
+    fn choose_files(&self, live: &Path) -> io::Result<PathBuf> {
+        let Volume {
+            dir,
+            marker,
+            required,
+            may_be_filled,
+        } = &self.volume;
+        // A rollback must work on a full disk too, so the view leads to the original if no copy can be made.
+        let copy = |from: &Path| self.files.copy(&[from]).or_else(|_| path::absolute(from));
+        let is_deleted = !required.has_all_files(live);
+        let is_marked = match *may_be_filled && (is_deleted || has_file(live, "")) {
+            // If the release has only dropped the object, what a controller put there is better than the copy.
+            true => marker.names_other_content(),
+            false => marker.is_set(),
+        };
+        if is_marked || self.source != Source::Live {
+            copy(&dir.join(FIRST))
+        } else if is_deleted {
+            // The kubelet too leaves the files of a deleted object, unless it is optional.
+            self.files
+                .shown()
+                .map_or_else(|| copy(&dir.join(FIRST)), Ok)
+        } else {
+            copy(live)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_change_that_is_not_the_late_one_ends_a_rollback() {
+        let first = |live, skips_update| Source::First { live, skips_update };
+        assert_eq!(first(1, true).after_update(1), first(1, true));
+        assert_eq!(first(1, true).after_update(2), first(2, false));
+        assert_eq!(first(2, false).after_update(2), first(2, false));
+        assert_eq!(first(2, false).after_update(3), Source::Live);
+    }
+}

@@ -1,0 +1,96 @@
+//! A projected volume that has two ConfigMaps of the release, and between them a source from outside it.
+
+use super::*;
+
+const PARTS: [&str; 10] = [
+    "--config=conf/0",
+    "--checksum=conf/0=configmap/c=1",
+    "--requires=conf/0=configmap/c=",
+    "--part=conf/0",
+    "--part=conf/1",
+    "--config=conf/2",
+    "--checksum=conf/2=configmap/a=0",
+    "--requires=conf/2=configmap/a=",
+    "--part=conf/2",
+    "--marker=marker",
+];
+
+fn write_part(rig: &Rig, part: u8, files: &[(&str, &str)]) {
+    project(rig, &format!("conf/{part}/live"), files);
+}
+
+fn install_parts(rig: &Rig) {
+    let mut install = programs::shim();
+    let install = install
+        .current_dir(rig.path(""))
+        .args(["install", "--to=bin"]);
+    assert!(install.args(PARTS).status().unwrap().success());
+}
+
+fn serving_parts(rig: &Rig) -> Shim {
+    write_part(
+        rig,
+        0,
+        &[("auth/mode", "good"), ("a", "first"), ("b", "first")],
+    );
+    write_part(
+        rig,
+        1,
+        &[("auth/token", "1"), ("a", "second"), ("b", "second")],
+    );
+    write_part(rig, 2, &[("b", "third")]);
+    project(rig, "marker", &[]);
+    install_parts(rig);
+    rig.member("v1").with(&PARTS).start().until(Phase::Holding)
+}
+
+fn shows(rig: &Rig, name: &str, text: &str) {
+    wait::until(&format!("{text:?} in {name}"), || seen(rig, name) == text);
+}
+
+#[test]
+fn a_later_source_wins_and_directories_are_shared() {
+    let rig = Rig::default();
+    let _shim = serving_parts(&rig);
+    for dir in ["views/web", "boot"] {
+        assert_eq!(
+            ["auth/mode", "auth/token", "a", "b"].map(|it| rig.read(&format!("conf/{dir}/{it}"))),
+            ["good", "1", "second", "third"]
+        );
+    }
+    write_part(&rig, 1, &[("late", "x")]);
+    shows(&rig, "late", "x");
+    assert_eq!([seen(&rig, "a"), seen(&rig, "auth/token")], ["first", ""]);
+}
+
+#[test]
+fn a_rollback_takes_back_the_release_s_files_and_no_others() {
+    let rig = Rig::default();
+    let old = serving_parts(&rig);
+    write_part(&rig, 0, &[("auth/mode", "bad"), ("added", "x")]);
+    write_part(&rig, 1, &[("auth/token", "2"), ("renewed", "x")]);
+    shows(&rig, "added", "x");
+    shows(&rig, "renewed", "x");
+    let _new = roll_back(&rig, &old);
+    let files = || ["auth/mode", "added", "auth/token", "renewed"].map(|it| seen(&rig, it));
+    assert_eq!(files(), ["good", "", "2", "x"]);
+
+    write_part(&rig, 1, &[("auth/token", "3")]);
+    shows(&rig, "auth/token", "3");
+    assert_eq!(files(), ["good", "", "3", ""]);
+    install_parts(&rig);
+    assert_eq!(
+        ["mode", "token"].map(|it| rig.read(&format!("conf/boot/auth/{it}"))),
+        ["good", "3"]
+    );
+}
+
+#[test]
+fn a_deleted_object_keeps_its_files_although_other_sources_have_all_of_its_keys() {
+    let rig = Rig::default();
+    let _shim = serving_parts(&rig);
+    write_part(&rig, 2, &[]);
+    write_part(&rig, 0, &[("auth/mode", "edited")]);
+    shows(&rig, "auth/mode", "edited");
+    assert_eq!(seen(&rig, "b"), "third");
+}
