@@ -57,7 +57,7 @@ impl Views {
         let view = Path::new(VIEWS).join(unit);
         for (dir, parts) in &volumes.merged {
             parts.iter().for_each(|it| views.watch(&it.join(LIVE)));
-            let mut merged = Merged::new(dir.join(&view), volumes.files_of(parts, &view));
+            let mut merged = Merged::new(dir, &view, volumes.files_of(parts, &view));
             merged.follow_parts()?;
             views.merged.push(merged);
         }

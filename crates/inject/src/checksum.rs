@@ -18,7 +18,6 @@ use ring::{digest, pbkdf2};
 use serde_json::Value;
 
 use crate::{
-    expansion::escape,
     findings::Findings,
     model::{DaemonSet, Files, Pod, Volume, may_share_namespace},
     options::Options,
@@ -82,9 +81,7 @@ pub(crate) struct Checksums {
     pub text: String,
     /// The objects that have a digest in it, as `KIND/NAME`.
     pub covered: BTreeSet<String>,
-    /// Those of them that are not empty. An empty one may be there for a controller to fill.
-    pub filled: BTreeSet<String>,
-    /// The keys that the pod reads, of those objects that are in the input and not empty.
+    /// For those objects that are in the input, the keys that the pod reads, without placeholders for certificates.
     pub keys: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -94,9 +91,13 @@ impl Checksums {
         sources(source).any(|(id, _)| self.covered.contains(&id))
     }
 
-    /// What tells the shim that an object of the release is empty.
-    pub(crate) fn empty_flag(&self, id: &str) -> Option<String> {
-        (!self.filled.contains(id)).then(|| escape(&format!("--empty={id}")))
+    /// Whether the source belongs to the release, and has content there.
+    pub(crate) fn has_content(&self, source: &Volume) -> bool {
+        sources(source).any(|(id, _)| self.digest(&id).is_some_and(|it| !checksum::is_blank(it)))
+    }
+
+    pub(crate) fn digest(&self, id: &str) -> Option<&str> {
+        checksum::entries(&self.text).find_map(|(it, digest)| (it == id).then_some(digest))
     }
 
     /// The part of the annotation's value that is about these objects.
@@ -128,19 +129,15 @@ pub(crate) fn compute(
             Ok(Some(contents)) => {
                 let digest = fingerprint(&set.metadata.name, &id, &contents, key);
                 entries.push(format!("{id}={digest}"));
-                if !contents.is_empty() {
-                    checksums.filled.insert(id.clone());
-                    let keys = contents.into_keys().map(String::from);
-                    checksums.keys.insert(id.clone(), keys.collect());
-                }
+                let own = contents
+                    .iter()
+                    .filter(|(key, value)| !(value.is_empty() && checksum::is_certificate(key)));
+                let keys = own.map(|(key, _)| String::from(*key));
+                checksums.keys.insert(id.clone(), keys.collect());
                 checksums.covered.insert(id);
             }
             Ok(None) => {
                 if let Some((_, digest)) = checksum::entries(earlier).find(|(it, _)| *it == id) {
-                    let empty = fingerprint(&set.metadata.name, &id, &BTreeMap::new(), key);
-                    if digest != empty {
-                        checksums.filled.insert(id.clone());
-                    }
                     checksums.covered.insert(id.clone());
                     entries.push(format!("{id}={digest}"));
                 }
@@ -250,7 +247,8 @@ fn contents<'a>(
 fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &[u8]) -> String {
     let plain = hash((contents.iter()).flat_map(|(key, value)| [key.as_bytes(), value]));
     let mut short = [0; DIGEST_BYTES];
-    if is_secret(id) {
+    let is_blank = contents.values().all(Vec::is_empty);
+    if is_secret(id) && !is_blank {
         // The namespace is left out, since a manifest may lack it and the live object does not.
         let salt = hash([owner.as_bytes(), id.as_bytes(), key]);
         pbkdf2::derive(
@@ -263,7 +261,12 @@ fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &
     } else {
         short.copy_from_slice(&plain.as_ref()[..DIGEST_BYTES]);
     }
-    format!("{:016x}", u64::from_be_bytes(short))
+    let short = u64::from_be_bytes(short);
+    match is_blank {
+        true if contents.is_empty() => checksum::EMPTY.into(),
+        true => format!("{}{short:016x}", checksum::BLANK),
+        false => format!("{short:016x}"),
+    }
 }
 
 /// Each part follows its length, so that no two lists of parts give the same bytes.

@@ -4,6 +4,7 @@
 mod mounts;
 pub(crate) mod parts;
 mod snapshot;
+pub(crate) mod sub_paths;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +12,7 @@ use nodebaton_core::names::{COPIES_VOLUME, copy_key_name, marker_name};
 use serde_json::{Value, json};
 
 pub(crate) use self::mounts::{Redirected, redirect, restore};
-use self::{parts::Split, snapshot::Snapshot};
+use self::snapshot::{Shown, Snapshot};
 use crate::{
     checksum::Checksums,
     findings::Findings,
@@ -47,6 +48,8 @@ enum Reader {
     Sidecar,
     /// An init container, which runs again after a reboot and must not then read a bad release's files.
     Once,
+    /// One of those that must start with no shim.
+    SkippedOnce,
 }
 
 /// What a pod keeps of its configuration.
@@ -69,7 +72,7 @@ pub(crate) fn plan(
     set: &DaemonSet,
     units: &[Unit],
     checksums: &Checksums,
-    earlier: &parts::Record,
+    earlier: &sub_paths::Record,
     disk: HostDisk,
     images: &mut Images,
     findings: &mut Findings,
@@ -77,7 +80,12 @@ pub(crate) fn plan(
     let (pod, options) = (&set.spec.template.spec, Options::of_pod(set));
     let reader = |container: &Container| match container {
         it if unit::is_wrapped(it, units) => Some(Reader::Unit),
-        it if pod.run_once().any(|once| once.name == it.name) => Some(Reader::Once),
+        it if pod.run_once().any(|once| once.name == it.name) => {
+            match options.of_container(&it.name).own("skip") {
+                Some("true") => Some(Reader::SkippedOnce),
+                _ => Some(Reader::Once),
+            }
+        }
         it => (options.of_container(&it.name).get("skip").is_none()).then_some(Reader::Sidecar),
     };
     let readers = BTreeMap::from_iter(
@@ -89,18 +97,17 @@ pub(crate) fn plan(
         let mounts = Vec::from_iter(pod.all_containers().flat_map(|container| {
             let (own, reader) = (container.volume_mounts.iter(), readers.get(&container.name));
             own.filter(|it| it.name == volume.name)
-                .map(move |it| (it, reader))
+                .map(move |it| (it, reader.copied()))
         }));
-        let has_copy = volume.sources().iter().any(|it| checksums.covers(it));
-        if !has_copy || mounts.iter().all(|(_, reader)| reader.is_none()) {
-            continue;
-        }
-        let sub_paths = mounts.iter().map(|(mount, _)| &*mount.sub_path);
-        let sub_paths = sub_paths.filter(|it| !it.is_empty()).collect();
-        let split = Split::of(volume, snapshots.len(), sub_paths, checksums, earlier);
-        let is_unshared = split.is_some() || mounts.iter().all(|(_, reader)| reader.is_some());
-        let optional = is_unshared.then_some(&mut optional);
-        snapshots.push(Snapshot::new(volume, split, checksums, optional));
+        let number = snapshots.len();
+        snapshots.extend(Snapshot::of(
+            volume,
+            number,
+            &mounts,
+            checksums,
+            earlier,
+            &mut optional,
+        ));
     }
     let long_running = pod
         .long_running()
@@ -172,20 +179,23 @@ impl Copies {
             return false;
         };
         let has_view = |mount: &Mount| {
-            mount.sub_path.is_empty()
-                && mount.sub_path_expr.is_empty()
-                && (self.snapshots.iter())
-                    .any(|it| it.volume == mount.name && it.has_view_for(reader))
+            let mut own = self.snapshots.iter().filter(|it| it.volume == mount.name);
+            own.any(|it| it.shown(mount.below(), Some(reader)) == Shown::View)
         };
         reader != Reader::Unit
             && (self.variables.contains_key(&container.name)
                 || container.volume_mounts.iter().any(has_view))
     }
 
-    pub(crate) fn splits(&self) -> parts::Record {
-        let snapshots = self.snapshots.iter();
-        snapshots
-            .filter_map(|it| Some((it.volume.clone(), it.split.clone()?)))
+    pub(crate) fn parts(&self) -> parts::Record {
+        let split = |it: &Snapshot| Some((it.volume.clone(), it.part_names()?));
+        self.snapshots.iter().filter_map(split).collect()
+    }
+
+    pub(crate) fn live_paths(&self) -> sub_paths::Record {
+        let with_any = self.snapshots.iter().filter(|it| !it.live_paths.is_empty());
+        with_any
+            .map(|it| (it.volume.clone(), it.live_paths.clone()))
             .collect()
     }
 

@@ -134,7 +134,7 @@ fn inject(
         set,
         &units,
         &checksums,
-        &earlier.splits,
+        &earlier.live_paths,
         disk,
         &mut images,
         findings,
@@ -172,7 +172,8 @@ fn inject(
         checksum.into(),
     );
     let record = PodRecord {
-        splits: copies.splits(),
+        parts: copies.parts(),
+        live_paths: copies.live_paths(),
         images: images.used,
         chooses_mode: Some(!earlier.keeps_old_defaults),
         ..PodRecord::default()
@@ -295,7 +296,7 @@ fn write_template(
             record.read_only.insert(name, config.read_only);
         }
     }
-    parts::split(pod, &record.splits);
+    parts::split(pod, &record.parts);
     record.optional = copies.optional.apply(pod, findings);
     pod_patch::add_installer(pod, &set.metadata, choices, units, copies);
     undo::write_record(template, replaced, record)

@@ -224,6 +224,16 @@ impl Port {
     }
 }
 
+impl Mount {
+    /// Its `subPath` or `subPathExpr`, which is empty if it shows the whole volume.
+    pub(crate) fn below(&self) -> &str {
+        match self.sub_path_expr.is_empty() {
+            true => &self.sub_path,
+            false => &self.sub_path_expr,
+        }
+    }
+}
+
 impl Volume {
     /// Those of a projected volume. Any other is its own source.
     pub(crate) fn sources(&self) -> &[Self] {

@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use nodebaton_core::handoff::checksum::EMPTY;
 use serde_json::{Value, json};
 
 use crate::{
@@ -57,8 +58,7 @@ impl References {
         if files.optional {
             return Vec::new();
         }
-        self.record
-            .insert(format!("volumes/{volume}/0"), Vec::new());
+        self.add_source(volume, 0);
         let items = files.items.iter();
         match files.items.is_empty() {
             false => {
@@ -66,9 +66,17 @@ impl References {
             }
             // A deleted object looks like an emptied one. An empty ConfigMap is more often a place for edits,
             // which must go when they are taken back, and an empty Secret one for a controller's certificate.
-            true if checksums.filled.contains(id) || is_secret(id) => vec![flag(directory, id, "")],
+            true if checksums.digest(id) != Some(EMPTY) || is_secret(id) => {
+                vec![flag(directory, id, "")]
+            }
             true => Vec::new(),
         }
+    }
+
+    /// For a source whose files no container reads from this volume.
+    pub(crate) fn add_source(&mut self, volume: &str, at: usize) {
+        self.record
+            .insert(format!("volumes/{volume}/{at}"), Vec::new());
     }
 
     /// Returns the shim's flags for the container whose variables it keeps in `file`.
@@ -103,7 +111,6 @@ impl References {
                     )
                 }
                 None => {
-                    flags.extend(checksums.empty_flag(&id));
                     let from = json!({"name": name, "optional": true});
                     (
                         id,

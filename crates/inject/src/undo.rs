@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    config_copies::{self, parts},
+    config_copies::{self, parts, sub_paths},
     image::ImageConfigs,
     json_path, optional_references,
     pod_patch::{self, Choices},
@@ -45,7 +45,9 @@ pub(crate) struct PodRecord {
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub optional: optional_references::Record,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub splits: parts::Record,
+    pub parts: parts::Record,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub live_paths: sub_paths::Record,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub images: ImageConfigs,
     /// False if a release that chose no mode injected it first. The first release did not write it.
@@ -71,7 +73,7 @@ pub(crate) fn write_record(object: &mut Value, fields: Replaced, pod: PodRecord)
 pub(crate) struct PreviousInjection {
     pub choices: Choices,
     pub checksum: String,
-    pub splits: parts::Record,
+    pub live_paths: sub_paths::Record,
     pub images: ImageConfigs,
     /// Its mode is exclusive unless an option says otherwise, and its sidecars have no shim.
     pub keeps_old_defaults: bool,
@@ -121,9 +123,9 @@ pub(crate) fn restore(set: &mut Value) -> Result<Option<PreviousInjection>> {
         }
     }
     optional_references::restore(pod, record.pod.optional);
-    parts::join(pod, &record.pod.splits);
+    parts::join(pod, &record.pod.parts);
     Ok(Some(PreviousInjection {
-        splits: record.pod.splits,
+        live_paths: record.pod.live_paths,
         choices: pod_patch::remove_installer(pod),
         images: record.pod.images,
         keeps_old_defaults: record.pod.chooses_mode != Some(true),

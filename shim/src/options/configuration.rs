@@ -39,8 +39,6 @@ pub(crate) struct Volume {
     pub(crate) dir: PathBuf,
     pub(crate) marker: Marker,
     pub(crate) required: Required,
-    /// The object is empty in the pod's release, so what it holds may come from a controller.
-    pub(crate) may_be_filled: bool,
 }
 
 pub(crate) struct SavedEnvironment {
@@ -63,11 +61,13 @@ pub(super) fn parse(
         let (place, entries) = text.split_once('=').ok_or("write PATH=KIND/NAME=DIGEST")?;
         Ok((path(place)?, entries.to_owned()))
     })?);
+    let entries = checksums.values().flat_map(|it| checksum::entries(it));
+    let empty = entries.filter(|(_, digest)| *digest == checksum::EMPTY);
+    let empty = Vec::from_iter(empty.map(|(object, _)| object.to_owned()));
     let mut marker = |place: &PathBuf| Marker {
         dir: marker_dir.clone(),
         checksum: checksums.remove(place).unwrap_or_default(),
     };
-    let empty = args.every("empty", |object| Ok(object.to_owned()))?;
     let mut required = BTreeMap::<_, Required>::new();
     for (place, object, entry) in args.every("requires", requirement)? {
         let may_be_empty = empty.contains(&object);
@@ -78,16 +78,10 @@ pub(super) fn parse(
         dir,
     });
     let dirs = BTreeSet::from_iter(args.every("config", path)?);
-    let copied = Vec::from_iter(dirs.into_iter().map(|dir| {
-        let marker = marker(&dir);
-        let may_be_filled =
-            checksum::entries(&marker.checksum).any(|(id, _)| empty.iter().any(|it| it == id));
-        Volume {
-            required: required.remove(&dir).unwrap_or_default(),
-            marker,
-            dir,
-            may_be_filled,
-        }
+    let copied = Vec::from_iter(dirs.into_iter().map(|dir| Volume {
+        marker: marker(&dir),
+        required: required.remove(&dir).unwrap_or_default(),
+        dir,
     }));
     let mut merged = BTreeMap::<_, Vec<_>>::new();
     for part in args.every("part", path)? {

@@ -12,7 +12,7 @@ fn fuzz_command_lines() {
         r#"run|--dir=/d|--unit=a|--id=p|--hook=save=["a","b"]|--hook|drain=sleep 1|--hook-timeout=save=1m|--stop-signal=RTMIN+3|--|d|-x"#,
         "run|--dir=/d|--unit=a|--id=p|--mode=overlap|--ready=notify|--needs=b|--units=a,b|--listen=n=tcp:80|--listen=unix:@a|--keep-sockets|--stop-timeout=1h|--|d",
         "probe|ready|--dir=/d|--unit=web",
-        "install|--to=/bin|--dir=/d|--with-probe|--owner=a/b|--config=/c/0|--part=/c/0|--part=/c/1|--empty=secret/s",
+        "install|--to=/bin|--dir=/d|--with-probe|--owner=a/b|--config=/c/0|--part=/c/0|--part=/c/1|--checksum=/c/0=secret/s=empty",
         "run|--dir=/d|--unit=a|--id=p|--ready=https://a/b|--live=grpc://a:1/s|--check-header=ready=A: b|--config=/c|--env=/e|--env-live=A|--marker=/m|--key=/k|--checksum=/c=secret/s=1|--requires=/c=secret/s=a|--|d",
         "sleep|5s",
     ];

@@ -20,6 +20,8 @@ use crate::{
 pub(super) struct Files {
     pub(super) view: PathBuf,
     pub(super) has_secret: bool,
+    /// The files below these directories are linked and not copied.
+    pub(super) linked: Vec<PathBuf>,
 }
 
 impl Files {
@@ -35,13 +37,13 @@ impl Files {
     }
 
     fn copy_entry(&self, from: &Path, to: &Path) -> io::Result<()> {
-        match (!from.is_dir()).then(|| fs::copy(from, to)).transpose() {
-            // The file may be for another container.
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                symlink(path::absolute(from)?, to)
-            }
-            copied => copied.and_then(|_| self.copy_access(from, to)),
+        let is_linked = self.linked.iter().any(|it| from.starts_with(it));
+        if from.is_dir() || (!is_linked && fs::copy(from, to).is_ok()) {
+            return self.copy_access(from, to);
         }
+        // The copy fails if the file is for another container's user, or if the disk is full.
+        let _ = fs::remove_file(to);
+        symlink(path::absolute(from)?, to)
     }
 
     /// A shim that is not root owns its copies. It closes a Secret's to others, because ssh and

@@ -1,6 +1,9 @@
 //! The view of a projected volume that `inject` has split into one volume for each source.
 
-use std::{io, path::PathBuf};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
 use super::{ViewError, files::Files};
 use crate::volume::{read_stable, revision};
@@ -13,12 +16,16 @@ pub(super) struct Merged {
 }
 
 impl Merged {
-    pub(super) fn new(view: PathBuf, parts: Vec<PathBuf>) -> Self {
+    /// `view` is where a container's view lies in the directory of a volume or of a part.
+    pub(super) fn new(dir: &Path, view: &Path, parts: Vec<PathBuf>) -> Self {
+        let live = parts.iter().filter(|it| !it.ends_with(view));
         Self {
             files: Files {
-                view,
-                // A part with no copy may be a Secret or a token.
-                has_secret: true,
+                view: dir.join(view),
+                // The parts' own views have closed their Secrets already.
+                has_secret: false,
+                // So a token or a certificate keeps its owner, and is renewed with no help from the shim.
+                linked: live.cloned().collect(),
             },
             parts,
             shown_revisions: Vec::new(),

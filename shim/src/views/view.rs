@@ -12,6 +12,7 @@ use super::{
     files::{Files, digest_of},
 };
 use crate::{
+    file_tree::FileTree,
     options::Volume,
     required_objects::has_file,
     volume::{FIRST, LIVE, STARTED, VIEWS, read_live, revision, rollback_note},
@@ -71,6 +72,7 @@ impl View {
             files: Files {
                 view: volume.dir.join(VIEWS).join(unit),
                 has_secret: checksum::has_secret(&volume.marker.checksum),
+                linked: Vec::new(),
             },
             start_file: volume.dir.join(STARTED).join(unit),
             lock_dir: lock_dir.map(Into::into),
@@ -85,10 +87,12 @@ impl View {
     }
 
     pub(super) fn prepare_start(&mut self, is_rollback: bool) -> Result<(), ViewError> {
-        // The copy may be from before a controller filled the object, or renewed what it had put there.
-        let is_changed = |lock_dir| self.volume.marker.is_changed_by_newest_pod(lock_dir);
-        let reverts = is_rollback
-            && (!self.volume.may_be_filled || self.lock_dir.as_deref().is_some_and(is_changed));
+        let Volume { dir, marker, .. } = &self.volume;
+        // What a blank object holds is a controller's, unless the failed release has put it there.
+        let is_filled =
+            |lock_dir| marker.is_filled_by_newest_pod(lock_dir) && !read_live(dir, has_certificate);
+        let reverts =
+            is_rollback && (!marker.is_blank() || self.lock_dir.as_deref().is_some_and(is_filled));
         (self.choose_source(reverts).and_then(|()| self.note_start()))
             .map_err(|error| self.failed(error))
     }
@@ -165,14 +169,13 @@ impl View {
             dir,
             marker,
             required,
-            may_be_filled,
         } = &self.volume;
         // A rollback must work on a full disk too, so the view leads to the original if no copy can be made.
         let copy = |from: &Path| self.files.copy(&[from]).or_else(|_| path::absolute(from));
         let is_deleted = !required.has_all_files(live);
-        let is_marked = match *may_be_filled && (is_deleted || has_file(live, "")) {
+        let is_marked = match marker.is_blank() && (is_deleted || has_file(live, "")) {
             // If the release has only dropped the object, what a controller put there is better than the copy.
-            true => marker.names_other_content(),
+            true => marker.is_filled_by_bad_release() && !has_certificate(live),
             false => marker.is_set(),
         };
         if is_marked || self.source != Source::Live {
@@ -186,6 +189,13 @@ impl View {
             copy(live)
         }
     }
+}
+
+/// A certificate in a blank object is never taken back. A release may only repeat the one that a controller
+/// has issued, as with Helm's `lookup`, and the copy may then have none or an expired one.
+fn has_certificate(files: &Path) -> bool {
+    let is_certificate = |name: &PathBuf| name.to_str().is_some_and(checksum::is_certificate);
+    FileTree::list(&[files]).is_ok_and(|tree| tree.0.keys().any(is_certificate))
 }
 
 #[cfg(test)]

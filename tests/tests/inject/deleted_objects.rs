@@ -4,11 +4,12 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-pub fn objects() -> [Value; 4] {
+pub fn objects() -> [Value; 5] {
     let object = |kind, name, data: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "data": data});
     [
         object("ConfigMap", "c", json!({"a": "1", "both": "1"})),
         object("Secret", "empty", json!({})),
+        object("Secret", "blank", json!({"tls.crt": "", "extra.conf": ""})),
         object("ConfigMap", "empty", json!({})),
         object("Secret", "s", json!({"b": "Mg=="})),
     ]
@@ -85,12 +86,42 @@ fn an_empty_object_is_copied_and_an_init_container_can_wait_for_it_to_be_filled(
         ),
     ] {
         let (set, notes) = with_volume(source, waiting.clone());
-        assert_flags(&set, &[&format!("--empty={id}/empty")]);
+        assert!(
+            pod(&set)["containers"]
+                .to_string()
+                .contains(&format!("/v={id}/empty=empty"))
+        );
         assert_eq!(required(&pod(&set)["containers"][0]), expected);
         assert!(!notes.contains("cannot start again"), "{notes}");
         let mounts = pod(&set)["initContainers"][1]["volumeMounts"].as_array();
         assert_eq!(mounts.unwrap().last().unwrap()["subPath"], "v/views/wait");
     }
+}
+
+#[test]
+fn a_placeholder_for_a_certificate_is_mounted_as_it_was_and_any_other_from_the_copy() {
+    let mounts = json!([
+        {"name": "v", "mountPath": "/1", "subPath": "tls.crt"},
+        {"name": "v", "mountPath": "/2", "subPath": "extra.conf"},
+    ]);
+    let secret = json!({"name": "v", "secret": {"secretName": "blank"}});
+    let (set, _) = injected(
+        json!({"volumeMounts": mounts}),
+        json!({"volumes": [secret]}),
+    );
+    let container = &pod(&set)["containers"][0];
+    let [certificate, other] = container["volumeMounts"]
+        .as_array()
+        .unwrap()
+        .last_chunk()
+        .unwrap();
+    assert_eq!([certificate, volume(&set)], [&mounts[0], &secret]);
+    assert_eq!(other["subPath"], "v/boot/extra.conf");
+    assert!(
+        pod(&set)["initContainers"]
+            .to_string()
+            .contains("secret/blank=blank-")
+    );
 }
 
 #[test]
@@ -214,7 +245,7 @@ fn each_source_of_variables_is_read_again_under_a_name_that_no_image_sets() {
             {"configMapRef": map},
         ])
     );
-    assert_flags(&set, &["--empty=configmap/empty"]);
+    assert!(container.to_string().contains(",configmap/empty=empty,"));
     assert!(!notes.contains("cannot start again"), "{notes}");
 }
 

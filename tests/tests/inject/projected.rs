@@ -66,54 +66,68 @@ fn only_the_release_s_sources_are_copied_and_each_may_be_deleted() {
 }
 
 #[test]
-fn a_sub_path_is_live_if_only_an_outside_source_can_have_it() {
-    let mounts = json!([
-        {"name": "v", "mountPath": "/1", "subPath": "tls.crt"},
-        {"name": "v", "mountPath": "/2", "subPath": "a"},
-        {"name": "v", "mountPath": "/3", "subPath": "auth"},
-        {"name": "v", "mountPath": "/4", "subPathExpr": "$(NODE)"},
-    ]);
-    let (set, _) = with_mounts(mounts, json!([{"name": "other"}]));
-    assert_eq!(
-        *last(&pod(&set)["containers"][0]["volumeMounts"]),
-        [
-            json!({"name": "nodebaton-part-0-1", "mountPath": "/1", "subPath": "tls.crt"}),
-            json!({"name": "nodebaton-secret", "mountPath": "/2", "subPath": "v/boot/a", "readOnly": true}),
-            json!({"name": "nodebaton-secret", "mountPath": "/3", "subPath": "v/boot/auth", "readOnly": true}),
-            json!({"name": "nodebaton-secret", "mountPath": "/4", "subPathExpr": "v/boot/$(NODE)", "readOnly": true}),
-        ]
-    );
+fn a_sub_path_shows_the_copy_only_if_it_can_name_a_file_of_the_release() {
+    for (key, path, is_copy) in [
+        ("subPath", "tls.crt", false),
+        ("subPath", "auth/token", false),
+        ("subPathExpr", "$(NODE).crt", false),
+        ("subPath", "./a", true),
+        ("subPath", "auth", true),
+        ("subPathExpr", "$(NODE)", true),
+        ("subPathExpr", "auth/$(NODE)", true),
+    ] {
+        let mut mount = json!({"name": "v", "mountPath": "/1", key: path});
+        let (set, notes) = with_mounts(
+            json!([{"name": "v", "mountPath": "/v"}, mount]),
+            json!([{"name": "other"}]),
+        );
+        if is_copy {
+            mount = json!({"name": "nodebaton-secret", "mountPath": "/1", key: format!("v/boot/{path}"), "readOnly": true});
+        }
+        assert_eq!(*last(&pod(&set)["containers"][0]["volumeMounts"]), [mount]);
+        assert_eq!(last::<5>(&pod(&set)["volumes"])[0]["name"] == "v", !is_copy);
+        assert!(!notes.contains("cannot"), "{notes}");
+    }
 }
 
 #[test]
 fn a_skipped_container_keeps_the_whole_volume() {
     let mounts = json!([{"name": "v", "mountPath": "/v"}]);
-    let reader = json!({"name": "reader", "restartPolicy": "Always", "volumeMounts": mounts});
-    let original = annotated(
-        web(
-            json!({"volumeMounts": mounts}),
-            json!({"initContainers": [reader], "volumes": [volume()]}),
-        ),
-        &[("reader.nodebaton.io/skip", "true")],
-    );
-    let output = run(&[], list(&[&original, &objects()[0]]).to_string());
-    assert!(
-        output
-            .stderr
-            .contains("cannot start again without configmap/c;")
-    );
-    let set = output.json()["items"][0].take();
-    assert_eq!(last::<4>(&pod(&set)["volumes"])[0], volume());
-    assert_eq!(pod(&set)["initContainers"][1], reader);
-    assert_eq!(remove(&set), original);
+    for reader in [
+        json!({"name": "reader", "restartPolicy": "Always", "volumeMounts": mounts}),
+        json!({"name": "reader", "volumeMounts": mounts}),
+    ] {
+        let original = annotated(
+            web(
+                json!({"volumeMounts": mounts}),
+                json!({"initContainers": [reader], "volumes": [volume()]}),
+            ),
+            &[("reader.nodebaton.io/skip", "true")],
+        );
+        let output = run(&[], list(&[&original, &objects()[0]]).to_string());
+        assert!(
+            output
+                .stderr
+                .contains("cannot start again without configmap/c;")
+        );
+        let set = output.json()["items"][0].take();
+        assert_eq!(last::<4>(&pod(&set)["volumes"])[0], volume());
+        assert_eq!(pod(&set)["initContainers"][1], reader);
+        assert_eq!(remove(&set), original);
+    }
 }
 
 #[test]
-fn an_edit_of_a_part_outlasts_the_removal() {
-    let (set, _) = with_mounts(
+fn a_patch_of_a_part_outlasts_the_removal_and_leaves_the_order_of_the_sources() {
+    let (mut set, _) = with_mounts(
         json!([{"name": "v", "mountPath": "/v"}]),
         json!([{"name": "other"}]),
     );
+    let volumes = set["spec"]["template"]["spec"]["volumes"]
+        .as_array_mut()
+        .unwrap();
+    let patched = volumes.remove(volumes.len() - 3);
+    volumes.insert(0, patched);
     let edited = |it: &Value| -> Value {
         serde_json::from_str(&it.to_string().replace("outside", "another")).unwrap()
     };

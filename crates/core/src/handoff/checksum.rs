@@ -1,5 +1,10 @@
 //! Reads the annotation `nodebaton.io/checksum`, which has a digest for each ConfigMap and Secret of a pod.
 
+/// The digest of an object with no key.
+pub const EMPTY: &str = "empty";
+/// How the digest of an object begins whose values are all empty.
+pub const BLANK: &str = "blank-";
+
 /// Each object, as `KIND/NAME`, with its digest.
 pub fn entries(checksum: &str) -> impl Iterator<Item = (&str, &str)> {
     checksum.split(',').filter_map(|it| it.split_once('='))
@@ -10,9 +15,20 @@ pub fn differs(old: &str, new: &str) -> bool {
     entries(old).any(|old| !entries(new).any(|new| new == old))
 }
 
-/// Whether the `new` release has an object of the `old` one with other content.
-pub fn changes(old: &str, new: &str) -> bool {
-    entries(old).any(|old| entries(new).any(|new| new.0 == old.0 && new.1 != old.1))
+/// Whether the `new` release has given content to an object of the `old` one that had none.
+pub fn fills(old: &str, new: &str) -> bool {
+    let mut blank = entries(old).filter(|(_, digest)| is_blank(digest));
+    blank.any(|(id, _)| entries(new).any(|new| new.0 == id && !is_blank(new.1)))
+}
+
+/// Whether the object has no content in its release, and so may be there for a controller to fill.
+pub fn is_blank(digest: &str) -> bool {
+    digest == EMPTY || digest.starts_with(BLANK)
+}
+
+/// Whether a file of this name is what controllers put in such objects.
+pub fn is_certificate(name: &str) -> bool {
+    matches!(name.rsplit_once('.'), Some((_, "crt" | "key" | "pem")))
 }
 
 pub fn has_secret(checksum: &str) -> bool {

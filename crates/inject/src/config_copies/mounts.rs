@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, path::Path};
 
 use serde_json::{Value, json};
 
-use super::{Copies, Reader, STORES, VOLUMES, mount_path};
+use super::{Copies, Reader, STORES, Shown, VOLUMES, mount_path};
 use crate::{
     json_path::{self, items_mut},
     variables,
@@ -33,19 +33,14 @@ pub(crate) fn redirect(container: &mut Value, copies: &Copies) -> Option<Redirec
         };
         let (volume, key) = (&snapshot.volume, sub_path_key(mount));
         let below = text(mount, key);
-        if let Some(split) = snapshot.split.as_ref().filter(|_| key == "subPath")
-            && let Some(&at) = split.live_paths.get(&below)
-        {
-            mount["name"] = json!(split.parts[at]);
-            continue;
-        }
-        mount[key] = match &*below {
-            "" if snapshot.has_view_for(reader) => {
+        mount[key] = match snapshot.shown(&below, Some(reader)) {
+            Shown::Live => continue,
+            Shown::View => {
                 viewed.insert(volume);
                 format!("{volume}/views/{name}").into()
             }
-            "" => format!("{volume}/boot").into(),
-            _ => format!("{volume}/boot/{below}").into(),
+            Shown::Boot if below.is_empty() => format!("{volume}/boot").into(),
+            Shown::Boot => format!("{volume}/boot/{below}").into(),
         };
         mount["name"] = snapshot.store.into();
         // The runtime must be able to make the mount point of a nested mount.

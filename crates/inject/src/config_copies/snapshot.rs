@@ -1,22 +1,34 @@
-//! Decides what is copied of one volume, and where the copy lies.
+//! Decides what is copied of one volume, where the copy lies, and which mounts show it.
+
+use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{IN_MEMORY, ON_DISK, Reader, mount_path, parts::Split};
+use super::{IN_MEMORY, ON_DISK, Reader, mount_path, parts, sub_paths};
 use crate::{
     checksum::{Checksums, sources},
     expansion::escape,
     host_disk::HostDisk,
-    model::Volume,
+    model::{Mount, Volume},
     optional_references::References,
 };
+
+/// What a mount shows.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Shown {
+    /// The kubelet's volume, as with no shim.
+    Live,
+    /// The files that the container's shim keeps up to date.
+    View,
+    /// The copy that the init container has made.
+    Boot,
+}
 
 /// A volume of which the init container makes a copy.
 pub(super) struct Snapshot {
     pub volume: String,
     pub store: &'static str,
-    /// `None` if it has one source.
-    pub split: Option<Split>,
+    pub live_paths: BTreeSet<String>,
     /// A source may change with no rollout, and an init container may be waiting for that.
     changes_by_itself: bool,
     parts: Vec<Part>,
@@ -32,64 +44,106 @@ struct Part {
 }
 
 impl Snapshot {
-    /// `optional` is `None` if a skipped container reads the volume. The kubelet would empty an optional
-    /// volume under it when the object is deleted.
-    pub(super) fn new(
+    /// `None` if no mount would show the copy. `number` tells its parts from those of the pod's other volumes.
+    pub(super) fn of(
         volume: &Volume,
-        split: Option<Split>,
+        number: usize,
+        mounts: &[(&Mount, Option<Reader>)],
         checksums: &Checksums,
-        mut optional: Option<&mut References>,
-    ) -> Self {
+        earlier: &sub_paths::Record,
+        optional: &mut References,
+    ) -> Option<Self> {
+        let all = volume.sources();
+        all.iter().find(|it| checksums.covers(it))?;
         // The kubelet too keeps a projected volume in memory.
-        let in_memory = split.is_some() || volume.sources().iter().any(|it| it.secret.is_some());
-        let is_filled = |it| sources(it).any(|(id, _)| checksums.filled.contains(&id));
+        let in_memory = all.len() > 1 || all[0].secret.is_some();
+        let changes_by_itself = !all.iter().all(|it| checksums.has_content(it));
+        let paths = mounts.iter().map(|(mount, _)| mount.below());
+        let is_live = |it: &&str| {
+            changes_by_itself
+                && !it.is_empty()
+                && sub_paths::is_live(volume, it, checksums, earlier)
+        };
         let mut snapshot = Self {
             volume: volume.name.clone(),
             store: if in_memory { IN_MEMORY } else { ON_DISK },
-            split,
-            changes_by_itself: !volume.sources().iter().all(is_filled),
+            live_paths: paths.filter(is_live).map(String::from).collect(),
+            changes_by_itself,
             parts: Vec::new(),
         };
-        for (at, source) in volume.sources().iter().enumerate() {
-            let (name, directory) = match &snapshot.split {
-                Some(split) => (&split.parts[at], format!("{}/{at}", snapshot.directory())),
-                None => (&volume.name, snapshot.directory()),
-            };
-            let mut flags = Vec::new();
-            if let Some((id, files)) = sources(source).find(|it| checksums.covered.contains(&it.0))
-            {
-                let checksum = checksums.entries(std::slice::from_ref(&id));
-                flags.push(format!("--config={directory}"));
-                flags.push(format!("--checksum={directory}={}", escape(&checksum)));
-                flags.extend(checksums.empty_flag(&id));
-                if let Some(optional) = &mut optional {
-                    flags.extend(optional.add_volume(name, &directory, &id, files, checksums));
+        let live = mounts
+            .iter()
+            .filter(|(mount, reader)| snapshot.shown(mount.below(), *reader) == Shown::Live);
+        let live = Vec::from_iter(live.map(|(mount, _)| mount.below()));
+        if live.len() == mounts.len() {
+            return None;
+        }
+        for (at, source) in all.iter().enumerate() {
+            let mut part = snapshot.part(number, (all.len() > 1).then_some(at));
+            if let Some((id, files)) = sources(source).find(|_| checksums.covers(source)) {
+                let checksum = escape(&checksums.entries(std::slice::from_ref(&id)));
+                part.flags.push(format!("--config={}", part.directory));
+                part.flags
+                    .push(format!("--checksum={}={checksum}", part.directory));
+                // The kubelet empties an optional volume whose object is deleted, so no mount may need its files there.
+                if part.volume != volume.name || live.is_empty() {
+                    (part.flags).extend(optional.add_volume(
+                        &part.volume,
+                        &part.directory,
+                        &id,
+                        files,
+                        checksums,
+                    ));
+                }
+                let are_others = live.iter().all(|it| snapshot.live_paths.contains(*it));
+                if !live.is_empty() && are_others && checksums.has_content(source) {
+                    optional.add_source(&volume.name, at);
                 }
             }
-            snapshot.parts.push(Part {
-                volume: name.clone(),
-                directory,
-                flags,
-            });
+            snapshot.parts.push(part);
         }
-        snapshot
+        Some(snapshot)
+    }
+
+    /// A volume's only source has no position, since the volume is not split.
+    fn part(&self, number: usize, position: Option<usize>) -> Part {
+        let (volume, directory) = match position {
+            Some(at) => (
+                format!("{}{number}-{at}", parts::PREFIX),
+                format!("{}/{at}", self.directory()),
+            ),
+            None => (self.volume.clone(), self.directory()),
+        };
+        Part {
+            volume,
+            directory,
+            flags: Vec::new(),
+        }
+    }
+
+    pub(super) fn shown(&self, sub_path: &str, reader: Option<Reader>) -> Shown {
+        match reader {
+            None => Shown::Live,
+            _ if self.live_paths.contains(sub_path) => Shown::Live,
+            _ if !sub_path.is_empty() => Shown::Boot,
+            Some(Reader::Once | Reader::SkippedOnce) if !self.changes_by_itself => Shown::Boot,
+            Some(Reader::SkippedOnce) => Shown::Live,
+            Some(_) => Shown::View,
+        }
     }
 
     pub(super) fn directory(&self) -> String {
         format!("{}/{}", mount_path(self.store), self.volume)
     }
 
-    /// Whether a mount of the whole volume needs a shim that keeps it up to date.
-    pub(super) fn has_view_for(&self, reader: Reader) -> bool {
-        reader != Reader::Once || self.changes_by_itself
+    /// `None` if the volume is not split.
+    pub(super) fn part_names(&self) -> Option<Vec<String>> {
+        (self.parts.len() > 1).then(|| self.parts.iter().map(|it| it.volume.clone()).collect())
     }
 
     pub(super) fn flags(&self) -> impl Iterator<Item = String> {
         self.parts.iter().flat_map(|part| {
-            let merge = self
-                .split
-                .as_ref()
-                .map(|_| format!("--part={}", part.directory));
+            let merge = (self.parts.len() > 1).then(|| format!("--part={}", part.directory));
             part.flags.iter().cloned().chain(merge)
         })
     }

@@ -28,7 +28,7 @@ pub enum Entry {
     Saved(String, Token),
     /// `TOKEN.nodebaton-tmp`, which is about to be given its real name.
     Scratch(Token),
-    /// `nodebaton.checksum`, the digests of the ConfigMaps and Secrets that the newest pod mounts.
+    /// `nodebaton.checksum`, the digests of the ConfigMaps and Secrets of the last pod that has copied any.
     Checksum,
 }
 

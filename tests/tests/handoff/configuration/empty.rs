@@ -1,24 +1,33 @@
-//! An object that is empty in the pod's release. A controller may fill it, and so may the next release.
+//! An object with no content in the pod's release. A controller may fill it, and so may the next release.
 
 use super::*;
 
-const EMPTY: [&str; 2] = ["--empty=configmap/c", "--requires=conf=configmap/c="];
+const EMPTY: [&str; 2] = [
+    "--checksum=conf=configmap/c=empty",
+    "--requires=conf=configmap/c=",
+];
 
-/// The object is filled once the daemon runs.
-fn serving_filled(rig: &Rig) -> Shim {
+/// The object gets the file once the daemon runs.
+fn serving_filled(rig: &Rig, name: &str) -> Shim {
     write_volume(rig, &[]);
     project(rig, "marker", &[]);
     install_with(rig, &EMPTY);
     let shim = (rig.member("v1").with(&FLAGS).with(&EMPTY).start()).until(Phase::Holding);
-    update(rig, &[("mode", "filled")]);
+    update(rig, &[(name, "filled")]);
+    wait::until("the file", || seen(rig, name) == "filled");
     shim
 }
 
 #[test]
-fn a_rollback_empties_it_only_if_the_failed_release_has_filled_it() {
-    for (digest, expected) in [(1, "filled"), (2, "")] {
+fn a_rollback_empties_it_only_if_the_failed_release_has_filled_it_and_not_with_a_certificate() {
+    for (name, digest, expected) in [
+        ("mode", "empty", "filled"),
+        ("mode", "blank-1", "filled"),
+        ("mode", "2", ""),
+        ("tls.crt", "2", "filled"),
+    ] {
         let rig = Rig::default();
-        let old = serving_filled(&rig);
+        let old = serving_filled(&rig, name);
         project(&rig, "new/live", &[]);
         let mut install = programs::shim();
         install
@@ -34,14 +43,14 @@ fn a_rollback_empties_it_only_if_the_failed_release_has_filled_it() {
                 .success()
         );
         let _new = roll_back(&rig, &old);
-        assert_eq!(seen(&rig, "mode"), expected);
+        assert_eq!(seen(&rig, name), expected, "{name} {digest}");
     }
 }
 
 #[test]
-fn the_marker_empties_it_only_if_the_bad_release_has_filled_it() {
+fn the_marker_empties_it_only_if_the_bad_release_has_filled_it_and_not_with_a_certificate() {
     let rig = Rig::default();
-    let _shim = serving_filled(&rig);
+    let _shim = serving_filled(&rig, "mode");
     mark(&rig, "configmap/a=0");
     update(&rig, &[("mode", "renewed")]);
     wait::until("the renewal", || seen(&rig, "mode") == "renewed");
@@ -51,14 +60,21 @@ fn the_marker_empties_it_only_if_the_bad_release_has_filled_it() {
     update(&rig, &[("mode", "bad")]);
     mark(&rig, BAD_RELEASE);
     wait::until("the copy", || seen(&rig, "mode").is_empty());
+    write_volume(&rig, &[("tls.crt", "issued")]);
+    wait::until("the certificate", || seen(&rig, "tls.crt") == "issued");
 }
 
 #[test]
 fn a_container_starts_without_its_variables_and_never_has_their_second_reading() {
     let rig = Rig::default();
     fs::create_dir(rig.path("env")).unwrap();
-    let flags = [EMPTY[0], "--requires=env/kept=configmap/c=SEEN_"];
-    assert_eq!(run_init_container(&rig, "a", &flags), "a a\n");
-    let hiding = [EMPTY[0], "--requires=env/kept=configmap/c=MODE"];
-    assert_eq!(run_init_container(&rig, "a", &hiding), "a\n");
+    let run = |requires| {
+        run_init_container(
+            &rig,
+            "a",
+            &["--checksum=env/kept=configmap/c=empty", requires],
+        )
+    };
+    assert_eq!(run("--requires=env/kept=configmap/c=SEEN_"), "a a\n");
+    assert_eq!(run("--requires=env/kept=configmap/c=MODE"), "a\n");
 }

@@ -94,3 +94,17 @@ fn a_deleted_object_keeps_its_files_although_other_sources_have_all_of_its_keys(
     shows(&rig, "auth/mode", "edited");
     assert_eq!(seen(&rig, "b"), "third");
 }
+
+#[test]
+fn an_outside_file_keeps_its_owner_and_is_renewed_while_the_shim_does_not_run() {
+    let rig = Rig::default();
+    let shim = serving_parts(&rig);
+    shim.process.freeze();
+    write_part(&rig, 1, &[("auth/token", "2")]);
+    let inode = |path| fs::metadata(rig.path(path)).unwrap().ino();
+    assert_eq!(
+        inode("conf/views/web/auth/token"),
+        inode("conf/1/live/auth/token")
+    );
+    shim.process.signal(Signal::SIGCONT);
+}

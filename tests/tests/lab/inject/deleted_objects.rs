@@ -18,7 +18,7 @@ const NODE: &str = NODES[2];
 /// The bad release fills a ConfigMap that is empty in the others.
 fn release(lab: &Lab, port: u16, version: &str) {
     let script = format!(
-        "test ! -e /extra/bad -a -s /both/token && mkdir -p /tmp/w && ln -sf /conf/MODE /tmp/w/index.html && ln -sf /both/cert /tmp/w && \
+        "test ! -e /extra/bad -a -s /both/token && cmp /etc/cert /both/cert && mkdir -p /tmp/w && ln -sf /conf/MODE /tmp/w/index.html && ln -sf /both/cert /tmp/w && \
         echo -n $MODE $KEY $(KEY) $(cat /etc/mode /etc/chosen /both/MODE /both/key /out/rendered) $(stat -Lc %a /both/key) $(env | grep -c SOURCE) >/tmp/w/started && \
         exec httpd -f -p {port} -h /tmp/w"
     );
@@ -50,6 +50,7 @@ fn release(lab: &Lab, port: u16, version: &str) {
                     {"name": "conf", "mountPath": "/etc/mode", "subPath": "MODE"},
                     {"name": "both", "mountPath": "/both"},
                     {"name": "both", "mountPath": "/etc/chosen", "subPathExpr": "$(FILE)"},
+                    {"name": "both", "mountPath": "/etc/cert", "subPath": "cert"},
                     {"name": "extra", "mountPath": "/extra"},
                     out,
                 ],
