@@ -33,15 +33,15 @@ impl Marker {
         checksum::entries(&self.checksum).any(|(_, digest)| checksum::is_blank(digest))
     }
 
-    /// Whether a release that was rolled back has filled such a source.
-    pub(crate) fn is_filled_by_bad_release(&self) -> bool {
-        (self.read("checksum")).is_some_and(|bad| checksum::fills(&self.checksum, &bad))
+    /// As [`Self::is_set`], but not for sources that the release has only dropped.
+    pub(crate) fn is_changed_by_bad_release(&self) -> bool {
+        (self.read("checksum")).is_some_and(|bad| checksum::changes(&self.checksum, &bad))
     }
 
-    /// Whether the release of the pod that last started on this node has.
-    pub(crate) fn is_filled_by_newest_pod(&self, lock_dir: &Path) -> bool {
+    /// Whether the release of the pod that last started on this node has changed the sources.
+    pub(crate) fn is_changed_by_newest_pod(&self, lock_dir: &Path) -> bool {
         let newest = Directory::open(lock_dir).and_then(|it| it.read(&Entry::Checksum));
-        newest.is_ok_and(|it| checksum::fills(&self.checksum, &String::from_utf8_lossy(&it)))
+        newest.is_ok_and(|it| checksum::changes(&self.checksum, &String::from_utf8_lossy(&it)))
     }
 
     /// The DaemonSet's key, under which its pods store their own.
@@ -55,7 +55,7 @@ impl Marker {
     }
 }
 
-/// Writes what [`Marker::is_filled_by_newest_pod`] reads.
+/// Writes what [`Marker::is_changed_by_newest_pod`] reads.
 pub(crate) fn announce<'a>(
     lock_dir: &Path,
     all: impl Iterator<Item = &'a Marker>,

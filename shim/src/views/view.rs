@@ -89,10 +89,11 @@ impl View {
     pub(super) fn prepare_start(&mut self, is_rollback: bool) -> Result<(), ViewError> {
         let Volume { dir, marker, .. } = &self.volume;
         // What a blank object holds is a controller's, unless the failed release has put it there.
-        let is_filled =
-            |lock_dir| marker.is_filled_by_newest_pod(lock_dir) && !read_live(dir, has_certificate);
+        let is_changed = |lock_dir| {
+            marker.is_changed_by_newest_pod(lock_dir) && !read_live(dir, has_certificate)
+        };
         let reverts =
-            is_rollback && (!marker.is_blank() || self.lock_dir.as_deref().is_some_and(is_filled));
+            is_rollback && (!marker.is_blank() || self.lock_dir.as_deref().is_some_and(is_changed));
         (self.choose_source(reverts).and_then(|()| self.note_start()))
             .map_err(|error| self.failed(error))
     }
@@ -175,7 +176,7 @@ impl View {
         let is_deleted = !required.has_all_files(live);
         let is_marked = match marker.is_blank() && (is_deleted || has_file(live, "")) {
             // If the release has only dropped the object, what a controller put there is better than the copy.
-            true => marker.is_filled_by_bad_release() && !has_certificate(live),
+            true => marker.is_changed_by_bad_release() && !has_certificate(live),
             false => marker.is_set(),
         };
         if is_marked || self.source != Source::Live {

@@ -15,10 +15,9 @@ pub fn differs(old: &str, new: &str) -> bool {
     entries(old).any(|old| !entries(new).any(|new| new == old))
 }
 
-/// Whether the `new` release has given content to an object of the `old` one that had none.
-pub fn fills(old: &str, new: &str) -> bool {
-    let mut blank = entries(old).filter(|(_, digest)| is_blank(digest));
-    blank.any(|(id, _)| entries(new).any(|new| new.0 == id && !is_blank(new.1)))
+/// Whether the `new` release has an object of the `old` one with other keys or values.
+pub fn changes(old: &str, new: &str) -> bool {
+    entries(old).any(|old| entries(new).any(|new| new.0 == old.0 && new.1 != old.1))
 }
 
 /// Whether the object has no content in its release, and so may be there for a controller to fill.

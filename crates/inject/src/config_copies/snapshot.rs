@@ -43,6 +43,31 @@ struct Part {
     flags: Vec<String>,
 }
 
+impl Part {
+    /// With no `optional`, the kubelet goes on requiring the object.
+    fn add_flags(
+        &mut self,
+        source: &Volume,
+        checksums: &Checksums,
+        optional: Option<&mut References>,
+    ) {
+        let Some((id, files)) = sources(source).find(|_| checksums.covers(source)) else {
+            return;
+        };
+        let Self {
+            volume,
+            directory,
+            flags,
+        } = self;
+        let checksum = escape(&checksums.entries(std::slice::from_ref(&id)));
+        flags.push(format!("--config={directory}"));
+        flags.push(format!("--checksum={directory}={checksum}"));
+        if let Some(optional) = optional {
+            flags.extend(optional.add_volume(volume, directory, &id, files, checksums));
+        }
+    }
+}
+
 impl Snapshot {
     /// `None` if no mount would show the copy. `number` tells its parts from those of the pod's other volumes.
     pub(super) fn of(
@@ -75,31 +100,18 @@ impl Snapshot {
             .iter()
             .filter(|(mount, reader)| snapshot.shown(mount.below(), *reader) == Shown::Live);
         let live = Vec::from_iter(live.map(|(mount, _)| mount.below()));
+        // The kubelet empties an optional volume whose object is deleted, so no mount may need its files there.
+        if !live.is_empty() && live.iter().all(|it| snapshot.live_paths.contains(*it)) {
+            let unread = (0..all.len()).filter(|at| checksums.has_content(&all[*at]));
+            unread.for_each(|at| optional.add_source(&volume.name, at));
+        }
         if live.len() == mounts.len() {
             return None;
         }
         for (at, source) in all.iter().enumerate() {
             let mut part = snapshot.part(number, (all.len() > 1).then_some(at));
-            if let Some((id, files)) = sources(source).find(|_| checksums.covers(source)) {
-                let checksum = escape(&checksums.entries(std::slice::from_ref(&id)));
-                part.flags.push(format!("--config={}", part.directory));
-                part.flags
-                    .push(format!("--checksum={}={checksum}", part.directory));
-                // The kubelet empties an optional volume whose object is deleted, so no mount may need its files there.
-                if part.volume != volume.name || live.is_empty() {
-                    (part.flags).extend(optional.add_volume(
-                        &part.volume,
-                        &part.directory,
-                        &id,
-                        files,
-                        checksums,
-                    ));
-                }
-                let are_others = live.iter().all(|it| snapshot.live_paths.contains(*it));
-                if !live.is_empty() && are_others && checksums.has_content(source) {
-                    optional.add_source(&volume.name, at);
-                }
-            }
+            let is_only_for_copies = part.volume != volume.name || live.is_empty();
+            part.add_flags(source, checksums, is_only_for_copies.then_some(optional));
             snapshot.parts.push(part);
         }
         Some(snapshot)

@@ -22,7 +22,7 @@ fn serving_filled(rig: &Rig, name: &str) -> Shim {
 fn a_rollback_empties_it_only_if_the_failed_release_has_filled_it_and_not_with_a_certificate() {
     for (name, digest, expected) in [
         ("mode", "empty", "filled"),
-        ("mode", "blank-1", "filled"),
+        ("mode", "blank-1", ""),
         ("mode", "2", ""),
         ("tls.crt", "2", "filled"),
     ] {
