@@ -19,7 +19,7 @@ use crate::{
     host_disk::HostDisk,
     image::Images,
     json_path,
-    model::{Container, DaemonSet, Mount},
+    model::{Container, DaemonSet, Mount, Volume},
     optional_references::References,
     options::Options,
     unit::{self, Unit},
@@ -56,6 +56,7 @@ enum Reader {
 pub(crate) struct Copies {
     readers: BTreeMap<String, Reader>,
     snapshots: Vec<Snapshot>,
+    pub live_paths: sub_paths::Record,
     /// The flags of each container that keeps its variables.
     variables: BTreeMap<String, Vec<String>>,
     /// The containers that start through `exec` and have no command of their own, with their image's.
@@ -93,19 +94,24 @@ pub(crate) fn plan(
             .filter_map(|it| Some((it.name.clone(), reader(it)?))),
     );
     let (mut snapshots, mut optional) = (Vec::new(), References::new(checksums));
-    for volume in &pod.volumes {
+    let mut live_paths = sub_paths::Record::new();
+    let has_own_source = |volume: &&Volume| volume.sources().iter().any(|it| checksums.covers(it));
+    for volume in pod.volumes.iter().filter(has_own_source) {
         let mounts = Vec::from_iter(pod.all_containers().flat_map(|container| {
             let (own, reader) = (container.volume_mounts.iter(), readers.get(&container.name));
             own.filter(|it| it.name == volume.name)
                 .map(move |it| (it, reader.copied()))
         }));
+        let paths = mounts.iter().map(|(mount, _)| mount.below());
+        let live = sub_paths::live(volume, paths, checksums, earlier);
+        live_paths.extend((!live.is_empty()).then(|| (volume.name.clone(), live.clone())));
         let number = snapshots.len();
         snapshots.extend(Snapshot::of(
             volume,
             number,
             &mounts,
+            live,
             checksums,
-            earlier,
             &mut optional,
         ));
     }
@@ -125,6 +131,7 @@ pub(crate) fn plan(
     let mut copies = Copies {
         readers,
         snapshots,
+        live_paths,
         variables,
         entrypoints: BTreeMap::new(),
         optional,
@@ -190,13 +197,6 @@ impl Copies {
     pub(crate) fn parts(&self) -> parts::Record {
         let split = |it: &Snapshot| Some((it.volume.clone(), it.part_names()?));
         self.snapshots.iter().filter_map(split).collect()
-    }
-
-    pub(crate) fn live_paths(&self) -> sub_paths::Record {
-        let with_any = self.snapshots.iter().filter(|it| !it.live_paths.is_empty());
-        with_any
-            .map(|it| (it.volume.clone(), it.live_paths.clone()))
-            .collect()
     }
 
     fn stores(&self) -> impl Iterator<Item = &'static str> {

@@ -173,7 +173,7 @@ fn inject(
     );
     let record = PodRecord {
         parts: copies.parts(),
-        live_paths: copies.live_paths(),
+        live_paths: copies.live_paths.clone(),
         images: images.used,
         chooses_mode: Some(!earlier.keeps_old_defaults),
         ..PodRecord::default()

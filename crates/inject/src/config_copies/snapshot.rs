@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{IN_MEMORY, ON_DISK, Reader, mount_path, parts, sub_paths};
+use super::{IN_MEMORY, ON_DISK, Reader, mount_path, parts};
 use crate::{
     checksum::{Checksums, sources},
     expansion::escape,
@@ -28,7 +28,7 @@ pub(super) enum Shown {
 pub(super) struct Snapshot {
     pub volume: String,
     pub store: &'static str,
-    pub live_paths: BTreeSet<String>,
+    live_paths: BTreeSet<String>,
     /// A source may change with no rollout, and an init container may be waiting for that.
     changes_by_itself: bool,
     parts: Vec<Part>,
@@ -74,26 +74,18 @@ impl Snapshot {
         volume: &Volume,
         number: usize,
         mounts: &[(&Mount, Option<Reader>)],
+        live_paths: BTreeSet<String>,
         checksums: &Checksums,
-        earlier: &sub_paths::Record,
         optional: &mut References,
     ) -> Option<Self> {
         let all = volume.sources();
-        all.iter().find(|it| checksums.covers(it))?;
         // The kubelet too keeps a projected volume in memory.
         let in_memory = all.len() > 1 || all[0].secret.is_some();
-        let changes_by_itself = !all.iter().all(|it| checksums.has_content(it));
-        let paths = mounts.iter().map(|(mount, _)| mount.below());
-        let is_live = |it: &&str| {
-            changes_by_itself
-                && !it.is_empty()
-                && sub_paths::is_live(volume, it, checksums, earlier)
-        };
         let mut snapshot = Self {
             volume: volume.name.clone(),
             store: if in_memory { IN_MEMORY } else { ON_DISK },
-            live_paths: paths.filter(is_live).map(String::from).collect(),
-            changes_by_itself,
+            live_paths,
+            changes_by_itself: !all.iter().all(|it| checksums.has_content(it)),
             parts: Vec::new(),
         };
         let live = mounts

@@ -16,13 +16,20 @@ use crate::{
 /// By the name of the volume, for a later injection whose input lacks the objects.
 pub(crate) type Record = BTreeMap<String, BTreeSet<String>>;
 
-/// `sub_path` may be a `subPathExpr`.
-pub(super) fn is_live(
+/// Those of `sub_paths` that stay on the volume. A `subPathExpr` counts as one too.
+pub(super) fn live<'a>(
     volume: &Volume,
-    sub_path: &str,
+    sub_paths: impl Iterator<Item = &'a str>,
     checksums: &Checksums,
     earlier: &Record,
-) -> bool {
+) -> BTreeSet<String> {
+    let is_all_own = volume.sources().iter().all(|it| checksums.has_content(it));
+    let stays =
+        |it: &&str| !is_all_own && !it.is_empty() && is_live(volume, it, checksums, earlier);
+    sub_paths.filter(stays).map(String::from).collect()
+}
+
+fn is_live(volume: &Volume, sub_path: &str, checksums: &Checksums, earlier: &Record) -> bool {
     let was_live = (earlier.get(&volume.name)).is_some_and(|it| it.contains(sub_path));
     let all = volume.sources().iter().flat_map(sources);
     let mut own = all.filter(|(id, _)| checksums.covered.contains(id));
