@@ -67,7 +67,13 @@ pub(crate) fn restore_in(command: &mut Command, options: &SavedEnvironment) -> R
 
 fn replacement(options: &SavedEnvironment, now: &Launch) -> Result<Option<Launch>, Missing> {
     let sources = options.required.check_variables();
-    let needs_kept = sources.is_err() || options.marker.is_set();
+    // A Secret that is empty again after a controller had filled it has been deleted.
+    let was_filled = |prefix| {
+        kept(options).is_some_and(|it| it.variables.keys().any(|it| it.starts_with(prefix)))
+    };
+    let needs_kept = sources.is_err()
+        || options.marker.is_set()
+        || options.required.empty_secrets().any(was_filled);
     match needs_kept.then(|| kept(options)).flatten() {
         Some(kept) => Ok(Some(kept.updated(now, &options.live))),
         None => sources.map(|()| None),

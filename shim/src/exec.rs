@@ -21,7 +21,7 @@ use crate::{
     environment::{self, EnvironmentError},
     options::Exec,
     procfs,
-    views::{ViewError, Views},
+    views::{Container, ViewError, Views},
     volume::STARTED,
 };
 
@@ -61,12 +61,19 @@ fn prepare_container(options: &Exec) -> Result<(), ExecError> {
         }
     }
     if !options.volumes.copied.is_empty() {
-        Views::new(&options.volumes, &options.unit, None)?
-            .prepare_start(RunReason::ColdStart, &mut warn);
+        views(options)?.prepare_start(RunReason::ColdStart, &mut warn);
         start_follower()
             .map_err(|error| ExecError::Start("nodebaton-shim follow".into(), error))?;
     }
     Ok(())
+}
+
+fn views(options: &Exec) -> Result<Views, ViewError> {
+    let container = match options.is_init {
+        true => Container::Init,
+        false => Container::Sidecar,
+    };
+    Views::new(&options.volumes, &options.unit, container)
 }
 
 fn prepare_helper(options: &Exec, command: &mut Command) -> Result<(), EnvironmentError> {
@@ -96,7 +103,7 @@ fn start_follower() -> io::Result<()> {
 pub(crate) fn follow(options: &Exec) -> Result<Infallible, ExecError> {
     // A probe's `pgrep -f` must not take this process for the command. The views work either way.
     let _ = procfs::hide_arguments("follow");
-    let mut views = Views::new(&options.volumes, &options.unit, None)?;
+    let mut views = views(options)?;
     loop {
         let sources = views
             .descriptor()

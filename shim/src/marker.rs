@@ -33,15 +33,10 @@ impl Marker {
         checksum::entries(&self.checksum).any(|(_, digest)| checksum::is_blank(digest))
     }
 
-    /// As [`Self::is_set`], but not for sources that the release has only dropped.
-    pub(crate) fn is_changed_by_bad_release(&self) -> bool {
-        (self.read("checksum")).is_some_and(|bad| checksum::changes(&self.checksum, &bad))
-    }
-
     /// Whether the release of the pod that last started on this node has changed the sources.
     pub(crate) fn is_changed_by_newest_pod(&self, lock_dir: &Path) -> bool {
         let newest = Directory::open(lock_dir).and_then(|it| it.read(&Entry::Checksum));
-        newest.is_ok_and(|it| checksum::changes(&self.checksum, &String::from_utf8_lossy(&it)))
+        newest.is_ok_and(|it| checksum::differs(&self.checksum, &String::from_utf8_lossy(&it)))
     }
 
     /// The DaemonSet's key, under which its pods store their own.

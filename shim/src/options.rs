@@ -99,6 +99,7 @@ pub(crate) struct Exec {
     pub(crate) unit: String,
     /// The command is a probe or a hook of the container.
     pub(crate) is_helper: bool,
+    pub(crate) is_init: bool,
     pub(crate) volumes: Volumes,
     pub(crate) environment: Option<SavedEnvironment>,
     pub(crate) command: Vec<OsString>,
@@ -186,6 +187,7 @@ fn exec(args: &mut Args) -> Result<Exec, UsageError> {
             false => args.required("unit", name)?,
         },
         is_helper: args.switch("helper")?,
+        is_init: args.switch("init")?,
         volumes,
         environment,
         command: std::mem::take(&mut args.command),

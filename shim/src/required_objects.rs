@@ -40,7 +40,16 @@ impl Required {
 
     /// An entry is how the name of a variable begins.
     pub(crate) fn check_variables(&self) -> Result<(), Missing> {
-        self.check(|prefix| variable_names().any(|name| name.starts_with(prefix)))
+        self.check(has_variable)
+    }
+
+    /// How the variables begin of the Secrets that are empty, both in the release and now.
+    pub(crate) fn empty_secrets(&self) -> impl Iterator<Item = &String> {
+        let secrets = self
+            .0
+            .iter()
+            .filter(|(id, it)| it.may_be_empty && id.starts_with("secret/"));
+        (secrets.flat_map(|(_, it)| &it.entries)).filter(|prefix| !has_variable(prefix))
     }
 
     /// Those variables repeat values that a command would not know to protect under these names.
@@ -72,6 +81,10 @@ pub(crate) fn has_file(files: &Path, entry: &str) -> bool {
         "" => files.read_dir().is_ok_and(|mut it| it.next().is_some()),
         _ => files.join(entry).exists(),
     }
+}
+
+fn has_variable(prefix: &str) -> bool {
+    variable_names().any(|name| name.starts_with(prefix))
 }
 
 fn variable_names() -> impl Iterator<Item = String> {

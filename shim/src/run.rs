@@ -47,7 +47,7 @@ use crate::{
     pod_key::PodKey,
     procfs,
     sockets::Sockets,
-    views::{ViewError, Views},
+    views::{Container, ViewError, Views},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -151,7 +151,8 @@ impl Supervisor {
             units: options.units.clone(),
         };
         let (mut membership, earlier) = Membership::join(&options.target.dir, holder)?;
-        let mut views = Views::new(&options.volumes, &who.unit, Some(&options.target.dir))?;
+        let lock_dir = &options.target.dir;
+        let mut views = Views::new(&options.volumes, &who.unit, Container::Unit { lock_dir })?;
         if let Some(dir) = options.key.as_ref().and_then(|it| it.marker.dir.as_ref()) {
             views.watch(dir);
         }

@@ -29,6 +29,14 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 )]
 pub(crate) struct ViewError(PathBuf, io::Error);
 
+/// Whose views they are.
+#[derive(Clone, Copy)]
+pub(crate) enum Container<'a> {
+    Unit { lock_dir: &'a Path },
+    Sidecar,
+    Init,
+}
+
 pub(crate) struct Views {
     views: Vec<View>,
     merged: Vec<Merged>,
@@ -37,11 +45,10 @@ pub(crate) struct Views {
 }
 
 impl Views {
-    /// A container that is not handed over has no `lock_dir`.
     pub(crate) fn new(
         volumes: &Volumes,
         unit: &str,
-        lock_dir: Option<&Path>,
+        container: Container<'_>,
     ) -> Result<Self, ViewError> {
         let mut views = Self {
             views: Vec::new(),
@@ -52,12 +59,12 @@ impl Views {
         for volume in &volumes.copied {
             views.watch(&volume.dir.join(LIVE));
             volume.marker.dir.iter().for_each(|it| views.watch(it));
-            views.views.push(View::new(volume, unit, lock_dir)?);
+            views.views.push(View::new(volume, unit, container)?);
         }
         let view = Path::new(VIEWS).join(unit);
         for (dir, parts) in &volumes.merged {
             parts.iter().for_each(|it| views.watch(&it.join(LIVE)));
-            let mut merged = Merged::new(dir, &view, volumes.files_of(parts, &view));
+            let mut merged = Merged::new(dir, &view, volumes.files_of(parts, &view), container);
             merged.follow_parts()?;
             views.merged.push(merged);
         }

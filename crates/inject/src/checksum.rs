@@ -81,7 +81,7 @@ pub(crate) struct Checksums {
     pub text: String,
     /// The objects that have a digest in it, as `KIND/NAME`.
     pub covered: BTreeSet<String>,
-    /// For those objects that are in the input, the keys that the pod reads, without placeholders for certificates.
+    /// For those objects that are in the input, the keys that the pod reads, without the placeholders that a controller may fill.
     pub keys: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -129,15 +129,22 @@ pub(crate) fn compute(
             Ok(Some(contents)) => {
                 let digest = fingerprint(&set.metadata.name, &id, &contents, key);
                 entries.push(format!("{id}={digest}"));
-                let own = contents
-                    .iter()
-                    .filter(|(key, value)| !(value.is_empty() && checksum::is_certificate(key)));
+                let own = contents.iter().filter(|(key, value)| {
+                    !(value.is_empty() && (is_secret(&id) || checksum::is_certificate(key)))
+                });
                 let keys = own.map(|(key, _)| String::from(*key));
                 checksums.keys.insert(id.clone(), keys.collect());
                 checksums.covered.insert(id);
             }
             Ok(None) => {
                 if let Some((_, digest)) = checksum::entries(earlier).find(|(it, _)| *it == id) {
+                    // The first release gave an empty object a digest like any other's.
+                    let of_empty = short_digest(&set.metadata.name, &id, hash([]), key);
+                    let digest = if digest == of_empty {
+                        checksum::EMPTY
+                    } else {
+                        digest
+                    };
                     checksums.covered.insert(id.clone());
                     entries.push(format!("{id}={digest}"));
                 }
@@ -246,9 +253,17 @@ fn contents<'a>(
 
 fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &[u8]) -> String {
     let plain = hash((contents.iter()).flat_map(|(key, value)| [key.as_bytes(), value]));
+    match contents.values().all(Vec::is_empty) {
+        true if contents.is_empty() => checksum::EMPTY.into(),
+        // With no value to guess it needs no salt, and so stays the same under another key.
+        true => format!("{}{}", checksum::BLANK, short_digest(owner, "", plain, key)),
+        false => short_digest(owner, id, plain, key),
+    }
+}
+
+fn short_digest(owner: &str, id: &str, plain: digest::Digest, key: &[u8]) -> String {
     let mut short = [0; DIGEST_BYTES];
-    let is_blank = contents.values().all(Vec::is_empty);
-    if is_secret(id) && !is_blank {
+    if is_secret(id) {
         // The namespace is left out, since a manifest may lack it and the live object does not.
         let salt = hash([owner.as_bytes(), id.as_bytes(), key]);
         pbkdf2::derive(
@@ -261,12 +276,7 @@ fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &
     } else {
         short.copy_from_slice(&plain.as_ref()[..DIGEST_BYTES]);
     }
-    let short = u64::from_be_bytes(short);
-    match is_blank {
-        true if contents.is_empty() => checksum::EMPTY.into(),
-        true => format!("{}{short:016x}", checksum::BLANK),
-        false => format!("{short:016x}"),
-    }
+    format!("{:016x}", u64::from_be_bytes(short))
 }
 
 /// Each part follows its length, so that no two lists of parts give the same bytes.

@@ -8,12 +8,13 @@ use nodebaton_proto::text::one_line;
 use crate::usage_error::{UsageError, invalid};
 
 /// The flags that take no value.
-const SWITCHES: [&str; 5] = [
+const SWITCHES: [&str; 6] = [
     "drain-may-fail",
     "keep-sockets",
     "own-address",
     "with-probe",
     "helper",
+    "init",
 ];
 
 /// The command line, split into words and flags that are not parsed yet.

@@ -11,6 +11,8 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
+use nodebaton_core::handoff::checksum;
+
 use crate::{
     file_tree::FileTree,
     volume::{DATA, revision},
@@ -20,15 +22,16 @@ use crate::{
 pub(super) struct Files {
     pub(super) view: PathBuf,
     pub(super) has_secret: bool,
+    /// An init container may copy its files for another user, and a copy has the mode of its original.
+    pub(super) is_for_init: bool,
     /// The files below these directories are linked and not copied.
     pub(super) linked: Vec<PathBuf>,
 }
 
 impl Files {
-    /// Copies the directories into the view unless it has those files, and returns what `..data` must point to.
-    pub(super) fn copy(&self, from: &[impl AsRef<Path>]) -> io::Result<PathBuf> {
-        let tree = FileTree::list(from)?;
-        let name = name_for(digest(&tree)?);
+    /// Copies the files into the view unless it has them, and returns what `..data` must point to.
+    pub(super) fn copy(&self, tree: &FileTree) -> io::Result<PathBuf> {
+        let name = name_for(digest(tree)?);
         if !self.is_whole(&name) {
             fs::create_dir_all(&self.view)?;
             tree.copy(&self.view.join(&name), |from, to| self.copy_entry(from, to))?;
@@ -51,7 +54,11 @@ impl Files {
     fn copy_access(&self, from: &Path, to: &Path) -> io::Result<()> {
         let original = fs::metadata(from)?;
         let has_owner = chown(to, Some(original.uid()), Some(original.gid())).is_ok();
-        let mode = match self.has_secret && original.is_file() && !has_owner {
+        let is_private = || match self.is_for_init {
+            true => is_ssh_key(from),
+            false => self.has_secret,
+        };
+        let mode = match original.is_file() && !has_owner && is_private() {
             true => original.mode() & 0o700,
             false => original.mode(),
         };
@@ -90,6 +97,15 @@ impl Files {
     fn is_whole(&self, copy: &Path) -> bool {
         digest_of(&self.view.join(copy)).is_ok_and(|it| name_for(it) == copy)
     }
+}
+
+pub(super) fn is_certificate(path: &Path) -> bool {
+    path.to_str().is_some_and(checksum::is_certificate)
+}
+
+fn is_ssh_key(path: &Path) -> bool {
+    !is_certificate(path)
+        && fs::read_to_string(path).is_ok_and(|it| it.contains("PRIVATE KEY-----"))
 }
 
 pub(super) fn digest_of(dir: &Path) -> io::Result<u64> {

@@ -5,8 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{ViewError, files::Files};
-use crate::volume::{read_stable, revision};
+use super::{Container, ViewError, files::Files};
+use crate::{
+    file_tree::FileTree,
+    volume::{read_stable, revision},
+};
 
 pub(super) struct Merged {
     files: Files,
@@ -17,13 +20,22 @@ pub(super) struct Merged {
 
 impl Merged {
     /// `view` is where a container's view lies in the directory of a volume or of a part.
-    pub(super) fn new(dir: &Path, view: &Path, parts: Vec<PathBuf>) -> Self {
-        let live = parts.iter().filter(|it| !it.ends_with(view));
+    pub(super) fn new(
+        dir: &Path,
+        view: &Path,
+        parts: Vec<PathBuf>,
+        container: Container<'_>,
+    ) -> Self {
+        let is_for_init = matches!(container, Container::Init);
+        let live = parts
+            .iter()
+            .filter(|it| !is_for_init && !it.ends_with(view));
         Self {
             files: Files {
                 view: dir.join(view),
                 // The parts' own views have closed their Secrets already.
                 has_secret: false,
+                is_for_init,
                 // So a token or a certificate keeps its owner, and is renewed with no help from the shim.
                 linked: live.cloned().collect(),
             },
@@ -40,7 +52,9 @@ impl Merged {
     fn update_files(&mut self) -> io::Result<()> {
         let revisions = Vec::from_iter(self.parts.iter().map(|it| revision(it)));
         if revisions != self.shown_revisions {
-            let copy = read_stable(&self.parts, |parts| self.files.copy(parts))?;
+            let copy = read_stable(&self.parts, |parts| {
+                self.files.copy(&FileTree::list(parts)?)
+            })?;
             self.files.show(&copy)?;
             self.shown_revisions = revisions;
         }

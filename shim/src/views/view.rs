@@ -8,14 +8,14 @@ use std::{
 use nodebaton_core::handoff::checksum;
 
 use super::{
-    ViewError,
-    files::{Files, digest_of},
+    Container, ViewError,
+    files::{Files, digest_of, is_certificate},
 };
 use crate::{
     file_tree::FileTree,
     options::Volume,
     required_objects::has_file,
-    volume::{FIRST, LIVE, STARTED, VIEWS, read_live, revision, rollback_note},
+    volume::{DATA, FIRST, LIVE, STARTED, VIEWS, read_live, revision, rollback_note},
 };
 
 /// The text of a unit's file in `started` after a rollback that came before the volume's update.
@@ -65,17 +65,21 @@ impl View {
     pub(super) fn new(
         volume: &Volume,
         unit: &str,
-        lock_dir: Option<&Path>,
+        container: Container<'_>,
     ) -> Result<Self, ViewError> {
         let mut view = Self {
             volume: volume.clone(),
             files: Files {
                 view: volume.dir.join(VIEWS).join(unit),
                 has_secret: checksum::has_secret(&volume.marker.checksum),
+                is_for_init: matches!(container, Container::Init),
                 linked: Vec::new(),
             },
             start_file: volume.dir.join(STARTED).join(unit),
-            lock_dir: lock_dir.map(Into::into),
+            lock_dir: match container {
+                Container::Unit { lock_dir } => Some(lock_dir.into()),
+                Container::Sidecar | Container::Init => None,
+            },
             source: Source::Live,
             revisions: Default::default(),
         };
@@ -87,11 +91,9 @@ impl View {
     }
 
     pub(super) fn prepare_start(&mut self, is_rollback: bool) -> Result<(), ViewError> {
-        let Volume { dir, marker, .. } = &self.volume;
+        let marker = &self.volume.marker;
         // What a blank object holds is a controller's, unless the failed release has put it there.
-        let is_changed = |lock_dir| {
-            marker.is_changed_by_newest_pod(lock_dir) && !read_live(dir, has_certificate)
-        };
+        let is_changed = |lock_dir| marker.is_changed_by_newest_pod(lock_dir);
         let reverts =
             is_rollback && (!marker.is_blank() || self.lock_dir.as_deref().is_some_and(is_changed));
         (self.choose_source(reverts).and_then(|()| self.note_start()))
@@ -166,37 +168,47 @@ impl View {
 
     /// Returns what the view's `..data` must point to.
     fn choose_files(&self, live: &Path) -> io::Result<PathBuf> {
-        let Volume {
-            dir,
-            marker,
-            required,
-        } = &self.volume;
-        // A rollback must work on a full disk too, so the view leads to the original if no copy can be made.
-        let copy = |from: &Path| self.files.copy(&[from]).or_else(|_| path::absolute(from));
-        let is_deleted = !required.has_all_files(live);
-        let is_marked = match marker.is_blank() && (is_deleted || has_file(live, "")) {
-            // If the release has only dropped the object, what a controller put there is better than the copy.
-            true => marker.is_changed_by_bad_release() && !has_certificate(live),
-            false => marker.is_set(),
-        };
-        if is_marked || self.source != Source::Live {
-            copy(&dir.join(FIRST))
-        } else if is_deleted {
-            // The kubelet too leaves the files of a deleted object, unless it is optional.
-            self.files
-                .shown()
-                .map_or_else(|| copy(&dir.join(FIRST)), Ok)
-        } else {
-            copy(live)
+        let Volume { dir, marker, .. } = &self.volume;
+        let (first, is_reverted) = (
+            dir.join(FIRST),
+            self.source != Source::Live || marker.is_set(),
+        );
+        let is_deleted = self.is_deleted(live);
+        // The kubelet too leaves the files of a deleted object, unless it is optional.
+        if let Some(shown) = (is_deleted && !is_reverted)
+            .then(|| self.files.shown())
+            .flatten()
+        {
+            return Ok(shown);
         }
+        let from = if is_reverted || is_deleted {
+            &first
+        } else {
+            live
+        };
+        let copy = FileTree::list(&[from]).and_then(|mut tree| {
+            // A release may only repeat a certificate that a controller has issued, as with Helm's `lookup`.
+            // The copy may then have none, or an expired one.
+            if is_reverted && marker.is_blank() {
+                let live = FileTree::list(&[live])?.0.into_iter();
+                tree.0
+                    .extend(live.filter(|(name, place)| is_certificate(name) || place.is_dir()));
+            }
+            self.files.copy(&tree)
+        });
+        // A rollback must work on a full disk too, so the view leads to the original if no copy can be made.
+        copy.or_else(|_| path::absolute(from))
     }
-}
 
-/// A certificate in a blank object is never taken back. A release may only repeat the one that a controller
-/// has issued, as with Helm's `lookup`, and the copy may then have none or an expired one.
-fn has_certificate(files: &Path) -> bool {
-    let is_certificate = |name: &PathBuf| name.to_str().is_some_and(checksum::is_certificate);
-    FileTree::list(&[files]).is_ok_and(|tree| tree.0.keys().any(is_certificate))
+    /// An empty ConfigMap is not required, so that an edit of it can be taken back. But nobody withdraws a certificate so.
+    fn is_deleted(&self, live: &Path) -> bool {
+        let shows_certificate = || {
+            let shown = FileTree::list(&[self.files.view.join(DATA)]);
+            shown.is_ok_and(|tree| tree.0.keys().any(|it| is_certificate(it)))
+        };
+        !self.volume.required.has_all_files(live)
+            || (self.volume.marker.is_blank() && !has_file(live, "") && shows_certificate())
+    }
 }
 
 #[cfg(test)]

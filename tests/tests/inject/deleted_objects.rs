@@ -4,12 +4,17 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-pub fn objects() -> [Value; 5] {
+pub fn objects() -> [Value; 6] {
     let object = |kind, name, data: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "data": data});
     [
         object("ConfigMap", "c", json!({"a": "1", "both": "1"})),
         object("Secret", "empty", json!({})),
-        object("Secret", "blank", json!({"tls.crt": "", "extra.conf": ""})),
+        object("Secret", "blank", json!({"token": ""})),
+        object(
+            "ConfigMap",
+            "blank",
+            json!({"tls.crt": "", "extra.conf": ""}),
+        ),
         object("ConfigMap", "empty", json!({})),
         object("Secret", "s", json!({"b": "Mg=="})),
     ]
@@ -104,24 +109,42 @@ fn a_placeholder_for_a_certificate_is_mounted_as_it_was_and_any_other_from_the_c
         {"name": "v", "mountPath": "/1", "subPath": "tls.crt"},
         {"name": "v", "mountPath": "/2", "subPath": "extra.conf"},
     ]);
-    let secret = json!({"name": "v", "secret": {"secretName": "blank"}});
-    let (set, _) = injected(
-        json!({"volumeMounts": mounts}),
-        json!({"volumes": [secret]}),
-    );
+    let map = json!({"name": "v", "configMap": {"name": "blank"}});
+    let (set, _) = injected(json!({"volumeMounts": mounts}), json!({"volumes": [map]}));
     let container = &pod(&set)["containers"][0];
     let [certificate, other] = container["volumeMounts"]
         .as_array()
         .unwrap()
         .last_chunk()
         .unwrap();
-    assert_eq!([certificate, volume(&set)], [&mounts[0], &secret]);
+    assert_eq!([certificate, volume(&set)], [&mounts[0], &map]);
     assert_eq!(other["subPath"], "v/boot/extra.conf");
     assert!(
         pod(&set)["initContainers"]
             .to_string()
-            .contains("secret/blank=blank-")
+            .contains("configmap/blank=blank-")
     );
+}
+
+#[test]
+fn any_placeholder_in_a_secret_is_mounted_as_it_was() {
+    let mounts = json!([{"name": "v", "mountPath": "/1", "subPath": "token"}]);
+    let volumes = json!([{"name": "v", "secret": {"secretName": "blank"}}]);
+    let (set, _) = injected(json!({"volumeMounts": mounts}), json!({"volumes": volumes}));
+    let own = pod(&set)["containers"][0]["volumeMounts"]
+        .as_array()
+        .unwrap()
+        .last();
+    assert_eq!([own.unwrap(), volume(&set)], [&mounts[0], &volumes[0]]);
+}
+
+#[test]
+fn an_object_that_was_empty_for_the_first_release_is_still_empty() {
+    let (set, _) = with_volume(json!({"configMap": {"name": "empty"}}), json!({}));
+    let mut earlier = set.clone();
+    earlier["spec"]["template"]["metadata"]["annotations"]["nodebaton.io/checksum"] =
+        json!("configmap/empty=e3b0c44298fc1c14");
+    assert_eq!(inject(&earlier), set);
 }
 
 #[test]

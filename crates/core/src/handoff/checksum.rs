@@ -11,13 +11,12 @@ pub fn entries(checksum: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 /// Whether the `new` release has changed an object of the `old` one, or has dropped it and so may have deleted it.
+/// To drop a blank one does not count, since what a controller has put there is better than a pod's copy.
 pub fn differs(old: &str, new: &str) -> bool {
-    entries(old).any(|old| !entries(new).any(|new| new == old))
-}
-
-/// Whether the `new` release has an object of the `old` one with other keys or values.
-pub fn changes(old: &str, new: &str) -> bool {
-    entries(old).any(|old| entries(new).any(|new| new.0 == old.0 && new.1 != old.1))
+    entries(old).any(|(id, digest)| match entries(new).find(|new| new.0 == id) {
+        Some((_, new)) => new != digest,
+        None => !is_blank(digest),
+    })
 }
 
 /// Whether the object has no content in its release, and so may be there for a controller to fill.

@@ -58,6 +58,7 @@ pub(crate) fn redirect(container: &mut Value, copies: &Copies) -> Option<Redirec
     }
     if reader != Reader::Unit && !viewed.is_empty() {
         redirected.flags.push(format!("--unit={name}"));
+        (redirected.flags).extend((reader == Reader::Once).then(|| "--init".into()));
     }
     if let Some(flags) = copies.variables.get(name) {
         redirected.flags.extend_from_slice(flags);

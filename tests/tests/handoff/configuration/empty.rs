@@ -48,7 +48,7 @@ fn a_rollback_empties_it_only_if_the_failed_release_has_filled_it_and_not_with_a
 }
 
 #[test]
-fn the_marker_empties_it_only_if_the_bad_release_has_filled_it_and_not_with_a_certificate() {
+fn the_marker_takes_back_only_what_the_bad_release_has_filled_in_and_no_certificate() {
     let rig = Rig::default();
     let _shim = serving_filled(&rig, "mode");
     mark(&rig, "configmap/a=0");
@@ -60,8 +60,46 @@ fn the_marker_empties_it_only_if_the_bad_release_has_filled_it_and_not_with_a_ce
     update(&rig, &[("mode", "bad")]);
     mark(&rig, BAD_RELEASE);
     wait::until("the copy", || seen(&rig, "mode").is_empty());
-    write_volume(&rig, &[("tls.crt", "issued")]);
-    wait::until("the certificate", || seen(&rig, "tls.crt") == "issued");
+    write_volume(&rig, &[("mode", "bad"), ("tls/tls.crt", "issued")]);
+    wait::until("the certificate", || seen(&rig, "tls/tls.crt") == "issued");
+    assert_eq!(seen(&rig, "mode"), "");
+}
+
+#[test]
+fn a_config_map_that_is_empty_again_loses_an_edit_and_keeps_a_certificate() {
+    for (name, expected) in [("mode", ""), ("ca.crt", "filled")] {
+        let rig = Rig::default();
+        create_pod(&rig, &[]);
+        let _shim = (rig.member("v1").with(&FLAGS).with(&EMPTY[..1]).start()).until(Phase::Holding);
+        update(&rig, &[(name, "filled")]);
+        update(&rig, &[]);
+        assert_eq!(seen(&rig, name), expected);
+    }
+}
+
+#[test]
+fn the_variables_that_a_controller_has_put_in_a_secret_outlast_its_deletion() {
+    for (first, expected) in [("SEEN_TOKEN", "first"), ("OTHER", "second")] {
+        let rig = Rig::default();
+        let run = |variable, mode| {
+            let mut exec = programs::shim();
+            exec.current_dir(rig.path(""))
+                .env(variable, "x")
+                .env("MODE", mode);
+            exec.args([
+                "exec",
+                "--env=kept",
+                "--checksum=kept=secret/s=empty",
+                "--requires=kept=secret/s=SEEN_",
+            ]);
+            exec.args(["--", "sh", "-c", "echo -n $MODE"])
+                .output()
+                .unwrap()
+                .stdout
+        };
+        run(first, "first");
+        assert_eq!(run("OTHER", "second"), expected.as_bytes());
+    }
 }
 
 #[test]

@@ -108,3 +108,19 @@ fn an_outside_file_keeps_its_owner_and_is_renewed_while_the_shim_does_not_run() 
     );
     shim.process.signal(Signal::SIGCONT);
 }
+
+#[test]
+fn an_init_container_has_plain_files_to_copy() {
+    let rig = Rig::default();
+    let _shim = serving_parts(&rig);
+    let mut init = super::sidecar::in_container(&rig);
+    init.args(PARTS)
+        .args(["--unit=init", "--init", "--", "sh", "-c"]);
+    let output = init
+        .arg("cd conf/views/init/..data && find . -type f | sort")
+        .output();
+    assert_eq!(
+        output.unwrap().stdout,
+        b"./a\n./auth/mode\n./auth/token\n./b\n"
+    );
+}

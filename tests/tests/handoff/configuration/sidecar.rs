@@ -13,8 +13,8 @@ const MORE: [&str; 4] = [
     "--requires=kept=configmap/c=SEEN_",
 ];
 
-/// `script` runs in a PID namespace of its own, which ends the follower as a container would.
-fn exec(rig: &Rig, mode: &str, more: &[&str], script: &str) -> Command {
+/// The shim's `exec` in a PID namespace of its own, which ends the follower as a container would.
+pub fn in_container(rig: &Rig) -> Command {
     let mut command = Command::new("unshare");
     command.args([
         "--map-current-user",
@@ -26,12 +26,17 @@ fn exec(rig: &Rig, mode: &str, more: &[&str], script: &str) -> Command {
     command
         .arg(programs::shim().get_program())
         .arg("exec")
+        .current_dir(rig.path(""));
+    command
+}
+
+fn exec(rig: &Rig, mode: &str, more: &[&str], script: &str) -> Command {
+    let mut command = in_container(rig);
+    command
         .args(FLAGS)
         .args(MORE)
-        .args(more);
-    command
-        .args(["--", "sh", "-c", script])
-        .current_dir(rig.path(""));
+        .args(more)
+        .args(["--", "sh", "-c", script]);
     command.envs([("MODE", mode), ("SEEN_MODE", mode)]);
     command
 }

@@ -34,7 +34,7 @@ fn release(lab: &Lab, port: u16, version: &str) {
             "initContainers": [{
                 "name": "render",
                 "image": BUSYBOX_IMAGE,
-                "command": ["sh", "-c", "test -s /both/token && echo -n $MODE | cat - /conf/MODE /both/MODE >/out/rendered"],
+                "command": ["sh", "-c", "test -s /both/token && test $(stat -Lc %a /both/key)$(stat -Lc %a /both/ssh) = 644600 && echo -n $MODE | cat - /conf/MODE /both/MODE >/out/rendered"],
                 "envFrom": [{"configMapRef": named}],
                 "volumeMounts": [{"name": "conf", "mountPath": "/conf"}, {"name": "both", "mountPath": "/both"}, out],
             }],
@@ -72,7 +72,7 @@ fn release(lab: &Lab, port: u16, version: &str) {
     let items = json!([
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "extra"}, "data": extra},
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": named, "data": {"MODE": version}},
-        {"apiVersion": "v1", "kind": "Secret", "metadata": named, "stringData": {"key": version}},
+        {"apiVersion": "v1", "kind": "Secret", "metadata": named, "stringData": {"key": version, "ssh": "-----BEGIN OPENSSH PRIVATE KEY-----"}},
         set,
     ]);
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
