@@ -81,7 +81,7 @@ pub(crate) struct Checksums {
     pub text: String,
     /// The objects that have a digest in it, as `KIND/NAME`.
     pub covered: BTreeSet<String>,
-    /// For those objects that are in the input, the keys that the pod reads, without the placeholders that a controller may fill.
+    /// For those objects that are in the input, the keys that the pod reads, without placeholders for certificates.
     pub keys: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -129,9 +129,9 @@ pub(crate) fn compute(
             Ok(Some(contents)) => {
                 let digest = fingerprint(&set.metadata.name, &id, &contents, key);
                 entries.push(format!("{id}={digest}"));
-                let own = contents.iter().filter(|(key, value)| {
-                    !(value.is_empty() && (is_secret(&id) || checksum::is_certificate(key)))
-                });
+                let own = contents
+                    .iter()
+                    .filter(|(key, value)| !(value.is_empty() && checksum::is_certificate(key)));
                 let keys = own.map(|(key, _)| String::from(*key));
                 checksums.keys.insert(id.clone(), keys.collect());
                 checksums.covered.insert(id);

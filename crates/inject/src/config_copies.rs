@@ -102,8 +102,7 @@ pub(crate) fn plan(
             own.filter(|it| it.name == volume.name)
                 .map(move |it| (it, reader.copied()))
         }));
-        let paths = mounts.iter().map(|(mount, _)| mount.below());
-        let live = sub_paths::live(volume, paths, checksums, earlier);
+        let live = sub_paths::live(volume, &mounts, checksums, earlier, findings);
         live_paths.extend((!live.is_empty()).then(|| (volume.name.clone(), live.clone())));
         let number = snapshots.len();
         snapshots.extend(Snapshot::of(

@@ -127,15 +127,33 @@ fn a_placeholder_for_a_certificate_is_mounted_as_it_was_and_any_other_from_the_c
 }
 
 #[test]
-fn any_placeholder_in_a_secret_is_mounted_as_it_was() {
-    let mounts = json!([{"name": "v", "mountPath": "/1", "subPath": "token"}]);
-    let volumes = json!([{"name": "v", "secret": {"secretName": "blank"}}]);
-    let (set, _) = injected(json!({"volumeMounts": mounts}), json!({"volumes": volumes}));
-    let own = pod(&set)["containers"][0]["volumeMounts"]
-        .as_array()
-        .unwrap()
-        .last();
-    assert_eq!([own.unwrap(), volume(&set)], [&mounts[0], &volumes[0]]);
+fn a_file_that_an_init_container_may_wait_for_is_mounted_as_it_was_and_named() {
+    let mixed = json!({"sources": [{"configMap": {"name": "c"}}, {"secret": {"name": "outside"}}]});
+    for (volume, own) in [
+        (
+            json!({"name": "v", "secret": {"secretName": "blank"}}),
+            json!({"name": "v", "mountPath": "/1", "subPath": "token"}),
+        ),
+        (
+            json!({"name": "v", "projected": mixed}),
+            json!({"name": "v", "mountPath": "/1", "subPathExpr": "$(NODE)"}),
+        ),
+    ] {
+        for waits in [false, true] {
+            let init = json!({"name": "init", "command": ["wait"], "volumeMounts": [{"name": if waits { "v" } else { "other" }, "mountPath": "/v"}]});
+            let (set, notes) = injected(
+                json!({"volumeMounts": [own]}),
+                json!({"volumes": [volume], "initContainers": [init]}),
+            );
+            let has = |list: &Value, item| list.as_array().unwrap().contains(item);
+            assert_eq!(
+                has(&pod(&set)["containers"][0]["volumeMounts"], &own),
+                waits
+            );
+            assert_eq!(has(&pod(&set)["volumes"], &volume), waits);
+            assert_eq!(notes.contains("of volume v stays live"), waits, "{notes}");
+        }
+    }
 }
 
 #[test]

@@ -78,7 +78,12 @@ fn a_sub_path_shows_the_copy_only_if_it_can_name_a_file_of_the_release() {
     ] {
         let mut mount = json!({"name": "v", "mountPath": "/1", key: path});
         let (_, alone) = with_mounts(json!([mount]), json!([{"name": "other"}]));
-        assert!(!alone.contains("cannot"), "{alone}");
+        let stays_required = key == "subPathExpr" && !is_copy;
+        assert_eq!(
+            alone.contains("cannot start again"),
+            stays_required,
+            "{alone}"
+        );
         let (set, notes) = with_mounts(
             json!([{"name": "v", "mountPath": "/v"}, mount]),
             json!([{"name": "other"}]),
@@ -88,7 +93,7 @@ fn a_sub_path_shows_the_copy_only_if_it_can_name_a_file_of_the_release() {
         }
         assert_eq!(*last(&pod(&set)["containers"][0]["volumeMounts"]), [mount]);
         assert_eq!(last::<5>(&pod(&set)["volumes"])[0]["name"] == "v", !is_copy);
-        assert!(!notes.contains("cannot"), "{notes}");
+        assert_eq!(notes, alone);
     }
 }
 

@@ -8,38 +8,80 @@ use std::{
     path::Path,
 };
 
+use super::Reader;
 use crate::{
     checksum::{Checksums, sources},
-    model::Volume,
+    findings::Findings,
+    model::{Mount, Volume},
 };
 
 /// By the name of the volume, for a later injection whose input lacks the objects.
 pub(crate) type Record = BTreeMap<String, BTreeSet<String>>;
 
-/// Those of `sub_paths` that stay on the volume. A `subPathExpr` counts as one too.
-pub(super) fn live<'a>(
+/// The `subPath`s and `subPathExpr`s of `mounts` that stay on the volume.
+pub(super) fn live(
     volume: &Volume,
-    sub_paths: impl Iterator<Item = &'a str>,
+    mounts: &[(&Mount, Option<Reader>)],
     checksums: &Checksums,
     earlier: &Record,
+    findings: &mut Findings,
 ) -> BTreeSet<String> {
-    let is_all_own = volume.sources().iter().all(|it| checksums.has_content(it));
-    let stays =
-        |it: &&str| !is_all_own && !it.is_empty() && is_live(volume, it, checksums, earlier);
-    sub_paths.filter(stays).map(String::from).collect()
+    let others = Vec::from_iter(
+        volume
+            .sources()
+            .iter()
+            .filter(|it| !checksums.has_content(it)),
+    );
+    // Such an init container may be waiting for a controller to deliver the file.
+    let is_awaited = others.iter().any(|it| sources(it).next().is_some())
+        && mounts.iter().any(|(mount, reader)| {
+            mount.below().is_empty() && matches!(reader, Some(Reader::Once | Reader::SkippedOnce))
+        });
+    let mut live = BTreeSet::new();
+    let paths = BTreeSet::from_iter(mounts.iter().map(|(mount, _)| mount.below()));
+    for path in paths
+        .into_iter()
+        .filter(|it| !it.is_empty() && !others.is_empty())
+    {
+        let was_live = (earlier.get(&volume.name)).is_some_and(|it| it.contains(path));
+        let has_file = |it: &&Volume| has_file_at(it, path, checksums).unwrap_or(!was_live);
+        let own = Vec::from_iter(
+            volume
+                .sources()
+                .iter()
+                .filter(|it| checksums.covers(it))
+                .filter(has_file),
+        );
+        if !own.is_empty() {
+            if !is_awaited
+                || (!is_expression(path) && own.iter().any(|it| checksums.has_content(it)))
+            {
+                continue;
+            }
+            findings.note(format!(
+                "{path} of volume {} stays live, since an init container may wait for a controller to deliver it, so a rollback cannot undo a change of it; give the controller's object a volume of its own",
+                volume.name
+            ));
+        }
+        live.insert(path.into());
+    }
+    live
 }
 
-fn is_live(volume: &Volume, sub_path: &str, checksums: &Checksums, earlier: &Record) -> bool {
-    let was_live = (earlier.get(&volume.name)).is_some_and(|it| it.contains(sub_path));
-    let all = volume.sources().iter().flat_map(sources);
-    let mut own = all.filter(|(id, _)| checksums.covered.contains(id));
-    own.all(|(id, files)| match checksums.keys.get(&id) {
-        None => was_live,
-        Some(keys) if files.items.is_empty() => !keys.iter().any(|it| may_show(sub_path, it)),
-        Some(keys) => {
-            !(files.items.iter()).any(|it| keys.contains(&it.key) && may_show(sub_path, &it.path))
+/// `None` if the source's object is not in the input.
+fn has_file_at(source: &Volume, sub_path: &str, checksums: &Checksums) -> Option<bool> {
+    let (id, files) = sources(source).next()?;
+    let keys = checksums.keys.get(&id)?;
+    Some(match files.items.is_empty() {
+        true => keys.iter().any(|it| may_show(sub_path, it)),
+        false => {
+            (files.items.iter()).any(|it| keys.contains(&it.key) && may_show(sub_path, &it.path))
         }
     })
+}
+
+pub(super) fn is_expression(sub_path: &str) -> bool {
+    sub_path.contains("$(")
 }
 
 /// Whether it can name the file, or a directory with the file.
