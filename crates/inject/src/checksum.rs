@@ -256,27 +256,33 @@ fn fingerprint(owner: &str, id: &str, contents: &BTreeMap<&str, Vec<u8>>, key: &
     match contents.values().all(Vec::is_empty) {
         true if contents.is_empty() => checksum::EMPTY.into(),
         // With no value to guess it needs no salt, and so stays the same under another key.
-        true => format!("{}{}", checksum::BLANK, short_digest(owner, "", plain, key)),
+        true => format!("{}{}", checksum::BLANK, shorten(plain.as_ref())),
         false => short_digest(owner, id, plain, key),
     }
 }
 
 fn short_digest(owner: &str, id: &str, plain: digest::Digest, key: &[u8]) -> String {
-    let mut short = [0; DIGEST_BYTES];
-    if is_secret(id) {
-        // The namespace is left out, since a manifest may lack it and the live object does not.
-        let salt = hash([owner.as_bytes(), id.as_bytes(), key]);
-        pbkdf2::derive(
-            pbkdf2::PBKDF2_HMAC_SHA256,
-            ROUNDS,
-            salt.as_ref(),
-            plain.as_ref(),
-            &mut short,
-        );
-    } else {
-        short.copy_from_slice(&plain.as_ref()[..DIGEST_BYTES]);
+    if !is_secret(id) {
+        return shorten(plain.as_ref());
     }
-    format!("{:016x}", u64::from_be_bytes(short))
+    // The namespace is left out, since a manifest may lack it and the live object does not.
+    let salt = hash([owner.as_bytes(), id.as_bytes(), key]);
+    let mut salted = [0; DIGEST_BYTES];
+    pbkdf2::derive(
+        pbkdf2::PBKDF2_HMAC_SHA256,
+        ROUNDS,
+        salt.as_ref(),
+        plain.as_ref(),
+        &mut salted,
+    );
+    shorten(&salted)
+}
+
+fn shorten(digest: &[u8]) -> String {
+    digest[..DIGEST_BYTES]
+        .iter()
+        .map(|it| format!("{it:02x}"))
+        .collect()
 }
 
 /// Each part follows its length, so that no two lists of parts give the same bytes.

@@ -200,7 +200,7 @@ impl View {
         copy.or_else(|_| path::absolute(from))
     }
 
-    /// An empty ConfigMap is not required, so that an edit of it can be taken back. But nobody withdraws a certificate so.
+    /// An empty ConfigMap is not required, so that an edit of it can be taken back. A certificate is no such edit.
     fn is_deleted(&self, live: &Path) -> bool {
         let shows_certificate = || {
             let shown = FileTree::list(&[self.files.view.join(DATA)]);

@@ -151,7 +151,7 @@ fn a_file_that_an_init_container_may_wait_for_is_mounted_as_it_was_and_named() {
                 waits
             );
             assert_eq!(has(&pod(&set)["volumes"], &volume), waits);
-            assert_eq!(notes.contains("of volume v stays live"), waits, "{notes}");
+            assert_eq!(notes.contains("cannot undo a change of"), waits, "{notes}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the `subPath` mounts that show no file of the release, and so stay on the kubelet's volume.
+//! Finds the `subPath` mounts that show a file from outside the release, and so stay on the kubelet's volume.
 //!
 //! Such a mount cannot follow updates. From the copy it would miss a certificate that a controller delivers
 //! or renews after the pod's start, which the kubelet gives to a container when that starts.
@@ -26,44 +26,34 @@ pub(super) fn live(
     earlier: &Record,
     findings: &mut Findings,
 ) -> BTreeSet<String> {
-    let others = Vec::from_iter(
-        volume
-            .sources()
-            .iter()
-            .filter(|it| !checksums.has_content(it)),
-    );
-    // Such an init container may be waiting for a controller to deliver the file.
-    let is_awaited = others.iter().any(|it| sources(it).next().is_some())
-        && mounts.iter().any(|(mount, reader)| {
-            mount.below().is_empty() && matches!(reader, Some(Reader::Once | Reader::SkippedOnce))
-        });
-    let mut live = BTreeSet::new();
-    let paths = BTreeSet::from_iter(mounts.iter().map(|(mount, _)| mount.below()));
-    for path in paths
-        .into_iter()
-        .filter(|it| !it.is_empty() && !others.is_empty())
-    {
+    let (all, mut live) = (volume.sources(), BTreeSet::new());
+    let has_content = |source: &&Volume| checksums.has_content(source);
+    if all.iter().all(|it| has_content(&it)) {
+        return live;
+    }
+    // An init container that mounts the whole volume may be waiting for a controller to fill an object.
+    let may_be_filled = |it: &Volume| !has_content(&it) && sources(it).next().is_some();
+    let may_wait = |(mount, reader): &(&Mount, _)| {
+        mount.below().is_empty() && matches!(reader, Some(Reader::Once | Reader::SkippedOnce))
+    };
+    let is_awaited = all.iter().any(may_be_filled) && mounts.iter().any(may_wait);
+    let paths = mounts.iter().map(|(mount, _)| mount.below());
+    for path in BTreeSet::from_iter(paths.filter(|it| !it.is_empty())) {
         let was_live = (earlier.get(&volume.name)).is_some_and(|it| it.contains(path));
-        let has_file = |it: &&Volume| has_file_at(it, path, checksums).unwrap_or(!was_live);
-        let own = Vec::from_iter(
-            volume
-                .sources()
-                .iter()
-                .filter(|it| checksums.covers(it))
-                .filter(has_file),
-        );
-        if !own.is_empty() {
-            if !is_awaited
-                || (!is_expression(path) && own.iter().any(|it| checksums.has_content(it)))
-            {
-                continue;
-            }
+        let has_file = |it: &&Volume| {
+            checksums.covers(it) && has_file_at(it, path, checksums).unwrap_or(!was_live)
+        };
+        let own = Vec::from_iter(all.iter().filter(has_file));
+        let is_in_doubt = is_awaited && (is_expression(path) || !own.iter().any(has_content));
+        if own.is_empty() || is_in_doubt {
+            live.insert(path.into());
+        }
+        if !own.is_empty() && is_in_doubt {
             findings.note(format!(
-                "{path} of volume {} stays live, since an init container may wait for a controller to deliver it, so a rollback cannot undo a change of it; give the controller's object a volume of its own",
+                "a rollback cannot undo a change of {path} in volume {}, since an init container may be waiting for a controller to deliver it; if none does, mount it from a volume of its own",
                 volume.name
             ));
         }
-        live.insert(path.into());
     }
     live
 }
