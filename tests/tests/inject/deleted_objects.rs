@@ -127,7 +127,7 @@ fn a_placeholder_for_a_certificate_is_mounted_as_it_was_and_any_other_from_the_c
 }
 
 #[test]
-fn a_file_that_an_init_container_may_wait_for_is_mounted_as_it_was_and_named() {
+fn a_sub_path_that_may_be_the_release_s_or_a_controller_s_is_refused() {
     let mixed = json!({"sources": [{"configMap": {"name": "c"}}, {"secret": {"name": "outside"}}]});
     for (volume, own) in [
         (
@@ -139,20 +139,20 @@ fn a_file_that_an_init_container_may_wait_for_is_mounted_as_it_was_and_named() {
             json!({"name": "v", "mountPath": "/1", "subPathExpr": "$(NODE)"}),
         ),
     ] {
-        for waits in [false, true] {
-            let init = json!({"name": "init", "command": ["wait"], "volumeMounts": [{"name": if waits { "v" } else { "other" }, "mountPath": "/v"}]});
-            let (set, notes) = injected(
-                json!({"volumeMounts": [own]}),
-                json!({"volumes": [volume], "initContainers": [init]}),
-            );
-            let has = |list: &Value, item| list.as_array().unwrap().contains(item);
-            assert_eq!(
-                has(&pod(&set)["containers"][0]["volumeMounts"], &own),
-                waits
-            );
-            assert_eq!(has(&pod(&set)["volumes"], &volume), waits);
-            assert_eq!(notes.contains("cannot undo a change of"), waits, "{notes}");
-        }
+        let init = json!({"name": "init", "command": ["wait"], "volumeMounts": [mount()]});
+        let container = json!({"volumeMounts": [own]});
+        let set = web(
+            container.clone(),
+            json!({"volumes": [volume], "initContainers": [init]}),
+        );
+        let input = list(&Vec::from_iter([&set].into_iter().chain(&objects())));
+        run(&[], input.to_string()).assert_failed(&["in volume v may be", "checksum-ignore"]);
+        let (unawaited, _) = injected(container, json!({"volumes": [volume]}));
+        assert!(
+            pod(&unawaited)["containers"]
+                .to_string()
+                .contains("v/boot/")
+        );
     }
 }
 

@@ -78,12 +78,7 @@ fn a_sub_path_shows_the_copy_only_if_it_can_name_a_file_of_the_release() {
     ] {
         let mut mount = json!({"name": "v", "mountPath": "/1", key: path});
         let (_, alone) = with_mounts(json!([mount]), json!([{"name": "other"}]));
-        let stays_required = key == "subPathExpr" && !is_copy;
-        assert_eq!(
-            alone.contains("cannot start again"),
-            stays_required,
-            "{alone}"
-        );
+        assert!(!alone.contains("cannot"), "{alone}");
         let (set, notes) = with_mounts(
             json!([{"name": "v", "mountPath": "/v"}, mount]),
             json!([{"name": "other"}]),

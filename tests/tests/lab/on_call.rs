@@ -35,8 +35,10 @@ fn told(lab: &Lab, cause: &str, words: &str) -> String {
         Some(outage(lab)).filter(|it| it["cause"] == cause && text(&it["message"]).contains(words))
     });
     let command = text(&outage["command"]);
-    let doctor = doctor::run(lab, &["--stuck-after=1s"]);
-    assert_eq!(doctor.code, Some(1), "{}", doctor.stdout);
+    // The cause may be less than a second old.
+    let doctor = wait::for_value("doctor to fail", || {
+        Some(doctor::run(lab, &["--stuck-after=1s"])).filter(|it| it.code == Some(1))
+    });
     let stories = [&["status"][..], &["status", WORKER]].map(|words| nodebaton(lab, words));
     for shown in stories.iter().chain([&doctor.stdout]) {
         println!("{shown}");

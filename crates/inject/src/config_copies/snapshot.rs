@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{IN_MEMORY, ON_DISK, Reader, mount_path, parts, sub_paths::is_expression};
+use super::{IN_MEMORY, ON_DISK, Reader, mount_path, parts};
 use crate::{
     checksum::{Checksums, sources},
     expansion::escape,
@@ -93,8 +93,7 @@ impl Snapshot {
             .filter(|(mount, reader)| snapshot.shown(mount.below(), *reader) == Shown::Live);
         let live = Vec::from_iter(live.map(|(mount, _)| mount.below()));
         // The kubelet empties an optional volume whose object is deleted, so no mount may need its files there.
-        let is_foreign = |it: &&str| snapshot.live_paths.contains(*it) && !is_expression(it);
-        if !live.is_empty() && live.iter().all(is_foreign) {
+        if !live.is_empty() && live.iter().all(|it| snapshot.live_paths.contains(*it)) {
             let unread = (0..all.len()).filter(|at| checksums.has_content(&all[*at]));
             unread.for_each(|at| optional.add_source(&volume.name, at));
         }

@@ -44,13 +44,12 @@ pub(super) fn live(
             checksums.covers(it) && has_file_at(it, path, checksums).unwrap_or(!was_live)
         };
         let own = Vec::from_iter(all.iter().filter(has_file));
-        let is_in_doubt = is_awaited && (is_expression(path) || !own.iter().any(has_content));
-        if own.is_empty() || is_in_doubt {
+        let is_in_doubt = is_awaited && (path.contains("$(") || !own.iter().any(has_content));
+        if own.is_empty() {
             live.insert(path.into());
-        }
-        if !own.is_empty() && is_in_doubt {
-            findings.note(format!(
-                "a rollback cannot undo a change of {path} in volume {}, since an init container may be waiting for a controller to deliver it; if none does, mount it from a volume of its own",
+        } else if is_in_doubt {
+            findings.refuse(format!(
+                "{path} in volume {} may be a file that a rollback must take back, or one that an init container waits for; mount it from a volume that has only its source, and name that in checksum-ignore if a controller fills it",
                 volume.name
             ));
         }
@@ -68,10 +67,6 @@ fn has_file_at(source: &Volume, sub_path: &str, checksums: &Checksums) -> Option
             (files.items.iter()).any(|it| keys.contains(&it.key) && may_show(sub_path, &it.path))
         }
     })
-}
-
-pub(super) fn is_expression(sub_path: &str) -> bool {
-    sub_path.contains("$(")
 }
 
 /// Whether it can name the file, or a directory with the file.
