@@ -419,8 +419,7 @@ fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
 }
 
 /// A namespace of its own lets the test use up what the shim needs.
-fn start_after(rig: &Rig, set_up: &str) -> Shim {
-    create_pod(rig, &[("mode", "good")]);
+fn start_after(rig: &Rig, flags: &[&str], set_up: &str) -> Shim {
     let script = format!(r#"{set_up} && exec "$@""#);
     let wrapper = [
         "unshare",
@@ -432,7 +431,7 @@ fn start_after(rig: &Rig, set_up: &str) -> Shim {
         "sh",
     ];
     // With no check, nothing else wakes the shim.
-    let member = rig.member("v1").with(&FLAGS).running(&["sleep", "600"]);
+    let member = rig.member("v1").with(flags).running(&["sleep", "600"]);
     let shim = member.under(&wrapper).start();
     shim.until_record("readiness", |it| it.ready);
     shim
@@ -441,7 +440,9 @@ fn start_after(rig: &Rig, set_up: &str) -> Shim {
 #[test]
 fn updates_arrive_on_a_node_with_no_inotify_instance_left() {
     let rig = Rig::default();
-    let _shim = start_after(&rig, "echo 0 >/proc/sys/user/max_inotify_instances");
+    create_pod(&rig, &[("mode", "good")]);
+    let set_up = "echo 0 >/proc/sys/user/max_inotify_instances";
+    let _shim = start_after(&rig, &FLAGS, set_up);
     update(&rig, &[("mode", "edited")]);
     assert_eq!(seen(&rig, "mode"), "edited");
 }
@@ -449,19 +450,27 @@ fn updates_arrive_on_a_node_with_no_inotify_instance_left() {
 #[test]
 fn the_old_files_come_back_on_a_full_disk() {
     let rig = Rig::default();
-    let shim = start_after(&rig, "mount -t tmpfs -o size=64k none conf/views");
+    create_pod(&rig, &[("mode", "good")]);
+    roll_back_with_no_room(&rig, &FLAGS, "conf/live", "mode");
+}
+
+/// Changes `file` in the kubelet's `volume`, fills the store of the view, and sets the marker.
+fn roll_back_with_no_room(rig: &Rig, flags: &[&str], volume: &str, file: &str) {
+    let shim = start_after(rig, flags, "mount -t tmpfs -o size=64k none conf/views");
     let views = format!("/proc/{}/cwd/conf/views", shim.process.pid());
     let shows = |text| {
         wait::until(text, || {
-            fs::read_to_string(format!("{views}/web/mode")).is_ok_and(|it| it == text)
+            fs::read_to_string(format!("{views}/web/{file}")).is_ok_and(|it| it == text)
         })
     };
-    write_volume(&rig, &[("mode", "bad")]);
+    project(rig, volume, &[(file, "bad")]);
     shows("bad");
     wait::until("the old copy to go", || {
-        fs::read_dir(format!("{views}/web")).unwrap().count() == 3
+        let entries = fs::read_dir(format!("{views}/web")).unwrap();
+        let is_copy = |it: &fs::DirEntry| it.file_type().is_ok_and(|it| it.is_dir());
+        entries.flatten().filter(is_copy).count() == 1
     });
     fs::write(format!("{views}/filler"), [0; 64 << 10]).unwrap_err();
-    mark(&rig, BAD_RELEASE);
+    mark(rig, BAD_RELEASE);
     shows("good");
 }

@@ -27,7 +27,7 @@ fn install_parts(rig: &Rig) {
     assert!(install.args(PARTS).status().unwrap().success());
 }
 
-fn serving_parts(rig: &Rig) -> Shim {
+fn create_parts(rig: &Rig) {
     write_part(
         rig,
         0,
@@ -41,6 +41,10 @@ fn serving_parts(rig: &Rig) -> Shim {
     write_part(rig, 2, &[("b", "third")]);
     project(rig, "marker", &[]);
     install_parts(rig);
+}
+
+fn serving_parts(rig: &Rig) -> Shim {
+    create_parts(rig);
     rig.member("v1").with(&PARTS).start().until(Phase::Holding)
 }
 
@@ -83,6 +87,13 @@ fn a_rollback_takes_back_the_release_s_files_and_no_others() {
         ["mode", "token"].map(|it| rig.read(&format!("conf/boot/auth/{it}"))),
         ["good", "3"]
     );
+}
+
+#[test]
+fn the_old_files_come_back_when_there_is_no_room_to_merge_them() {
+    let rig = Rig::default();
+    create_parts(&rig);
+    roll_back_with_no_room(&rig, &PARTS, "conf/0/live", "auth/mode");
 }
 
 #[test]
