@@ -3015,20 +3015,20 @@ spec:
     - name: trusted-agent
       expression: request.userInfo.username == 'system:serviceaccount:nodebaton:nodebaton-trusted'
   variables:
-    - name: onlyKey
+    - name: keys
       expression: >-
-        request.name.startsWith('nodebaton-rolled-back-') ? 'checksum' : request.name.startsWith('nodebaton-copy-key-') ? 'key' : ''
+        request.name.startsWith('nodebaton-rolled-back-') ? ['checksum'] : request.name.startsWith('nodebaton-copy-key-') ? ['key', 'release'] : []
   validations:
     - expression: >-
-        variables.onlyKey != '' ||
+        size(variables.keys) > 0 ||
         (request.namespace == 'nodebaton' && (request.operation == 'CREATE' || (request.operation == 'UPDATE' &&
         (request.name == 'nodebaton-ledger' || request.name.startsWith('nodebaton-orders-')))))
       message: of existing ConfigMaps, nodebaton may change only its ledger, its executors' orders and the markers of rollbacks
       reason: Forbidden
     # Other controllers load ConfigMaps by their labels, annotations or keys.
     - expression: >-
-        request.operation == 'DELETE' || variables.onlyKey == '' ||
-        (object.?data.orValue({}).all(key, key == variables.onlyKey) && !has(object.binaryData) && ['labels', 'annotations'].all(kind,
+        request.operation == 'DELETE' || size(variables.keys) == 0 ||
+        (object.?data.orValue({}).all(key, key in variables.keys) && !has(object.binaryData) && ['labels', 'annotations'].all(kind,
         dyn(object).metadata[?kind] == (oldObject == null ? optional.none() : dyn(oldObject).metadata[?kind])))
       message: markers of rollbacks hold a checksum or a key, and nothing else
       reason: Forbidden

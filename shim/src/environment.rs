@@ -42,7 +42,9 @@ pub(crate) struct Launch {
 pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, EnvironmentError> {
     let now = Launch::current();
     let Some(wanted) = replacement(options, &now)? else {
-        return Ok(Some(now));
+        // Another release's values would be taken for a controller's once that release has been undone.
+        let is_foreign = options.marker.is_superseded() && kept(options).is_some();
+        return Ok((!is_foreign).then_some(now));
     };
     if wanted == now {
         return Ok(None);

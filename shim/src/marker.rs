@@ -2,7 +2,8 @@
 //!
 //! A pod cannot tell a bad release's ConfigMap or Secret from an edit by hand. So while a rollout is
 //! suspended, the leader publishes that release's checksum in a ConfigMap that each pod mounts. Each new pod
-//! also leaves its own in the lock directory, for a rollback, which comes before the suspension.
+//! also leaves its own in the lock directory, for a rollback, which comes before the suspension. The
+//! checksum of the present template is published at all times.
 
 use std::{
     fs, io,
@@ -26,6 +27,16 @@ impl Marker {
     /// Whether the sources hold the content of a release that was rolled back.
     pub(crate) fn is_set(&self) -> bool {
         (self.read("checksum")).is_some_and(|bad| checksum::differs(&self.checksum, &bad))
+    }
+
+    /// Whether the DaemonSet's present template has changed the sources, for better or worse.
+    pub(crate) fn is_superseded(&self) -> bool {
+        (self.read("release")).is_some_and(|now| checksum::differs(&self.checksum, &now))
+    }
+
+    /// Whether the sources have no keys in this pod's release, and so look like deleted ones.
+    pub(crate) fn has_no_keys(&self) -> bool {
+        checksum::entries(&self.checksum).any(|(_, digest)| digest == checksum::EMPTY)
     }
 
     /// Whether the sources have no content in this pod's release, so that theirs may come from a controller.

@@ -129,10 +129,10 @@ pub(crate) fn compute(
             Ok(Some(contents)) => {
                 let digest = fingerprint(&set.metadata.name, &id, &contents, key);
                 entries.push(format!("{id}={digest}"));
-                let own = contents
-                    .iter()
-                    .filter(|(key, value)| !(value.is_empty() && checksum::is_certificate(key)));
-                let keys = own.map(|(key, _)| String::from(*key));
+                let is_placeholder =
+                    |key: &String| checksum::is_blank(&digest) && checksum::is_certificate(key);
+                let keys = contents.iter().map(|(key, _)| String::from(*key));
+                let keys = keys.filter(|it| !is_placeholder(it));
                 checksums.keys.insert(id.clone(), keys.collect());
                 checksums.covered.insert(id);
             }

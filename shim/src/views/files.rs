@@ -104,8 +104,8 @@ pub(super) fn is_certificate(path: &Path) -> bool {
 }
 
 fn is_ssh_key(path: &Path) -> bool {
-    !is_certificate(path)
-        && fs::read_to_string(path).is_ok_and(|it| it.contains("PRIVATE KEY-----"))
+    let is_key = |it: String| it.starts_with("-----BEGIN") && it.contains("PRIVATE KEY-----");
+    !is_certificate(path) && fs::read_to_string(path).is_ok_and(is_key)
 }
 
 pub(super) fn digest_of(dir: &Path) -> io::Result<u64> {

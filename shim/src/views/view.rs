@@ -15,7 +15,7 @@ use crate::{
     file_tree::FileTree,
     options::Volume,
     required_objects::has_file,
-    volume::{DATA, FIRST, LIVE, STARTED, VIEWS, read_live, revision, rollback_note},
+    volume::{DATA, FILLED, FIRST, LIVE, STARTED, VIEWS, read_live, revision, rollback_note},
 };
 
 /// The text of a unit's file in `started` after a rollback that came before the volume's update.
@@ -105,9 +105,15 @@ impl View {
         if self.revisions == now {
             return Ok(());
         }
+        let is_marker_only = self.revisions[0] == now[0];
         self.revisions = now;
-        (self.advance_source().and_then(|()| self.update_files()))
-            .map_err(|error| self.failed(error))
+        let copy = self.advance_source().and_then(|()| self.prepare_files());
+        copy.and_then(|copy| match self.files.shown() {
+            // A daemon that watches the link would reload for nothing.
+            Some(shown) if is_marker_only && shown == copy => Ok(()),
+            _ => self.files.show(&copy),
+        })
+        .map_err(|error| self.failed(error))
     }
 
     fn read_revisions(&self) -> [Option<PathBuf>; 2] {
@@ -133,7 +139,7 @@ impl View {
             }
             _ => Source::Live,
         };
-        self.update_files()
+        self.files.show(&self.prepare_files()?)
     }
 
     fn advance_source(&mut self) -> io::Result<()> {
@@ -161,19 +167,24 @@ impl View {
         read_live(&self.volume.dir, digest_of)
     }
 
-    fn update_files(&self) -> io::Result<()> {
-        let copy = read_live(&self.volume.dir, |live| self.choose_files(live))?;
-        self.files.show(&copy)
+    /// Returns what the view's `..data` must point to.
+    fn prepare_files(&self) -> io::Result<PathBuf> {
+        read_live(&self.volume.dir, |live| self.choose_files(live))
     }
 
-    /// Returns what the view's `..data` must point to.
     fn choose_files(&self, live: &Path) -> io::Result<PathBuf> {
         let Volume { dir, marker, .. } = &self.volume;
         let (first, is_reverted) = (
             dir.join(FIRST),
             self.source != Source::Live || marker.is_set(),
         );
-        let is_deleted = self.is_deleted(live);
+        let filled = dir.join(STARTED).join(FILLED);
+        if marker.has_no_keys() && (is_reverted || marker.is_superseded()) {
+            // It fails if another container's user has made the file already.
+            let _ = fs::write(&filled, "");
+        }
+        // What a release has filled is empty again once that release is undone, and has not been deleted.
+        let is_deleted = !filled.exists() && self.is_deleted(live);
         // The kubelet too leaves the files of a deleted object, unless it is optional.
         if let Some(shown) = (is_deleted && !is_reverted)
             .then(|| self.files.shown())

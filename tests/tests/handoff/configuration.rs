@@ -403,6 +403,23 @@ fn a_file_is_replaced_only_when_the_volume_s_content_changes() {
 }
 
 #[test]
+fn an_update_of_the_marker_alone_makes_no_daemon_reload() {
+    let rig = Rig::default();
+    write_volume(&rig, &[("mode", "good")]);
+    project(&rig, "marker", &[]);
+    boot(&rig);
+    let _shim = (rig.member("v1").with(&FLAGS).with(&[KEY]).start()).until(Phase::Holding);
+    fs::hard_link(rig.path("conf/views/web/..data"), rig.path("earlier")).unwrap();
+    project(&rig, "marker", &[("key", "k"), ("release", BAD_RELEASE)]);
+    // The shim stores the key after it has updated its views.
+    wait::until("the stored key", || rig.path("key/disk/encrypted").exists());
+    assert_eq!(
+        fs::symlink_metadata(rig.path("earlier")).unwrap().nlink(),
+        2
+    );
+}
+
+#[test]
 fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
     let rig = Rig::default();
     create_pod(&rig, &[("mode", "good")]);

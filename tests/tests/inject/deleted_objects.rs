@@ -7,7 +7,11 @@ use crate::support::*;
 pub fn objects() -> [Value; 6] {
     let object = |kind, name, data: Value| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "data": data});
     [
-        object("ConfigMap", "c", json!({"a": "1", "both": "1"})),
+        object(
+            "ConfigMap",
+            "c",
+            json!({"a": "1", "both": "1", "ca.pem": ""}),
+        ),
         object("Secret", "empty", json!({})),
         object("Secret", "blank", json!({"token": ""})),
         object(

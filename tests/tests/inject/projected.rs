@@ -72,6 +72,7 @@ fn a_sub_path_shows_the_copy_only_if_it_can_name_a_file_of_the_release() {
         ("subPath", "auth/token", false),
         ("subPathExpr", "$(NODE).crt", false),
         ("subPath", "./a", true),
+        ("subPath", "ca.pem", true),
         ("subPath", "auth", true),
         ("subPathExpr", "$(NODE)", true),
         ("subPathExpr", "auth/$(NODE)", true),

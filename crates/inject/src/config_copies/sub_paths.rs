@@ -49,7 +49,7 @@ pub(super) fn live(
             live.insert(path.into());
         } else if is_in_doubt {
             findings.refuse(format!(
-                "{path} in volume {} may be a file that a rollback must take back, or one that an init container waits for; mount it from a volume that has only its source, and name that in checksum-ignore if a controller fills it",
+                "{path} in volume {} may be a file that a rollback must take back, or one that an init container waits for; mount it from a volume of its own that no init container mounts whole, or name its object in checksum-ignore if a controller fills it",
                 volume.name
             ));
         }

@@ -78,6 +78,69 @@ fn a_config_map_that_is_empty_again_loses_an_edit_and_keeps_a_certificate() {
 }
 
 #[test]
+fn what_a_release_has_filled_in_goes_when_that_release_is_undone() {
+    // The first is a rollout that is undone by hand, with no suspension.
+    for announcement in ["release", "checksum"] {
+        for (name, is_restarted) in [("mode", false), ("ca.crt", false), ("ca.crt", true)] {
+            let rig = Rig::default();
+            let mut shim = serving_filled(&rig, name);
+            project(&rig, "marker", &[(announcement, BAD_RELEASE)]);
+            update(&rig, &[(name, "filled")]);
+            project(&rig, "marker", &[("release", "configmap/c=empty")]);
+            wait::until("the file", || seen(&rig, name) == "filled");
+            if is_restarted {
+                shim.process.end_with(Signal::SIGTERM);
+            }
+            write_volume(&rig, &[]);
+            if is_restarted {
+                shim = rig.member("v1").with(&FLAGS).with(&EMPTY).start();
+            }
+            wait::until("the file to go", || seen(&rig, name).is_empty());
+            drop(shim);
+        }
+    }
+}
+
+#[test]
+fn a_controller_s_file_outlasts_a_release_that_deletes_its_object() {
+    let rig = Rig::default();
+    let _shim = serving_filled(&rig, "token");
+    project(&rig, "marker", &[("release", "configmap/a=0")]);
+    update(&rig, &[]);
+    assert_eq!(seen(&rig, "token"), "filled");
+}
+
+#[test]
+fn the_variables_that_a_release_has_put_in_a_secret_go_when_that_release_is_undone() {
+    let rig = Rig::default();
+    let flags = [
+        "--env=kept",
+        "--checksum=kept=secret/s=empty",
+        "--requires=kept=secret/s=SEEN_",
+        FLAGS[2],
+    ];
+    let launch = |release, variables: &[&str]| {
+        project(&rig, "marker", &[("release", release)]);
+        let member = (rig.member("v1").with(&flags))
+            .under(&[&["env"], variables].concat())
+            .running(&["sh", "-c", "echo -n [$MODE] >seen; exec sleep 600"]);
+        let mut shim = member.start();
+        shim.until_record("readiness", |it| it.ready);
+        wait::until("the daemon's start", || !rig.read("seen").is_empty());
+        shim.process.end_with(Signal::SIGTERM);
+        let seen = rig.read("seen");
+        rig.remove("seen");
+        seen
+    };
+    assert_eq!(launch("secret/s=empty", &[]), "[]");
+    assert_eq!(
+        launch("secret/s=2", &["MODE=bad", "SEEN_MODE=bad"]),
+        "[bad]"
+    );
+    assert_eq!(launch("secret/s=empty", &[]), "[]");
+}
+
+#[test]
 fn the_variables_that_a_controller_has_put_in_a_secret_outlast_its_deletion() {
     for (first, expected) in [("SEEN_TOKEN", "first"), ("OTHER", "second")] {
         let rig = Rig::default();

@@ -34,7 +34,7 @@ fn release(lab: &Lab, port: u16, version: &str) {
             "initContainers": [{
                 "name": "render",
                 "image": BUSYBOX_IMAGE,
-                "command": ["sh", "-c", "test -s /both/token && test $(stat -Lc %a /both/key)$(stat -Lc %a /both/ssh) = 644600 && echo -n $MODE | cat - /conf/MODE /both/MODE >/out/rendered"],
+                "command": ["sh", "-c", "test -s /both/token && test $(stat -Lc %a /both/key /both/ssh /both/sa.json | xargs | tr -d ' ') = 644600644 && echo -n $MODE | cat - /conf/MODE /both/MODE >/out/rendered"],
                 "envFrom": [{"configMapRef": named}],
                 "volumeMounts": [{"name": "conf", "mountPath": "/conf"}, {"name": "both", "mountPath": "/both"}, out],
             }],
@@ -73,7 +73,7 @@ fn release(lab: &Lab, port: u16, version: &str) {
     let items = json!([
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "extra"}, "data": extra},
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": named, "data": {"MODE": version}},
-        {"apiVersion": "v1", "kind": "Secret", "metadata": named, "stringData": {"key": version, "ssh": "-----BEGIN OPENSSH PRIVATE KEY-----"}},
+        {"apiVersion": "v1", "kind": "Secret", "metadata": named, "stringData": {"key": version, "ssh": "-----BEGIN OPENSSH PRIVATE KEY-----", "sa.json": "{-----BEGIN PRIVATE KEY-----}"}},
         set,
     ]);
     let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
@@ -181,6 +181,47 @@ fn old_pods_serve_and_start_again_without_their_objects() {
     assert_eq!(lab.http_get(NODE, port, "/").unwrap(), "v2");
     release(&lab, port, "v1");
     serves("v1");
+}
+
+#[test]
+#[ignore = "needs the lab: run scripts/test"]
+fn a_secret_that_is_empty_again_after_an_undone_release_is_not_taken_for_a_deleted_one() {
+    let lab = Lab::shared();
+    let release = |data: Value, inits: Value| {
+        let mounts = json!([{"name": "auth", "mountPath": "/auth"}]);
+        let pod = json!({
+            "initContainers": inits,
+            "containers": [{"name": "main", "image": BUSYBOX_IMAGE, "command": ["sleep", "inf"], "volumeMounts": mounts}],
+            "volumes": [{"name": "auth", "secret": {"secretName": "auth"}}],
+        });
+        let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "auth"}, "data": data});
+        let items = json!([secret, daemon_set("auth", pod)]);
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+        apply_injected(&lab, &[], &list.to_string());
+    };
+    release(Value::Null, json!([]));
+    lab.wait_for_rollout(&["daemonset/auth"]);
+    let old = lab.list(&["pods"]).remove(0);
+    let name = text(&old["metadata"]["name"]);
+    let sees = |files: &str, is_own_release: bool| {
+        wait::for_value_within(2 * wait::TIMEOUT, &format!("{files:?}"), || {
+            // A change of the pod makes the kubelet update its volumes at once.
+            let touch = format!("touched={}", jiff::Timestamp::now());
+            lab.kubectl(&["annotate", "--overwrite", "pod", name, &touch]);
+            let run = |line| lab.try_kubectl(&["exec", name, "--", "sh", "-c", line]);
+            let published = run("cat /nodebaton/marker/release").ok()?;
+            let is_current = (published == "secret/auth=empty") == is_own_release;
+            (is_current && run("echo -n $(ls /auth)").ok()? == files).then_some(())
+        });
+    };
+    // The new pod never starts, so the old one stays, as on a node that the rollout has not reached.
+    let script = "trap exit TERM; sleep inf & wait";
+    let endless =
+        json!([{"name": "wait", "image": BUSYBOX_IMAGE, "command": ["sh", "-c", script]}]);
+    release(json!({"token": "YmFk"}), endless);
+    sees("token", false);
+    release(Value::Null, json!([]));
+    sees("", true);
 }
 
 #[test]
