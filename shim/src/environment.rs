@@ -1,4 +1,5 @@
-//! Keeps a container's variables: those of a daemon's last start that became ready, or of any other command's first start.
+//! Keeps a container's variables: those of a daemon's last good start with this release's values, or of any other
+//! command's first start.
 //!
 //! The kubelet reads ConfigMaps and Secrets anew whenever it starts a container, and expands them in
 //! its arguments too. So while the marker is set, or one of those objects is missing, the shim starts
@@ -42,9 +43,7 @@ pub(crate) struct Launch {
 pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, EnvironmentError> {
     let now = Launch::current();
     let Some(wanted) = replacement(options, &now)? else {
-        // Another release's values would be taken for a controller's once that release has been undone.
-        let is_foreign = options.marker.is_superseded() && kept(options).is_some();
-        return Ok((!is_foreign).then_some(now));
+        return Ok((!is_foreign(options)).then_some(now));
     };
     if wanted == now {
         return Ok(None);
@@ -55,6 +54,12 @@ pub(crate) fn restore(options: &SavedEnvironment) -> Result<Option<Launch>, Envi
         Err(again.envs(wanted.variables).exec())
     });
     failure.map_err(|error| EnvironmentError::File(options.file.clone(), error))
+}
+
+/// Whether the present variables are another release's and must not replace the kept ones. They would be
+/// taken for a controller's once that release has been undone.
+pub(crate) fn is_foreign(options: &SavedEnvironment) -> bool {
+    options.marker.is_superseded() && kept(options).is_some()
 }
 
 /// Gives a probe or a hook of the container the variables that [`restore`] would give its command.

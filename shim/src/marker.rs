@@ -34,6 +34,14 @@ impl Marker {
         (self.read("release")).is_some_and(|now| checksum::differs(&self.checksum, &now))
     }
 
+    /// Whether the DaemonSet's present template comes without one of the sources.
+    pub(crate) fn is_dropped(&self) -> bool {
+        self.read("release").is_some_and(|now| {
+            let is_there = |id| checksum::entries(&now).any(|(other, _)| other == id);
+            !checksum::entries(&self.checksum).all(|(id, _)| is_there(id))
+        })
+    }
+
     /// Whether the sources have no keys in this pod's release, and so look like deleted ones.
     pub(crate) fn has_no_keys(&self) -> bool {
         checksum::entries(&self.checksum).any(|(_, digest)| digest == checksum::EMPTY)

@@ -92,6 +92,8 @@ pub(crate) fn run(options: Run) -> Result<ExitCode, StartError> {
         let record = supervisor.member.record();
         if let Some(launch) = unsaved.take_if(|_| record.ready && record.phase == Phase::Holding)
             && let Some(saved) = &supervisor.options.environment
+            // The kubelet may have updated the marker only after it read the variables.
+            && !environment::is_foreign(saved)
             && let Err(error) = launch
                 .save(saved)
                 .and_then(|()| environment::copy_to_disk(saved))

@@ -13,7 +13,8 @@
 //! - `started/UNIT`, the note of a rollback in this pod. The view then stays on the copy until the
 //!   volume next changes. The kubelet can take a minute to deliver the bad configuration, so one change
 //!   is skipped if the volume still equals the copy.
-//! - `started/.filled`, an empty file which says that another release has filled an object that had no keys.
+//! - `started/UNIT.filled`, an empty file which says that another release has filled an object that had no keys.
+//!   The view then goes back to `first` if the object is emptied again.
 //!
 //! A projected volume has a numbered subdirectory for each source. That is laid out as above if the source
 //! belongs to the release, and has only `live` if not. The volume's own `boot` and `views` merge those parts.
@@ -35,8 +36,8 @@ pub(crate) const DISK: &str = "disk";
 pub(crate) const VIEWS: &str = "views";
 /// A file for each unit whose daemon has run in this pod. It is empty unless a rollback is in force.
 pub(crate) const STARTED: &str = "started";
-/// In [`STARTED`]. No unit has a dot in its name.
-pub(crate) const FILLED: &str = ".filled";
+/// The extension of a unit's second file in [`STARTED`]. No unit has a dot in its name.
+pub(crate) const FILLED: &str = "filled";
 /// The link that the kubelet replaces to update all of a volume's files at once.
 pub(crate) const DATA: &str = "..data";
 

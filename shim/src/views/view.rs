@@ -113,7 +113,25 @@ impl View {
             Some(shown) if is_marker_only && shown == copy => Ok(()),
             _ => self.files.show(&copy),
         })
-        .map_err(|error| self.failed(error))
+        .map_err(|error| self.failed(error))?;
+        if !is_marker_only && !self.is_foreign() {
+            // The other release's content has been replaced. Most often there is no such file.
+            let _ = fs::remove_file(self.filled_file());
+        }
+        Ok(())
+    }
+
+    fn is_reverted(&self) -> bool {
+        self.source != Source::Live || self.volume.marker.is_set()
+    }
+
+    /// Whether the live files belong to another release than this pod's.
+    fn is_foreign(&self) -> bool {
+        self.is_reverted() || self.volume.marker.is_superseded()
+    }
+
+    fn filled_file(&self) -> PathBuf {
+        self.start_file.with_extension(FILLED)
     }
 
     fn read_revisions(&self) -> [Option<PathBuf>; 2] {
@@ -174,19 +192,16 @@ impl View {
 
     fn choose_files(&self, live: &Path) -> io::Result<PathBuf> {
         let Volume { dir, marker, .. } = &self.volume;
-        let (first, is_reverted) = (
-            dir.join(FIRST),
-            self.source != Source::Live || marker.is_set(),
-        );
-        let filled = dir.join(STARTED).join(FILLED);
-        if marker.has_no_keys() && (is_reverted || marker.is_superseded()) {
-            // It fails if another container's user has made the file already.
-            let _ = fs::write(&filled, "");
+        let (first, is_reverted) = (dir.join(FIRST), self.is_reverted());
+        if marker.has_no_keys() && self.is_foreign() {
+            // A rollback must go on even if the disk is full.
+            let _ = fs::write(self.filled_file(), "");
         }
-        // What a release has filled is empty again once that release is undone, and has not been deleted.
-        let is_deleted = !filled.exists() && self.is_deleted(live);
+        let is_deleted = self.is_deleted(live);
+        // An object that a release has filled is empty again once that release is undone, and only looks deleted.
+        let is_undone = self.filled_file().exists() && !marker.is_dropped();
         // The kubelet too leaves the files of a deleted object, unless it is optional.
-        if let Some(shown) = (is_deleted && !is_reverted)
+        if let Some(shown) = (is_deleted && !is_reverted && !is_undone)
             .then(|| self.files.shown())
             .flatten()
         {

@@ -6,6 +6,7 @@ const EMPTY: [&str; 2] = [
     "--checksum=conf=configmap/c=empty",
     "--requires=conf=configmap/c=",
 ];
+const OWN_RELEASE: &str = "configmap/c=empty";
 
 /// The object gets the file once the daemon runs.
 fn serving_filled(rig: &Rig, name: &str) -> Shim {
@@ -86,7 +87,7 @@ fn what_a_release_has_filled_in_goes_when_that_release_is_undone() {
             let mut shim = serving_filled(&rig, name);
             project(&rig, "marker", &[(announcement, BAD_RELEASE)]);
             update(&rig, &[(name, "filled")]);
-            project(&rig, "marker", &[("release", "configmap/c=empty")]);
+            project(&rig, "marker", &[("release", OWN_RELEASE)]);
             wait::until("the file", || seen(&rig, name) == "filled");
             if is_restarted {
                 shim.process.end_with(Signal::SIGTERM);
@@ -103,41 +104,70 @@ fn what_a_release_has_filled_in_goes_when_that_release_is_undone() {
 
 #[test]
 fn a_controller_s_file_outlasts_a_release_that_deletes_its_object() {
+    for earlier in [OWN_RELEASE, BAD_RELEASE] {
+        let rig = Rig::default();
+        let _shim = serving_filled(&rig, "token");
+        project(&rig, "marker", &[("release", earlier)]);
+        update(&rig, &[("token", "filled")]);
+        project(&rig, "marker", &[("release", "configmap/a=0")]);
+        update(&rig, &[]);
+        assert_eq!(seen(&rig, "token"), "filled", "{earlier}");
+    }
+}
+
+#[test]
+fn an_undone_release_leaves_the_first_files_and_a_later_deletion_leaves_the_last() {
     let rig = Rig::default();
-    let _shim = serving_filled(&rig, "token");
-    project(&rig, "marker", &[("release", "configmap/a=0")]);
+    write_volume(&rig, &[("tls.crt", "first")]);
+    project(&rig, "marker", &[("release", OWN_RELEASE)]);
+    install_with(&rig, &EMPTY);
+    let _shim = (rig.member("v1").with(&FLAGS).with(&EMPTY).start()).until(Phase::Holding);
+    project(&rig, "marker", &[("release", BAD_RELEASE)]);
+    update(&rig, &[("tls.crt", "first"), ("mode", "bad")]);
+
+    project(&rig, "marker", &[("release", OWN_RELEASE)]);
     update(&rig, &[]);
-    assert_eq!(seen(&rig, "token"), "filled");
+    assert_eq!([seen(&rig, "tls.crt"), seen(&rig, "mode")], ["first", ""]);
+
+    update(&rig, &[("tls.crt", "renewed")]);
+    update(&rig, &[]);
+    assert_eq!(seen(&rig, "tls.crt"), "renewed");
 }
 
 #[test]
 fn the_variables_that_a_release_has_put_in_a_secret_go_when_that_release_is_undone() {
-    let rig = Rig::default();
     let flags = [
         "--env=kept",
         "--checksum=kept=secret/s=empty",
         "--requires=kept=secret/s=SEEN_",
+        "--ready=exec:test -e ready",
         FLAGS[2],
     ];
-    let launch = |release, variables: &[&str]| {
-        project(&rig, "marker", &[("release", release)]);
+    // The marker has one release at the daemon's start, and may have another once it is ready.
+    let launch = |rig: &Rig, releases: [&str; 2], variables: &[&str]| {
+        project(rig, "marker", &[("release", releases[0])]);
         let member = (rig.member("v1").with(&flags))
             .under(&[&["env"], variables].concat())
             .running(&["sh", "-c", "echo -n [$MODE] >seen; exec sleep 600"]);
         let mut shim = member.start();
-        shim.until_record("readiness", |it| it.ready);
         wait::until("the daemon's start", || !rig.read("seen").is_empty());
+        project(rig, "marker", &[("release", releases[1])]);
+        rig.touch("ready");
+        shim.until_record("readiness", |it| it.ready);
         shim.process.end_with(Signal::SIGTERM);
         let seen = rig.read("seen");
         rig.remove("seen");
+        rig.remove("ready");
         seen
     };
-    assert_eq!(launch("secret/s=empty", &[]), "[]");
-    assert_eq!(
-        launch("secret/s=2", &["MODE=bad", "SEEN_MODE=bad"]),
-        "[bad]"
-    );
-    assert_eq!(launch("secret/s=empty", &[]), "[]");
+    let (own, bad) = ("secret/s=empty", "secret/s=2");
+    for releases in [[bad, own], [own, bad]] {
+        let rig = Rig::default();
+        assert_eq!(launch(&rig, [own, own], &[]), "[]");
+        let filled = launch(&rig, releases, &["MODE=bad", "SEEN_MODE=bad"]);
+        assert_eq!(filled, "[bad]");
+        assert_eq!(launch(&rig, [own, own], &[]), "[]", "{releases:?}");
+    }
 }
 
 #[test]
