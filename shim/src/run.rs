@@ -41,7 +41,7 @@ use self::{
     signals::Signals,
 };
 use crate::{
-    environment::{self, EnvironmentError},
+    environment::{self, EnvironmentError, Launch},
     log::Log,
     options::Run,
     pod_key::PodKey,
@@ -76,37 +76,27 @@ struct Supervisor {
     log: Log,
     views: Views,
     forwarder: Forwarder,
+    /// The variables to keep once the daemon is ready.
+    unsaved: Option<Launch>,
 }
 
 pub(crate) fn run(options: Run) -> Result<ExitCode, StartError> {
-    let mut unsaved = match &options.environment {
+    let unsaved = match &options.environment {
         Some(saved) => environment::restore(saved)?,
         None => None,
     };
-    let mut supervisor = Supervisor::new(options)?;
+    let mut supervisor = Supervisor::new(options, unsaved)?;
     supervisor.store_key();
     loop {
         if let Some(exit) = supervisor.act() {
             return Ok(supervisor.finish(exit));
-        }
-        let record = supervisor.member.record();
-        if let Some(launch) = unsaved.take_if(|_| record.ready && record.phase == Phase::Holding)
-            && let Some(saved) = &supervisor.options.environment
-            // The kubelet may have updated the marker only after it read the variables.
-            && !environment::is_foreign(saved)
-            && let Err(error) = launch
-                .save(saved)
-                .and_then(|()| environment::copy_to_disk(saved))
-        {
-            // The daemon serves all the same.
-            supervisor.log.warn_once(error.to_string());
         }
         supervisor.sleep();
     }
 }
 
 impl Supervisor {
-    fn new(mut options: Run) -> Result<Self, StartError> {
+    fn new(mut options: Run, unsaved: Option<Launch>) -> Result<Self, StartError> {
         let signals = Signals::catch(options.stop_signal)?;
         prctl::set_child_subreaper(true).map_err(io::Error::from)?;
         let token = nodebaton_lockdir::new_token();
@@ -172,6 +162,7 @@ impl Supervisor {
             hooks: Hooks::new(commands, options.target.dir.clone(), who),
             views,
             forwarder,
+            unsaved,
             sockets,
             options,
             member,
@@ -203,6 +194,8 @@ impl Supervisor {
             ) {
                 self.membership.announce();
             }
+            // The very next decision may be to stop.
+            self.keep_variables();
             match action? {
                 Action::Exit(exit) => return Some(exit),
                 Action::Acquire => {
@@ -260,6 +253,21 @@ impl Supervisor {
             self.membership.announce();
             self.observe_self();
             self.observe_directory();
+        }
+    }
+
+    fn keep_variables(&mut self) {
+        let record = self.member.record();
+        if let Some(launch) = (self.unsaved).take_if(|_| record.ready && record.phase == Phase::Holding)
+            && let Some(saved) = &self.options.environment
+            // The kubelet may have updated the marker only after it read the variables.
+            && !environment::is_foreign(saved)
+            && let Err(error) = launch
+                .save(saved)
+                .and_then(|()| environment::copy_to_disk(saved))
+        {
+            // The daemon serves all the same.
+            self.log.warn_once(error.to_string());
         }
     }
 

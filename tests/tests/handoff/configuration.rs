@@ -232,6 +232,17 @@ fn under_the_marker_a_container_starts_with_its_last_good_variables_and_its_new_
     );
 }
 
+#[test]
+fn the_variables_are_kept_though_the_daemon_hands_over_as_soon_as_it_is_ready() {
+    let rig = Rig::default();
+    rig.touch("v1.unready");
+    let _old = (rig.member("v1").with(&["--env=kept"]).start()).until(Phase::Starting);
+    let new = rig.member("v2").start().until(Phase::Candidate);
+    rig.remove("v1.unready");
+    new.reaches(Phase::Holding);
+    assert!(rig.path("kept").exists());
+}
+
 /// Gives the pod its directories on the host, and empty volumes, as after a graceful shutdown.
 fn boot(rig: &Rig) {
     for name in [
