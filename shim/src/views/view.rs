@@ -107,15 +107,19 @@ impl View {
         }
         let is_marker_only = self.revisions[0] == now[0];
         self.revisions = now;
-        let copy = self.advance_source().and_then(|()| self.prepare_files());
-        copy.and_then(|copy| match self.files.shown() {
-            // A daemon that watches the link would reload for nothing.
-            Some(shown) if is_marker_only && shown == copy => Ok(()),
-            _ => self.files.show(&copy),
-        })
-        .map_err(|error| self.failed(error))?;
-        if !is_marker_only && !self.is_foreign() {
-            // The other release's content has been replaced. Most often there is no such file.
+        (self.show_update(is_marker_only)).map_err(|error| self.failed(error))
+    }
+
+    fn show_update(&mut self, is_marker_only: bool) -> io::Result<()> {
+        self.advance_source()?;
+        let has_own_content = !is_marker_only && !self.is_foreign();
+        let copy = self.prepare_files()?;
+        // Otherwise a daemon that watches the link would reload for nothing.
+        if !is_marker_only || self.files.shown().as_ref() != Some(&copy) {
+            self.files.show(&copy)?;
+        }
+        if has_own_content {
+            // The file is there only if this update has replaced another release's content.
             let _ = fs::remove_file(self.filled_file());
         }
         Ok(())

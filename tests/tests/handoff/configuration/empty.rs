@@ -86,7 +86,7 @@ fn what_a_release_has_filled_in_goes_when_that_release_is_undone() {
             let rig = Rig::default();
             let mut shim = serving_filled(&rig, name);
             project(&rig, "marker", &[(announcement, BAD_RELEASE)]);
-            update(&rig, &[(name, "filled")]);
+            wait::until("the note", || rig.path("conf/started/web.filled").exists());
             project(&rig, "marker", &[("release", OWN_RELEASE)]);
             wait::until("the file", || seen(&rig, name) == "filled");
             if is_restarted {
