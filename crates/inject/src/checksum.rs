@@ -131,7 +131,7 @@ pub(crate) fn compute(
                 entries.push(format!("{id}={digest}"));
                 let is_placeholder =
                     |key: &String| checksum::is_blank(&digest) && checksum::is_certificate(key);
-                let keys = contents.iter().map(|(key, _)| String::from(*key));
+                let keys = contents.keys().map(|key| String::from(*key));
                 let keys = keys.filter(|it| !is_placeholder(it));
                 checksums.keys.insert(id.clone(), keys.collect());
                 checksums.covered.insert(id);
