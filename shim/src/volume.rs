@@ -14,7 +14,7 @@
 //!   volume next changes. The kubelet can take a minute to deliver the bad configuration, so one change
 //!   is skipped if the volume still equals the copy.
 //! - `started/UNIT.filled`, an empty file which says that another release has filled an object that had no keys.
-//!   The view then goes back to `first` if the object is emptied again.
+//!   The view then loses that content if the object is emptied again, or if the template does without it.
 //!
 //! A projected volume has a numbered subdirectory for each source. That is laid out as above if the source
 //! belongs to the release, and has only `live` if not. The volume's own `boot` and `views` merge those parts.

@@ -131,7 +131,12 @@ impl View {
 
     /// Whether the live files belong to another release than this pod's.
     fn is_foreign(&self) -> bool {
-        self.is_reverted() || self.volume.marker.is_superseded()
+        self.is_reverted() || self.volume.marker.is_superseded() || self.is_abandoned()
+    }
+
+    /// Whether one release has filled the object and a later one does without it, so that none will empty it.
+    fn is_abandoned(&self) -> bool {
+        self.filled_file().exists() && self.volume.marker.is_dropped()
     }
 
     fn filled_file(&self) -> PathBuf {
@@ -211,7 +216,8 @@ impl View {
         {
             return Ok(shown);
         }
-        let from = if is_reverted || is_deleted {
+        let hides_live = is_reverted || self.is_abandoned();
+        let from = if hides_live || is_deleted {
             &first
         } else {
             live
@@ -219,7 +225,7 @@ impl View {
         let copy = FileTree::list(&[from]).and_then(|mut tree| {
             // A release may only repeat a certificate that a controller has issued, as with Helm's `lookup`.
             // The copy may then have none, or an expired one.
-            if is_reverted && marker.is_blank() {
+            if hides_live && marker.is_blank() {
                 let live = FileTree::list(&[live])?.0.into_iter();
                 tree.0
                     .extend(live.filter(|(name, place)| is_certificate(name) || place.is_dir()));

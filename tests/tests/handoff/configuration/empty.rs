@@ -19,6 +19,12 @@ fn serving_filled(rig: &Rig, name: &str) -> Shim {
     shim
 }
 
+/// Returns once the shim knows that another release has filled the object.
+fn announce_filling(rig: &Rig, key: &str) {
+    project(rig, "marker", &[(key, BAD_RELEASE)]);
+    wait::until("the note", || rig.path("conf/started/web.filled").exists());
+}
+
 #[test]
 fn a_rollback_empties_it_only_if_the_failed_release_has_filled_it_and_not_with_a_certificate() {
     for (name, digest, expected) in [
@@ -85,8 +91,7 @@ fn what_a_release_has_filled_in_goes_when_that_release_is_undone() {
         for (name, is_restarted) in [("mode", false), ("ca.crt", false), ("ca.crt", true)] {
             let rig = Rig::default();
             let mut shim = serving_filled(&rig, name);
-            project(&rig, "marker", &[(announcement, BAD_RELEASE)]);
-            wait::until("the note", || rig.path("conf/started/web.filled").exists());
+            announce_filling(&rig, announcement);
             project(&rig, "marker", &[("release", OWN_RELEASE)]);
             wait::until("the file", || seen(&rig, name) == "filled");
             if is_restarted {
@@ -104,15 +109,27 @@ fn what_a_release_has_filled_in_goes_when_that_release_is_undone() {
 
 #[test]
 fn a_controller_s_file_outlasts_a_release_that_deletes_its_object() {
-    for earlier in [OWN_RELEASE, BAD_RELEASE] {
-        let rig = Rig::default();
-        let _shim = serving_filled(&rig, "token");
-        project(&rig, "marker", &[("release", earlier)]);
-        update(&rig, &[("token", "filled")]);
-        project(&rig, "marker", &[("release", "configmap/a=0")]);
-        update(&rig, &[]);
-        assert_eq!(seen(&rig, "token"), "filled", "{earlier}");
+    let rig = Rig::default();
+    let _shim = serving_filled(&rig, "token");
+    project(&rig, "marker", &[("release", "configmap/a=0")]);
+    update(&rig, &[]);
+    assert_eq!(seen(&rig, "token"), "filled");
+}
+
+#[test]
+fn what_a_release_has_filled_in_goes_when_the_next_does_without_the_object() {
+    let rig = Rig::default();
+    let _shim = serving_filled(&rig, "tls.crt");
+    update(&rig, &[("tls.crt", "filled"), ("mode", "bad")]);
+    announce_filling(&rig, "release");
+    project(&rig, "marker", &[("release", "configmap/a=0")]);
+    wait::until("the file to go", || seen(&rig, "mode").is_empty());
+    for tls in ["renewed", "again"] {
+        update(&rig, &[("tls.crt", tls), ("mode", "bad")]);
+        assert_eq!([seen(&rig, "tls.crt"), seen(&rig, "mode")], [tls, ""]);
     }
+    update(&rig, &[]);
+    assert_eq!([seen(&rig, "tls.crt"), seen(&rig, "mode")], ["again", ""]);
 }
 
 #[test]
@@ -122,14 +139,15 @@ fn an_undone_release_leaves_the_first_files_and_a_later_deletion_leaves_the_last
     project(&rig, "marker", &[("release", OWN_RELEASE)]);
     install_with(&rig, &EMPTY);
     let _shim = (rig.member("v1").with(&FLAGS).with(&EMPTY).start()).until(Phase::Holding);
-    project(&rig, "marker", &[("release", BAD_RELEASE)]);
     update(&rig, &[("tls.crt", "first"), ("mode", "bad")]);
+    announce_filling(&rig, "release");
 
     project(&rig, "marker", &[("release", OWN_RELEASE)]);
     update(&rig, &[]);
     assert_eq!([seen(&rig, "tls.crt"), seen(&rig, "mode")], ["first", ""]);
 
-    update(&rig, &[("tls.crt", "renewed")]);
+    write_volume(&rig, &[("tls.crt", "renewed")]);
+    wait::until("the renewal", || seen(&rig, "tls.crt") == "renewed");
     update(&rig, &[]);
     assert_eq!(seen(&rig, "tls.crt"), "renewed");
 }
