@@ -112,8 +112,9 @@ fn a_controller_s_file_outlasts_a_release_that_deletes_its_object() {
     let rig = Rig::default();
     let _shim = serving_filled(&rig, "token");
     project(&rig, "marker", &[("release", "configmap/a=0")]);
+    update(&rig, &[("token", "renewed")]);
     update(&rig, &[]);
-    assert_eq!(seen(&rig, "token"), "filled");
+    assert_eq!(seen(&rig, "token"), "renewed");
 }
 
 #[test]
