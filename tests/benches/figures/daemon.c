@@ -31,6 +31,8 @@ int main(int count, char **words) {
   sigprocmask(SIG_BLOCK, &stop, NULL);
   struct sockaddr_in address = {AF_INET, htons(atoi(words[count - 1])), {htonl(INADDR_LOOPBACK)}};
   int listener = socket(AF_INET, SOCK_STREAM, 0);
+  /* An earlier figure may have left the port in TIME_WAIT. */
+  setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
   if (bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 1)) return 1;
   int journal = open("journal", O_WRONLY | O_CREAT | O_APPEND, 0600);
   dprintf(journal, "%lld\n", born);
