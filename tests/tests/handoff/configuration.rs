@@ -2,8 +2,11 @@
 
 mod deleted;
 mod empty;
+mod exhausted_node;
+mod host_copies;
 mod projected;
 mod sidecar;
+mod variables;
 
 use std::{
     fs::{self, Permissions},
@@ -114,6 +117,41 @@ fn seen(rig: &Rig, name: &str) -> String {
     rig.read(&format!("conf/views/web/{name}"))
 }
 
+/// Gives the pod its directories on the host, and empty volumes, as after a graceful shutdown.
+fn boot(rig: &Rig) {
+    for name in [
+        "conf/first",
+        "conf/boot",
+        "conf/views",
+        "conf/started",
+        "key/memory",
+        "env/kept",
+    ] {
+        let _ = fs::remove_dir_all(rig.path(name)).or_else(|_| fs::remove_file(rig.path(name)));
+    }
+    for name in ["conf/disk", "env/disk", "key/disk", "key/memory"] {
+        fs::create_dir_all(rig.path(name)).unwrap();
+    }
+    install_with(rig, &[KEY]);
+}
+
+/// Returns the mode that it saw in a variable and in an argument.
+fn run_init_container(rig: &Rig, mode: &str, more: &[&str]) -> String {
+    let mut exec = programs::shim();
+    exec.current_dir(rig.path("")).env("MODE", mode);
+    exec.args([
+        "exec",
+        "--env=env/kept",
+        "--checksum=env/kept=configmap/c=1",
+        FLAGS[2],
+    ]);
+    exec.args(more)
+        .args(["--", "sh", "-c", "echo $MODE $0; exit 3", mode]);
+    let output = exec.output().unwrap();
+    assert_eq!(output.status.code(), Some(3));
+    String::from_utf8(output.stdout).unwrap()
+}
+
 #[test]
 fn the_copy_keeps_directories_and_modes() {
     let rig = Rig::default();
@@ -194,203 +232,6 @@ fn a_release_that_was_rolled_back_here_stays_out_with_no_marker() {
 }
 
 #[test]
-fn under_the_marker_a_container_starts_with_its_last_good_variables_and_its_new_address() {
-    let rig = Rig::default();
-    let flags = [
-        "--env=kept",
-        "--env-live=IP",
-        "--checksum=kept=configmap/c=1",
-        FLAGS[2],
-    ];
-    let launch = |mode: &str, ip: &str, more: &[&str]| {
-        let script = r#"echo "$MODE $IP $ADDED $0 $1" >seen; exec sleep 600"#;
-        let variables = [format!("MODE={mode}"), format!("IP={ip}")];
-        let member = (rig.member("v1").with(&flags))
-            .under(&[&["env", &variables[0], &variables[1]], more].concat())
-            .running(&["sh", "-c", script, mode, &format!("{ip}:80")]);
-        let mut shim = member.start();
-        shim.until_record("readiness", |it| it.ready);
-        shim.process.end_with(Signal::SIGTERM);
-        rig.read("seen")
-    };
-    assert_eq!(
-        launch("good", "10.0.0.1", &[]),
-        "good 10.0.0.1  good 10.0.0.1:80\n"
-    );
-    assert_eq!(
-        fs::metadata(rig.path("kept")).unwrap().mode() & 0o777,
-        0o600
-    );
-    assert_eq!(
-        launch("edited", "10.0.0.1", &[]),
-        "edited 10.0.0.1  edited 10.0.0.1:80\n"
-    );
-    mark(&rig, BAD_RELEASE);
-    assert_eq!(
-        launch("bad", "10.0.0.2", &["ADDED=x"]),
-        "edited 10.0.0.2  edited 10.0.0.2:80\n"
-    );
-}
-
-#[test]
-fn the_variables_are_kept_though_the_daemon_hands_over_as_soon_as_it_is_ready() {
-    let rig = Rig::default();
-    rig.touch("v1.unready");
-    let _old = (rig.member("v1").with(&["--env=kept"]).start()).until(Phase::Starting);
-    let new = rig.member("v2").start().until(Phase::Candidate);
-    rig.remove("v1.unready");
-    new.reaches(Phase::Holding);
-    assert!(rig.path("kept").exists());
-}
-
-/// Gives the pod its directories on the host, and empty volumes, as after a graceful shutdown.
-fn boot(rig: &Rig) {
-    for name in [
-        "conf/first",
-        "conf/boot",
-        "conf/views",
-        "conf/started",
-        "key/memory",
-        "env/kept",
-    ] {
-        let _ = fs::remove_dir_all(rig.path(name)).or_else(|_| fs::remove_file(rig.path(name)));
-    }
-    for name in ["conf/disk", "env/disk", "key/disk", "key/memory"] {
-        fs::create_dir_all(rig.path(name)).unwrap();
-    }
-    install_with(rig, &[KEY]);
-}
-
-/// Starts a shim that has no copy of its own, and gives the DaemonSet its key only then.
-fn store_key_late(rig: &Rig) {
-    let mut shim = rig
-        .member("v1")
-        .with(&[FLAGS[2], KEY])
-        .start()
-        .until(Phase::Holding);
-    assert!(!rig.path("key/disk/encrypted").exists());
-    project(rig, "marker", &[("key", "k")]);
-    wait::until("the stored key", || rig.path("key/disk/encrypted").exists());
-    shim.process.end_with(Signal::SIGTERM);
-}
-
-/// Returns the mode that it saw in a variable and in an argument.
-fn run_init_container(rig: &Rig, mode: &str, more: &[&str]) -> String {
-    let mut exec = programs::shim();
-    exec.current_dir(rig.path("")).env("MODE", mode);
-    exec.args([
-        "exec",
-        "--env=env/kept",
-        "--checksum=env/kept=configmap/c=1",
-        FLAGS[2],
-    ]);
-    exec.args(more)
-        .args(["--", "sh", "-c", "echo $MODE $0; exit 3", mode]);
-    let output = exec.output().unwrap();
-    assert_eq!(output.status.code(), Some(3));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-fn assert_hidden(rig: &Rig, dir: &str, secret: &[u8]) {
-    let stored = fs::read(rig.path(dir).join("disk/encrypted")).unwrap();
-    assert!(!stored.windows(secret.len()).any(|it| it == secret));
-}
-
-#[test]
-fn copies_from_before_the_daemon_set_had_a_key_outlast_the_pod_s_volumes_in_encrypted_form() {
-    let rig = Rig::default();
-    write_volume(&rig, &[("mode", "good")]);
-    project(&rig, "marker", &[]);
-    boot(&rig);
-    run_init_container(&rig, "good", &[KEY]);
-    store_key_late(&rig);
-    assert_hidden(&rig, "conf", b"good");
-    assert_hidden(&rig, "conf", b"mode");
-    assert_hidden(&rig, "env", b"good");
-    assert_hidden(&rig, "key", &fs::read(rig.path("key/memory/key")).unwrap());
-
-    write_volume(&rig, &[("mode", "bad")]);
-    for (key, expected) in [("k", "good"), ("another", "bad")] {
-        project(&rig, "marker", &[("key", key), ("checksum", BAD_RELEASE)]);
-        boot(&rig);
-        assert_eq!(
-            run_init_container(&rig, "bad", &[KEY]),
-            format!("{expected} {expected}\n")
-        );
-        let mut shim = start(&rig);
-        assert_eq!(seen(&rig, "mode"), expected);
-        shim.process.end_with(Signal::SIGTERM);
-        assert_eq!(rig.read("conf/boot/mode"), expected);
-        assert_eq!(
-            fs::metadata(rig.path("conf/boot/mode")).unwrap().mode() & 0o777,
-            0o440
-        );
-    }
-}
-
-#[test]
-fn a_daemon_s_variables_outlast_the_pod_s_volumes() {
-    let rig = Rig::default();
-    let flags = [
-        "--env=env/kept",
-        "--checksum=env/kept=configmap/c=1",
-        FLAGS[2],
-        KEY,
-    ];
-    let launch = |mode: &str| {
-        boot(&rig);
-        let variable = format!("MODE={mode}");
-        let member = (rig.member("v1").with(&flags).under(&["env", &variable])).running(&[
-            "sh",
-            "-c",
-            "echo $MODE >seen; exec sleep 600",
-        ]);
-        let mut shim = member.start();
-        shim.until_record("readiness", |it| it.ready);
-        wait::until("the copy", || rig.path("env/disk/encrypted").exists());
-        shim.process.end_with(Signal::SIGTERM);
-        rig.read("seen")
-    };
-    write_volume(&rig, &[]);
-    project(&rig, "marker", &[("key", "k")]);
-    assert_eq!(launch("good"), "good\n");
-    project(&rig, "marker", &[("key", "k"), ("checksum", BAD_RELEASE)]);
-    assert_eq!(launch("bad"), "good\n");
-}
-
-#[test]
-fn a_new_pod_deletes_the_copies_of_ended_pods_once_it_knows_which_pod_runs() {
-    let rig = Rig::default();
-    let mut ended = serving(&rig);
-    ended.process.end_with(Signal::SIGTERM);
-    for id in ["older", "own", "v1", "v2"] {
-        fs::create_dir_all(rig.path("copies").join(id).join("part")).unwrap();
-    }
-    let left = || {
-        let lock_dir = format!("--dir={}", rig.dir().display());
-        install_with(&rig, &["--copies=copies", "--id=own", &lock_dir]);
-        let left = fs::read_dir(rig.path("copies")).unwrap();
-        let mut left = Vec::from_iter(left.map(|it| it.unwrap().file_name()));
-        left.sort();
-        left
-    };
-    assert_eq!(left(), ["older", "own", "v1", "v2"]);
-    let _shim = rig.member("v2").start().until(Phase::Holding);
-    assert_eq!(left(), ["own", "v2"]);
-}
-
-#[test]
-fn under_the_marker_an_init_container_has_its_earlier_variables() {
-    let rig = Rig::default();
-    fs::create_dir(rig.path("env")).unwrap();
-    let run = |mode| run_init_container(&rig, mode, &[]);
-    // A start before the marker is there must not cost the kept ones.
-    assert_eq!([run("good"), run("bad")], ["good good\n", "bad bad\n"]);
-    mark(&rig, BAD_RELEASE);
-    assert_eq!(run("bad"), "good good\n");
-}
-
-#[test]
 fn a_directory_that_was_not_prepared_is_refused() {
     let rig = Rig::default();
     let output = rig.member("v1").with(&["--config=conf"]).output();
@@ -444,61 +285,4 @@ fn a_file_that_the_container_may_not_read_does_not_keep_the_others_from_it() {
         fs::metadata(rig.path("conf/views/web/key")).unwrap().mode() & 0o777,
         0
     );
-}
-
-/// A namespace of its own lets the test use up what the shim needs.
-fn start_after(rig: &Rig, flags: &[&str], set_up: &str) -> Shim {
-    let script = format!(r#"{set_up} && exec "$@""#);
-    let wrapper = [
-        "unshare",
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-c",
-        &script,
-        "sh",
-    ];
-    // With no check, nothing else wakes the shim.
-    let member = rig.member("v1").with(flags).running(&["sleep", "600"]);
-    let shim = member.under(&wrapper).start();
-    shim.until_record("readiness", |it| it.ready);
-    shim
-}
-
-#[test]
-fn updates_arrive_on_a_node_with_no_inotify_instance_left() {
-    let rig = Rig::default();
-    create_pod(&rig, &[("mode", "good")]);
-    let set_up = "echo 0 >/proc/sys/user/max_inotify_instances";
-    let _shim = start_after(&rig, &FLAGS, set_up);
-    update(&rig, &[("mode", "edited")]);
-    assert_eq!(seen(&rig, "mode"), "edited");
-}
-
-#[test]
-fn the_old_files_come_back_on_a_full_disk() {
-    let rig = Rig::default();
-    create_pod(&rig, &[("mode", "good")]);
-    roll_back_with_no_room(&rig, &FLAGS, "conf/live", "mode");
-}
-
-/// Changes `file` in the kubelet's `volume`, fills the store of the view, and sets the marker.
-fn roll_back_with_no_room(rig: &Rig, flags: &[&str], volume: &str, file: &str) {
-    let shim = start_after(rig, flags, "mount -t tmpfs -o size=64k none conf/views");
-    let views = format!("/proc/{}/cwd/conf/views", shim.process.pid());
-    let shows = |text| {
-        wait::until(text, || {
-            fs::read_to_string(format!("{views}/web/{file}")).is_ok_and(|it| it == text)
-        })
-    };
-    project(rig, volume, &[(file, "bad")]);
-    shows("bad");
-    wait::until("the old copy to go", || {
-        let entries = fs::read_dir(format!("{views}/web")).unwrap();
-        let is_copy = |it: &fs::DirEntry| it.file_type().is_ok_and(|it| it.is_dir());
-        entries.flatten().filter(is_copy).count() == 1
-    });
-    fs::write(format!("{views}/filler"), [0; 64 << 10]).unwrap_err();
-    mark(rig, BAD_RELEASE);
-    shows("good");
 }

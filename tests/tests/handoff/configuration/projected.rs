@@ -1,6 +1,6 @@
 //! A projected volume that has two ConfigMaps of the release, and between them a source from outside it.
 
-use super::*;
+use super::{exhausted_node::roll_back_with_no_room, *};
 
 const PARTS: [&str; 10] = [
     "--config=conf/0",
