@@ -119,7 +119,7 @@ impl View {
             self.files.show(&copy)?;
         }
         if has_own_content {
-            // The file is there only if this update has replaced another release's content.
+            // Whatever another release had filled in has now been replaced. Most often there is no such note.
             let _ = fs::remove_file(self.filled_file());
         }
         Ok(())
@@ -206,9 +206,9 @@ impl View {
             // A rollback must go on even if the disk is full.
             let _ = fs::write(self.filled_file(), "");
         }
-        let is_deleted = self.is_deleted(live);
+        let (is_deleted, is_abandoned) = (self.is_deleted(live), self.is_abandoned());
         // An object that a release has filled is empty again once that release is undone, and only looks deleted.
-        let is_undone = self.filled_file().exists() && !marker.is_dropped();
+        let is_undone = self.filled_file().exists() && !is_abandoned;
         // The kubelet too leaves the files of a deleted object, unless it is optional.
         if let Some(shown) = (is_deleted && !is_reverted && !is_undone)
             .then(|| self.files.shown())
@@ -216,7 +216,7 @@ impl View {
         {
             return Ok(shown);
         }
-        let hides_live = is_reverted || self.is_abandoned();
+        let hides_live = is_reverted || is_abandoned;
         let from = if hides_live || is_deleted {
             &first
         } else {
